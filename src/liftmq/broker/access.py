@@ -30,6 +30,9 @@ class AccessControl:
     def authenticate(self, ip: str, access_key: str, proves: Callable[[str], bool]) -> Account:
         return self._rules.authenticate(ip, access_key, proves)
 
+    def has_account(self, access_key: str) -> bool:
+        return access_key in self._rules.accounts
+
     def upholds(self, ip: str, account: Account) -> bool:
         return self._rules.upholds(ip, account)
 

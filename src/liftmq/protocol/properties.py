@@ -42,6 +42,13 @@ class Property:
     REPLY_TO_CLIENT: Final = "REPLY_TO_CLIENT"
     TTL: Final = "TTL"
     MESSAGE_TYPE: Final = "MSG_TYPE"
+    BORN_HOST: Final = "__BORNHOST"
+    TRACE_CONTEXT: Final = "TRACE_CONTEXT"
+    WHOLE_KEYS: Final = "__WHOLE_KEYS"
+    FIRST_PLACE: Final = "__FIRST_PLACE"
+    PRIORITY: Final = "_SYS_MSG_PRIORITY_"
+    LITE_TOPIC: Final = "__LITE_TOPIC"
+    MULTI_DISPATCH: Final = "INNER_MULTI_DISPATCH"
 
 
 def parse_properties(data: bytes, errors: str = "replace") -> dict[str, str]:
@@ -96,6 +103,7 @@ _DIRECTIVES: Final = frozenset(
         *(Property.DELAY_LEVEL, Property.DELAY_SECONDS, Property.DELAY_MILLIS, Property.DELIVER_AT),
         *(Property.ONS_DELIVER_AT, Property.DUE, Property.TRANSACTIONAL, Property.POP_HANDLE),
         *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
+        *(Property.PRIORITY, Property.LITE_TOPIC, Property.MULTI_DISPATCH),
     )
 )
 

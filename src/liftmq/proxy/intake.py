@@ -11,6 +11,7 @@ from liftmq.protocol.batch import ENTRY_OVERHEAD
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Message
+from liftmq.protocol.reserved import RESERVED as RESERVED
 from liftmq.proxy import wire
 from liftmq.proxy.encoding import write_bytes, write_number, write_text
 from liftmq.proxy.failures import ENCODED_OK, Failure
@@ -21,25 +22,11 @@ MAX_GROUP_BYTES: Final = 63
 MAX_CHECK_SECONDS: Final = 3600
 _MAX_SHORT_FACT: Final = 1024
 
-BORN_HOST: Final = "__BORNHOST"
-TRACE_CONTEXT: Final = "TRACE_CONTEXT"
+BORN_HOST: Final = Property.BORN_HOST
+TRACE_CONTEXT: Final = Property.TRACE_CONTEXT
 # KEYS is split at spaces, so keys that hold one are also kept here, separated by KEY_SEPARATOR.
-WHOLE_KEYS: Final = "__WHOLE_KEYS"
+WHOLE_KEYS: Final = Property.WHOLE_KEYS
 KEY_SEPARATOR: Final = "\x1f"
-
-# These have a field of their own or instruct a broker. A sender may not use them, and a receiver gets none.
-RESERVED: Final = frozenset(
-    (
-        *(Property.TAGS, Property.KEYS, Property.UNIQ_KEY, Property.WAIT, Property.SHARDING_KEY),
-        *(Property.CLUSTER, Property.REGION, Property.TRACE_ON, Property.CHECKSUM, Property.POP_HANDLE),
-        *(Property.DELAY_LEVEL, Property.DELAY_SECONDS, Property.DELAY_MILLIS, Property.DELIVER_AT),
-        *(Property.ONS_DELIVER_AT, Property.DUE, Property.REAL_TOPIC, Property.REAL_QUEUE_ID),
-        *(Property.RETRY_TOPIC, Property.ORIGIN_MESSAGE_ID, Property.TRANSACTIONAL, Property.PRODUCER_GROUP),
-        *(Property.TRANSACTION_ID, Property.CHECK_TIMES, Property.IMMUNITY, Property.ONS_IMMUNITY),
-        *(BORN_HOST, TRACE_CONTEXT, WHOLE_KEYS, "BORN_TIMESTAMP", "MIN_OFFSET", "MAX_OFFSET"),
-        *("RECONSUME_TIME", "MAX_RECONSUME_TIMES", "CONSUME_START_TIME", "1ST_POP_TIME"),
-    )
-)
 
 _CONTROL: Final = re.compile("[\x00-\x1f\x7f-\x9f]")
 
@@ -116,7 +103,7 @@ class _Intake:
     def __init__(self, sent: wire.Message, topic: str, max_body: int, born_host: bytes, now: int) -> None:
         facts = sent.facts
         claimed: int = facts.kind
-        if claimed > wire.TRANSACTION or facts.lite_topic or facts.priority:
+        if claimed > wire.TRANSACTION or facts.lite_topic or facts.HasField("priority"):
             raise Failure(wire.UNSUPPORTED, "liftmq has no lite topics and no priorities")
         self.message_id = message_id = facts.message_id
         _require_word(message_id, wire.ILLEGAL_MESSAGE_ID, "message id")
