@@ -211,8 +211,6 @@ class _Site:
                 durability=StoreDurability(broker.assurance, broker.finish_turn),
                 max_frame=max(MAX_FRAME, settings.max_message_size + _FRAME_OVERHEAD),
             )
-            broker.pulls.on_backlog = lambda: loop.call_soon(front.open_turn)
-            broker.assurance.on_waiting = front.open_turn
             on_job_done.append(front.open_turn)
             undo.callback(on_job_done.clear)
             reopen = functools.partial(self._reopen, broker)
@@ -220,11 +218,7 @@ class _Site:
             undo.push_async_callback(replication.close)
             sockets = [undo.enter_context(each.dup()) for each in self._sockets]
             await undo.enter_async_context(requests.growth.running())
-
-            def tick() -> bool:
-                return broker.tick() | requests.insight.tick()
-
-            await _serve(undo, front, sockets, tick, access, before_closing=broker.keeper.sync)
+            await _serve(undo, front, sockets, broker.tick, access, before_closing=broker.keeper.sync)
             undo.push_async_callback(registrar.stop)
             await registrar.start()
             undo.push_async_callback(replication.wind_down)
@@ -298,7 +292,7 @@ async def _let_clients_read(front: Front) -> None:
     front.finish_turn()
     while loop.time() < deadline and not all(each.closed for each in front.connections):
         await asyncio.sleep(0.005)
-        front.finish_turn()
+        front.tick()
 
 
 async def _keep_ticking(front: Front, tick: Callable[[], bool | None], access: AccessControl | None) -> None:

@@ -5,7 +5,8 @@ import itertools
 import msgspec
 import pytest
 
-from liftmq.broker.insight import backlogs, jobs, parked
+from liftmq.broker import jobs
+from liftmq.broker.insight import backlogs, parked
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
@@ -46,7 +47,6 @@ def queues(rig, group="readers"):
 
 def concerns(rig, after=2 * SECOND):
     rig.advance(after)
-    rig.insight.tick()
     return pick(ask(rig, Request.GET_PULSE)["concerns"], "kind", "group")
 
 
@@ -64,18 +64,23 @@ def test_pages_of_ten_thousand_topics_are_worked_out_in_slices(rig, monkeypatch)
     assert (pick(page["items"], "name"), page["next"], page["total"]) == (names[100:103], names[102], 10_000)
     assert pick(every(rig, Request.LIST_TOPICS, containing="C-0999", limit=3), "name") == names[9990:]
 
-    # On a clock that each look moves on, a slice has room for one step.
-    ticks = itertools.count()
-    monkeypatch.setattr(
-        rig.insight.jobs, "_clock", type("Hurried", (), {"monotonic": lambda _: next(ticks)})()
-    )
-    waiting = [rig.client.post(Command(Request.LIST_TOPICS, {"limit": "1"})) for _ in range(jobs.MAX_JOBS)]
-    refused(rig.client.call(Request.LIST_TOPICS), Status.SYSTEM_BUSY)
-    rig.client.send(names[0])
-    assert rig.client.reply_to(waiting[0]) is None
-    rig.broker.topics.delete(names[0])
-    while rig.insight.tick():
-        pass
+    # On a clock that each look moves on, a slice has room for few steps.
+    other = rig.connect()
+    other.send(names[1])
+    with monkeypatch.context() as patch:
+        ticks = itertools.count(rig.clock.monotonic())
+        patch.setattr(rig.clock, "monotonic", lambda: next(ticks))
+        patch.setattr(jobs, "MAX_JOBS", 2)
+        waiting = [rig.client.post(Command(Request.LIST_TOPICS, {"limit": "1"})) for _ in range(2)]
+        while rig.client.connection.is_deferred:
+            rig.front.finish_turn()
+        one_more, sent = other.post(Command(Request.LIST_TOPICS, {})), other.post(send_request(names[0]))
+        for _ in range(3):
+            rig.front.finish_turn()
+        refused(other.reply_to(one_more), Status.SYSTEM_BUSY)
+        assert other.reply_to(sent).code == Status.SUCCESS
+        assert rig.client.reply_to(waiting[0]) is None
+        rig.broker.topics.delete(names[0])
     rig.settle()
     assert {rig.client.reply_to(each).code for each in waiting} == {Status.SUCCESS}
 

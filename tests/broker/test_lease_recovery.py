@@ -29,7 +29,7 @@ def lose_snapshots(rig):
 
 
 def restart_after_restating(rig):
-    rig.broker.restate()
+    rig.broker.state.restate()
     rig.settle()
     lose_snapshots(rig)
 

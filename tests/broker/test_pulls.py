@@ -1,6 +1,6 @@
 import pytest
 
-from liftmq.broker.pulls import MAX_BYTES
+from liftmq.broker.pull import MAX_BYTES
 from liftmq.protocol.codes import Request, Status
 from tests.support.rig import DAY, EVERY_HOUR, SECOND, bodies, log_offset_of, pull_request, refused
 
@@ -97,10 +97,10 @@ def test_a_held_pull_ends_at_its_deadline_and_commits_only_on_arrival(rig):
 def test_held_pulls_go_with_their_connection(rig):
     rig.create_topic("orders")
     rig.client.ask(pull_request("orders", hold=15 * SECOND))
-    assert rig.broker.pulls.held_count == 1
+    assert rig.broker.pulls.held.held_count == 1
     rig.client.close()
     rig.advance(250)
-    assert rig.broker.pulls.held_count == 0
+    assert rig.broker.pulls.held.held_count == 0
 
 
 def test_a_consumer_that_is_not_reading_is_sent_nothing_more(rig):

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from liftmq.broker import pulls
+from liftmq.broker import held_pulls
+from liftmq.budget import SLICE_MS
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.frames import encode_frame
@@ -25,7 +26,7 @@ def slow_down_reads(rig):
             self._view, self.close = view, view.close
 
         def __getitem__(self, span):
-            rig.clock.advance(pulls.TURN_BUDGET)
+            rig.clock.advance(SLICE_MS)
             return self._view[span]
 
     def open_slowly(path, write=False):
@@ -69,7 +70,7 @@ def test_woken_pulls_are_answered_over_several_turns(rig):
 
 def test_the_filters_of_held_pulls_have_a_budget(rig):
     rig.create_topic("orders")
-    fitting = pulls.MAX_HELD_FILTERS_SIZE // 65_536
+    fitting = held_pulls.MAX_HELD_FILTERS_SIZE // 65_536
 
     def hold(number):
         return rig.client.pull("orders", expression=str(number).ljust(65_536, "x"), hold=SECOND)

@@ -35,7 +35,7 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
     settle("renew", held, HOUR)
     settle("retry", failed, 3 * INVISIBLE)
     if restates:
-        old.broker.restate()
+        old.broker.state.restate()
         tie.sync()
     refused(new.client.ask(after.request()), Status.SERVICE_NOT_AVAILABLE)
     refused(new.client.ask(after.settlement("ack", [held])), Status.SERVICE_NOT_AVAILABLE)

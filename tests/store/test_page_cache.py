@@ -128,7 +128,7 @@ def test_a_pull_waits_for_the_disk_while_others_are_served(cold, hold):
 
     found = bodies(finish())
     assert found == SENT[: len(found)] != []
-    assert (cold.disk.stalls, cold.broker.pulls.held_count) == ([], 0)
+    assert (cold.disk.stalls, cold.broker.pulls.held.held_count) == ([], 0)
 
 
 @pytest.mark.parametrize(("expression", "wanted"), [("*", SENT), ("rare", SENT[89::90])])

@@ -92,8 +92,6 @@ class Rig:
         self.front = Front(
             requests.handlers, self.clock, self._soon.append, requests.on_close, durability=durability
         )
-        self.broker.pulls.on_backlog = lambda: self._soon.append(self.front.open_turn)
-        self.broker.assurance.on_waiting = self.front.open_turn
         self._client = None
 
     def stop(self):

@@ -30,7 +30,6 @@ class Assurance:
         self.shortfall: int = Status.SLAVE_NOT_AVAILABLE
         # For what replicas have left unconfirmed. Where a failover could take that back, it is an error.
         self.unconfirmed: int = Status.FLUSH_SLAVE_TIMEOUT
-        self.on_waiting: Callable[[], object] = lambda: None  # Asks for the turn to be finished.
         self.store = store
         self.waits = Waits()
         self._turn_ended = 0
@@ -41,6 +40,10 @@ class Assurance:
     def safe_end(self) -> int:
         """Whatever ends at or before this offset is a success."""
         return min(self.store.stable, self.copied)
+
+    def progress(self) -> int:
+        """Changes whenever something other than time may have decided a verdict."""
+        return -1 if self.store.failure() is not None else self.store.stable
 
     def verdict(self, log_end: int, since: int, is_send: bool) -> int:
         """The status for a request that was made at `since` and left the log at `log_end`, or UNDECIDED."""
@@ -64,7 +67,7 @@ class Assurance:
         The caller bounds how many of its requests wait.
         """
         self._waiting.append((self.store.log.end, self._clock.monotonic(), is_send, done))
-        self.on_waiting()
+        self.store.budget.ask_for_turn()
 
     def note_answered(self, since: int, count: int) -> None:
         """Of requests that were made at `since`, and are answered in this turn."""

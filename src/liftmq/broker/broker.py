@@ -1,10 +1,8 @@
-"""One broker: its parts, and how their state follows from the log."""
+"""One broker: opens its store, and wires its parts together."""
 
 import contextlib
 import logging
 from collections.abc import Callable
-
-import msgspec
 
 from liftmq.broker import journal
 from liftmq.broker.assurance import Assurance
@@ -14,6 +12,7 @@ from liftmq.broker.groups import Groups
 from liftmq.broker.growths import Growths
 from liftmq.broker.hold_back import HoldBack
 from liftmq.broker.identity import identity_from_files, known_identity
+from liftmq.broker.jobs import Jobs
 from liftmq.broker.lease_outcomes import LeaseOutcomes
 from liftmq.broker.leases import Leases
 from liftmq.broker.locks import Locks
@@ -28,17 +27,18 @@ from liftmq.broker.request_modes import RequestModes
 from liftmq.broker.resends import Resends
 from liftmq.broker.retries import Retries
 from liftmq.broker.sending import Sending
+from liftmq.broker.state import StateMachine
 from liftmq.broker.stats import Stats
-from liftmq.broker.timers import TIMER_TOPIC, Timers
+from liftmq.broker.timers import Timers
 from liftmq.broker.topics import Topics
-from liftmq.broker.transactions import HALF_TOPIC, HalfState, Transactions
+from liftmq.broker.transactions import Transactions
+from liftmq.broker.turn import Turn
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import StartError
-from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.properties import Property, encode_properties
-from liftmq.protocol.record import Record, RecordWriter
+from liftmq.protocol.record import RecordWriter
 from liftmq.store import recovery
 from liftmq.store.claim import Claim
 from liftmq.store.disk import Disk
@@ -54,13 +54,6 @@ TICK_INTERVAL = 20
 NOT_THE_MASTER = "this broker is a slave: only its master takes writes"
 
 log = logging.getLogger(__name__)
-
-
-class _State(msgspec.Struct):
-    changes: list[journal.Change]
-    halves: list[HalfState]
-    timers_carried_through: int
-    timers_superseded: int
 
 
 class _ProgressInLog:
@@ -95,12 +88,7 @@ class Broker:
             Property.REGION: settings.region_id,
             Property.TRACE_ON: "true" if settings.trace_on else "false",
         }
-        self._workers = workers
-        # Replication's hooks.
-        self.on_committed: Callable[[], None] | None = None
-        self.on_tick: Callable[[], None] | None = None
         self.describe_replication: Callable[[], dict[str, object]] = dict
-        self._last_read_error = ""
         progress = progress or _ProgressInLog(clock)
         layout = Layout(settings)
         try:
@@ -120,7 +108,7 @@ class Broker:
                 undo.callback(self.keeper.abandon)
                 self._assemble()
                 known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
-                self.keeper.recover(self, progress, known_end)
+                self.keeper.recover(self.state, progress, known_end)
                 if from_apache is not None:
                     arrival.settle(self, self._claim, from_apache)
                 if settings.starts_as_master:
@@ -134,7 +122,7 @@ class Broker:
                 "or set storePathRootDir to another folder."
             ) from None
         self.stats = Stats(self.store, self.topics, self.offsets, self.timers, clock)
-        self._chores.append((Every(0, clock.monotonic()), self.stats.tick))
+        self.turn = self._plan_turns(workers)
 
     def _identify(self) -> None:
         if self.store.log.end == 0:
@@ -152,7 +140,7 @@ class Broker:
     def _assemble(self) -> None:
         settings, clock = self.settings, self.clock
         self.store = store = self.keeper.store
-        self.journal = journal.Journal(store, self._apply)
+        self.journal = journal.Journal(store, lambda change: self.state.apply(change))
         self.assurance = Assurance(store, clock, settings.sync_flush_timeout)
         self.epochs = Epochs()
         self.topics = topics = Topics(settings, store, self.journal)
@@ -181,68 +169,58 @@ class Broker:
         self.pops = Pops(
             settings, store, topics, groups, self.offsets, self.pulls, leases, outcomes, self.journal, clock
         )
-        self.pop_waits = PopWaits(self.pops, leases, clock, lambda: self.pulls.on_backlog())
+        self.pop_waits = PopWaits(self.pops, leases, clock, store.budget)
         self.request_modes = RequestModes(settings, topics, groups, self.journal)
         self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, leases)
         outcomes.on_freed = self.pop_waits.wake_group
+        self.jobs = Jobs(store.budget)
+        self.state: StateMachine = StateMachine(
+            store=store,
+            identity=self.keeper.identity,
+            changes=self.journal,
+            epochs=self.epochs,
+            topics=self.topics,
+            growths=self.growths,
+            groups=self.groups,
+            offsets=self.offsets,
+            locks=self.locks,
+            leases=self.leases,
+            lease_outcomes=self.lease_outcomes,
+            pop_waits=self.pop_waits,
+            request_modes=self.request_modes,
+            timers=self.timers,
+            transactions=self.transactions,
+        )
         store.on_visible = store.cache.on_loaded = self._wake
-        now = clock.monotonic()
-        self._chores: list[tuple[Every, Callable[[], None]]] = [
-            (Every(0, now), self.pulls.retry_blocked),
-            (Every(200, now), self.pulls.wake_expired),
-            (Every(0, now), self.pop_waits.wake_due),
-            (Every(100, now), self.pop_waits.end_expired),
-            (Every(5000, now), self.clients.expire_silent),
-        ]
-        self._master_chores: list[tuple[Every, Callable[[], None]]] = [
-            (Every(500, now), self.offsets.save),
-            (Every(500, now), self.pops.save_skipped),
-            (Every(5000, now), self.locks.release_expired),
-        ]
+
+    def _plan_turns(self, workers: Workers) -> Turn:
+        held = self.pulls.held
+        turn = Turn(
+            self.store, workers, self.assurance, self.jobs, held, self.pop_waits, self.clients, self.clock
+        )
+        turn.every(0, self.keeper.tick)
+        turn.every(0, self.timers.fire_due, on_master_only=True)
+        turn.every(0, self.transactions.check_due, on_master_only=True)
+        turn.every(0, held.retry_blocked)
+        turn.every(200, held.wake_expired)
+        turn.every(0, self.pop_waits.wake_due)
+        turn.every(100, self.pop_waits.end_expired)
+        turn.every(5000, self.clients.expire_silent)
+        turn.every(0, self.stats.tick)
+        turn.every(500, self.offsets.save, on_master_only=True)
+        turn.every(500, self.pops.save_skipped, on_master_only=True)
+        turn.every(5000, self.locks.release_expired, on_master_only=True)
+        return turn
 
     def _wake(self, queue: Queue) -> None:
-        self.pulls.wake(queue)
+        self.pulls.held.wake(queue)
         self.pop_waits.wake(queue)
 
     def finish_turn(self) -> None:
-        self._workers.collect()
-        self.store.commit()
-        if self.pop_waits.answer_woken():
-            self.store.commit()
-        if self.on_committed is not None:
-            self.on_committed()
-        self.assurance.settle()
-        self.pulls.answer_woken()
-        self.clients.announce_changes()
+        self.turn.finish()
 
     def tick(self) -> bool:
-        """Do what time has brought, and finish the turn. True if there is more to do at once."""
-        self.store.commit()
-        if self.on_tick is not None:
-            self.on_tick()
-        has_more = self._attempt(self.keeper.tick)
-        is_master = self.store.read_only is None
-        if is_master:
-            has_more |= self._attempt(self.timers.fire_due)
-            has_more |= self._attempt(self.transactions.check_due)
-        now = self.clock.monotonic()
-        for every, chore in self._chores + self._master_chores if is_master else self._chores:
-            if every.due(now):
-                self._attempt(chore)
-        self.finish_turn()
-        return has_more
-
-    def _attempt(self, work: Callable[[], bool | None]) -> bool:
-        """Work that fails is left as it was, for a later tick."""
-        try:
-            return bool(work())
-        except Refusal:  # The store takes nothing just now, and has said why.
-            return False
-        except OSError as error:
-            if str(error) != self._last_read_error:
-                self._last_read_error = str(error)
-                log.error("cannot read the store: %s", error)
-            return False
+        return self.turn.tick()
 
     def save_progress(self) -> None:
         with contextlib.suppress(Refusal):  # The last snapshot has them too.
@@ -251,107 +229,3 @@ class Broker:
     def close(self) -> None:
         self.save_progress()
         self.keeper.close(lambda: departure.write_apache_config(self, self._claim))
-
-    def _apply(self, change: journal.Change) -> None:
-        match change:
-            case journal.LeaseChangeBase():
-                self.leases.apply(change)
-            case journal.OffsetSet():
-                self.offsets.apply(change)
-                if change.is_reset:
-                    self.leases.apply_reset(change)
-                    self.pop_waits.wake_topic(change.topic)
-            case journal.RequestModeSet():
-                self.request_modes.apply(change)
-            case journal.TopicSet():
-                self.topics.apply_set(change)
-            case journal.TopicDeleted(name, at):
-                self.topics.apply_deleted(name, at)
-                self.offsets.drop_topic(name)
-                self.locks.drop_topic(name)
-                self.growths.forget(name)
-                self.leases.drop_topic(name)
-                self.request_modes.drop_topic(name)
-                self.pop_waits.wake_topic(name)
-            case journal.QueueReached(topic, queue_id, end):
-                queue = self.store.queues.get(topic, queue_id)
-                if queue.end == 0:
-                    queue.start_at(end)
-            case journal.GroupSet(config):
-                self.groups.table[config.group_name] = config
-            case journal.GroupDeleted(name, with_offsets):
-                self.groups.table.pop(name, None)
-                self.request_modes.drop_group(name)
-                if with_offsets:
-                    self.offsets.drop_group(name)
-                    self.leases.drop_group(name)
-            case journal.LockSet():
-                self.locks.apply(change)
-            case journal.HalfChecked():
-                self.transactions.apply_checked(change)
-            case journal.GrowthSet():
-                self.growths.apply(change)
-            case journal.GrowthForgotten(topic, growth_id):
-                self.growths.forget(topic, growth_id)
-            case journal.EpochBegan():
-                self.epochs.apply(change)
-
-    def _journalled_state(self) -> list[journal.Change]:
-        return [
-            *self.epochs.state(),
-            *self.topics.state(),
-            *self.growths.state(),
-            *self.groups.state(),
-            *self.offsets.state(),
-            *self.locks.state(),
-            *self.leases.state(),
-            *self.request_modes.state(),
-        ]
-
-    def snapshot(self) -> bytes:
-        state = _State(
-            self._journalled_state(),
-            self.transactions.state(),
-            self.timers.carried_through,
-            self.timers.superseded,
-        )
-        return msgspec.msgpack.encode(state)
-
-    def restore(self, snapshot: bytes) -> None:
-        state = msgspec.msgpack.decode(snapshot, type=_State)
-        for change in state.changes:
-            self._apply(change)
-        self.transactions.restore(state.halves)
-        self.timers.carried_through = state.timers_carried_through
-        self.timers.superseded = state.timers_superseded
-
-    def replay(self, record: Record) -> None:
-        if record.topic == journal.JOURNAL_TOPIC:
-            self.journal.replay(record)
-            return
-        concerns_half = record.topic == HALF_TOPIC or record.sys_flag & SysFlag.COMMIT != 0
-        if concerns_half:
-            self.transactions.replay(record)
-        if record.topic == TIMER_TOPIC or not concerns_half:
-            self.timers.replay(record)
-
-    def expired(self, queue: Queue) -> None:
-        self.lease_outcomes.report_overtaken(queue)
-        self.offsets.report_overtaken(queue)
-
-    def carry_on(self, before: int) -> bool:
-        return (
-            self.timers.preserve(before)
-            and self.transactions.preserve(before)
-            and self.lease_outcomes.preserve(before)
-        )
-
-    def restate(self) -> None:
-        ends = [
-            journal.QueueReached(topic, queue_id, end)
-            for topic, queue_id, _, end in self.store.queues.bounds()
-            if topic != journal.JOURNAL_TOPIC
-        ]
-        self.journal.restate(
-            [journal.StoreIdentified(self.keeper.identity), *self._journalled_state(), *ends]
-        )

@@ -42,6 +42,7 @@ class _TagFilter(Filter):
 class _SqlFilter(Filter):
     def __init__(self, matches: Callable[[dict[str, str]], bool], size: int) -> None:
         super().__init__(size)
+        self.is_costly = True
         self._matches = matches
 
     def wants(self, data: bytes, start: i64, end: i64) -> bool:

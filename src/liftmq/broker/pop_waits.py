@@ -1,15 +1,15 @@
 """Receives that wait: for a new message, for a lease to run out, or for a message group to move on."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Final, Protocol
 
 import msgspec
 
 from liftmq.broker.filters import Filter
+from liftmq.broker.held_pulls import MAX_HELD_FILTERS_SIZE, MAX_HOLD
 from liftmq.broker.leases import Leases
 from liftmq.broker.pops import Pops
-from liftmq.broker.pulls import MAX_HELD_FILTERS_SIZE, MAX_HOLD, TURN_BUDGET
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
@@ -49,12 +49,12 @@ _Room = dict[_Kind, dict[_Held, None]]
 
 
 class PopWaits:
-    def __init__(self, pops: Pops, leases: Leases, clock: Clock, on_backlog: Callable[[], object]) -> None:
+    def __init__(self, pops: Pops, leases: Leases, clock: Clock, budget: TurnBudget) -> None:
         self.held_count = 0
         self._pops = pops
         self._leases = leases
         self._clock = clock
-        self._on_backlog = on_backlog  # Asks for another turn.
+        self._budget = budget
         self._rooms: dict[str, dict[str, _Room]] = {}  # By topic and group.
         self._topics_of: dict[str, set[str]] = {}  # By group.
         self._woken: dict[tuple[str, str], None] = {}
@@ -81,7 +81,7 @@ class PopWaits:
         self._topics_of.setdefault(ask.group, set()).add(ask.topic)
         if has_unexamined:
             self.wake_group(ask.group, ask.topic)
-            self._on_backlog()
+            self._budget.ask_for_turn()
         return None
 
     def _release(self, held: _Held) -> None:
@@ -124,19 +124,18 @@ class PopWaits:
         """True if it looked at any, which may have added to the log."""
         if not self._woken:
             return False
-        limit = self._clock.monotonic() + TURN_BUDGET
         for group, topic in list(self._woken):
-            if self._clock.monotonic() >= limit:
+            if self._budget.is_spent():
                 break
             del self._woken[group, topic]
             for waiting in list(self._rooms.get(topic, {}).get(group, {}).values()):
-                if self._serve(waiting, limit):
+                if self._serve(waiting):
                     self._woken[group, topic] = None
         if self._woken:
-            self._on_backlog()
+            self._budget.ask_for_turn()
         return True
 
-    def _serve(self, waiting: dict[_Held, None], limit: int) -> bool:
+    def _serve(self, waiting: dict[_Held, None]) -> bool:
         """In order of arrival, until one finds nothing. True if there is more to do."""
         for held in list(waiting):
             if held.receiver.is_abandoned():
@@ -157,7 +156,7 @@ class PopWaits:
                 outcome = Refusal(Status.SYSTEM_ERROR, f"cannot read the store: {error}")
             self._release(held)
             held.receiver.answer(outcome)
-            if self._clock.monotonic() >= limit:
+            if self._budget.is_spent():
                 return True
         return False
 

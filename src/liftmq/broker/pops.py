@@ -10,7 +10,8 @@ from liftmq.broker.lease_outcomes import LeaseOutcomes
 from liftmq.broker.lease_picking import MAX_LEASES, MAX_LEASES_PER_DESK, Picking, stored
 from liftmq.broker.leases import Leases, retry_queue_id
 from liftmq.broker.offsets import Offsets
-from liftmq.broker.pulls import MAX_BYTES, Pulls
+from liftmq.broker.pull import MAX_BYTES
+from liftmq.broker.pulls import Pulls
 from liftmq.broker.topics import Topic, Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings

@@ -1,15 +1,10 @@
-"""Pulls, and the holding of those that find nothing until a message arrives."""
+"""Reads a queue for a consumer that keeps its own position."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import Final
-
-from mypy_extensions import mypyc_attr
-
-from liftmq.broker.filters import Filter
 from liftmq.broker.groups import Groups
+from liftmq.broker.held_pulls import HeldPulls
 from liftmq.broker.hold_back import HoldBack
-from liftmq.broker.offsets import Cursor, Offsets
+from liftmq.broker.offsets import Offsets
+from liftmq.broker.pull import Pull, PullResult
 from liftmq.broker.topics import Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
@@ -17,53 +12,6 @@ from liftmq.protocol.codes import Perm, Status
 from liftmq.protocol.errors import Refusal
 from liftmq.store.queues import Queue
 from liftmq.store.store import Store
-
-MAX_BYTES: Final = 256 * 1024
-MAX_HOLD: Final = 60_000
-MAX_HELD: Final = 500_000
-# In characters, each of which takes some 50 bytes as a filter. Pulls that share a filter count it once.
-MAX_HELD_FILTERS_SIZE: Final = 4 * 1024 * 1024
-# The milliseconds of a turn that one connection's requests may take, and that woken pulls may.
-TURN_BUDGET: Final = 5
-
-
-@mypyc_attr(acyclic=True)
-class PullResult:
-    def __init__(self, status: int, runs: list[bytes], next_offset: int, queue: Queue, size: int = 0) -> None:
-        self.status = status
-        self.runs = runs  # Of whole records.
-        self.size = size
-        self.next_offset = next_offset
-        self.min_offset = queue.first
-        self.max_offset = queue.visible
-
-
-class Pull:
-    """A front subclasses this to say where the answer to a held pull goes."""
-
-    def __init__(
-        self, queue: Queue, cursor: Cursor, offset: int, wanted: Filter, max_count: int, max_bytes: int
-    ) -> None:
-        self.queue = queue
-        self.cursor = cursor
-        self.asked_offset = offset
-        self.offset = offset  # Moves past what the filter has ruled out.
-        self.wanted = wanted
-        self.max_count = max(max_count, 1)
-        self.max_bytes = min(max_bytes, MAX_BYTES) if max_bytes > 0 else MAX_BYTES
-        self.deadline = 0
-        self.limit = 0  # How far its last read was allowed to go.
-        self.is_cold = False  # Its last read stopped at what is being loaded from the disk.
-
-    def is_abandoned(self) -> bool:
-        raise NotImplementedError
-
-    def can_be_answered(self) -> bool:
-        """False while the consumer has not read what it was already sent."""
-        raise NotImplementedError
-
-    def answer(self, outcome: PullResult | Refusal) -> None:
-        raise NotImplementedError
 
 
 class Pulls:
@@ -77,10 +25,7 @@ class Pulls:
         hold_back: HoldBack,
         clock: Clock,
     ) -> None:
-        self.held_count = 0
-        self.on_backlog: Callable[[], object] = lambda: None  # Asks for another turn.
-        self._filter_users: dict[Filter, int] = {}
-        self._filters_size = 0
+        self.held = HeldPulls(self.read, store.budget, clock)
         self._is_readable = settings.broker_permission & Perm.READ != 0
         self._max_count = settings.max_transfer_count_on_message_in_memory
         self._store = store
@@ -89,10 +34,6 @@ class Pulls:
         self._offsets = offsets
         self.hold_back = hold_back
         self._grown = hold_back.growths
-        self._clock = clock
-        self._held: dict[Queue, list[Pull]] = {}
-        self._woken: deque[Pull] = deque()
-        self._blocked: list[Pull] = []
 
     def readable_queue(self, group: str, topic_name: str, queue_id: int) -> Queue:
         if not self._is_readable:
@@ -133,91 +74,8 @@ class Pulls:
             Status.PULL_RETRY_IMMEDIATELY if has_moved else Status.PULL_NOT_FOUND, [], pull.offset, queue
         )
 
-    def hold(self, pull: Pull, millis: int) -> None:
-        if self.held_count >= MAX_HELD:
-            raise Refusal(Status.FLOW_CONTROL, f"the broker already holds {MAX_HELD} pulls")
-        wanted = pull.wanted
-        if wanted.size > 0:
-            users = self._filter_users.get(wanted, 0)
-            if users == 0:
-                if self._filters_size + wanted.size > MAX_HELD_FILTERS_SIZE:
-                    raise Refusal(Status.FLOW_CONTROL, "the broker has no room for the filters of more pulls")
-                self._filters_size += wanted.size
-            self._filter_users[wanted] = users + 1
-        pull.deadline = self._clock.monotonic() + min(millis, MAX_HOLD)
-        self.held_count += 1
-        self._wait(pull)
-
-    def _release(self, pull: Pull) -> None:
-        self.held_count -= 1
-        wanted = pull.wanted
-        if wanted.size > 0:
-            self._filter_users[wanted] -= 1
-            if self._filter_users[wanted] == 0:
-                del self._filter_users[wanted]
-                self._filters_size -= wanted.size
-
-    def _wait(self, pull: Pull) -> None:
-        self._held.setdefault(pull.queue, []).append(pull)
-
-    def wake(self, queue: Queue) -> None:
-        pulls = self._held.pop(queue, None)
-        if pulls is not None:
-            self._woken.extend(pulls)
-
     def reset(self, group: str, queue: Queue, offset: int) -> int:
         """Move a group to `offset`, kept within the queue, and return where it now stands."""
         offset = self._offsets.reset(group, queue, offset)
-        self.wake(queue)
+        self.held.wake(queue)
         return offset
-
-    def answer_woken(self) -> None:
-        if len(self._woken) == 0:
-            return
-        now = self._clock.monotonic()
-        while len(self._woken) > 0:
-            if self._clock.monotonic() - now >= TURN_BUDGET:
-                self.on_backlog()
-                return
-            pull = self._woken.popleft()
-            if pull.is_abandoned():
-                self._release(pull)
-            elif not pull.can_be_answered():
-                self._blocked.append(pull)
-            else:
-                self._answer(pull, now)
-
-    def _answer(self, pull: Pull, now: int) -> None:
-        outcome: PullResult | Refusal
-        try:
-            outcome = self.read(pull)
-            is_empty = outcome.status in (Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY)
-            awaits_disk = pull.is_cold and outcome.status == Status.PULL_NOT_FOUND
-            if awaits_disk or (is_empty and pull.offset >= pull.limit and now < pull.deadline):
-                self._wait(pull)
-                return
-        except Refusal as refusal:
-            outcome = refusal
-        except OSError as error:
-            outcome = Refusal(Status.SYSTEM_ERROR, f"cannot read the store: {error}")
-        self._release(pull)
-        pull.answer(outcome)
-
-    def retry_blocked(self) -> None:
-        self._woken.extend(self._blocked)
-        self._blocked.clear()
-
-    def wake_expired(self) -> None:
-        now = self._clock.monotonic()
-        for queue, pulls in list(self._held.items()):
-            waiting: list[Pull] = []
-            for pull in pulls:
-                is_over = pull.deadline <= now or queue.is_dropped or pull.is_abandoned()
-                if is_over:
-                    self._woken.append(pull)
-                else:
-                    waiting.append(pull)
-            if waiting:
-                self._held[queue] = waiting
-            else:
-                del self._held[queue]

@@ -76,7 +76,7 @@ class LocalBroker:
             if not outcome.cancelled():
                 outcome.set_result(result)
 
-        insight.jobs.start(figures(insight.broker, insight.backlogs), done)
+        insight.broker.jobs.start(figures(insight.broker, insight.backlogs), done)
         if isinstance(result := await outcome, Exception):
             raise result
         return result

@@ -102,7 +102,7 @@ class BrokerAdminRequests:
             "timerCongestNum": broker.timers.pending_count,
             "timerReadBehind": broker.timers.lateness() // 1000,
             "pendingTransactions": len(broker.transactions.pending),
-            "heldPulls": broker.pulls.held_count,
+            "heldPulls": broker.pulls.held.held_count,
             "damagedRecords": len(store.damaged),
             "topics": len(broker.topics.table),
             "subscriptionGroups": len(broker.groups.table),

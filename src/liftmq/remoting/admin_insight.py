@@ -8,17 +8,17 @@ from liftmq.broker.drafts import Draft
 from liftmq.broker.insight import finding, parked
 from liftmq.broker.insight.figures import figures
 from liftmq.broker.insight.insight import Insight
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.listing import Listing
 from liftmq.broker.insight.records import PARKING, Records
 from liftmq.broker.insight.timeline import Story
+from liftmq.broker.jobs import Job
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import MAX_PAGE, Identity
 from liftmq.remoting.admin_broker import body_reply, possible_topic
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.front import as_refusal
+from liftmq.remoting.long_requests import answer_when_done
 from liftmq.store.store import END_OF_TIME
 
 # What each answer holds depends on the caller's rights, which `Records` knows.
@@ -53,17 +53,11 @@ class InsightRequests:
 
     def _in_slices(self, question: Question) -> Handler:
         def handle(connection: Connection, request: Command) -> None:
-            def done(outcome: object) -> None:
-                try:
-                    if isinstance(outcome, Exception):
-                        raise outcome
-                    reply = _reply(request, outcome)
-                except Exception as error:
-                    reply = request.refuse(as_refusal(error, request))
-                connection.send(reply)
+            def answer() -> Job[Command]:
+                return _reply(request, (yield from question(self._records(connection), request)))
 
             if not request.is_one_way:
-                self._insight.jobs.start(question(self._records(connection), request), done)
+                answer_when_done(self._broker, connection, request, answer())
 
         return handle
 

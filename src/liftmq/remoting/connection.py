@@ -11,7 +11,7 @@ from mypy_extensions import mypyc_attr
 
 from liftmq.broker.access_rules import Account
 from liftmq.broker.assurance import UNDECIDED, Assurance
-from liftmq.broker.pulls import TURN_BUDGET
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
@@ -30,6 +30,7 @@ _MAX_UNSTABLE: Final = 32_768
 _MAX_ASKED: Final = 4096
 _TLS_HANDSHAKE: Final = 0x16
 _SENDS_PER_CLOCK_READ: Final = 32
+_SMALL_BODY: Final = 2048
 # How long a client gets to read its last replies, and the silence that shows it to be idle.
 LINGER: Final = 1000
 _QUIET: Final = 100
@@ -98,8 +99,9 @@ class UnstableCommand(UnstableReply):
 class Dispatcher:
     """What a connection needs from its front."""
 
-    def __init__(self, clock: Clock, max_frame: int, tls: Tls | None) -> None:
+    def __init__(self, clock: Clock, budget: TurnBudget, max_frame: int, tls: Tls | None) -> None:
         self.clock = clock
+        self.budget = budget
         self.max_frame = max_frame
         self.tls = tls
         self.scanners: list[HeaderScanner] = []
@@ -111,6 +113,10 @@ class Dispatcher:
 
     def schedule(self, connection: "Connection") -> None:
         """Have the connection's replies written when this turn of the loop ends."""
+        raise NotImplementedError
+
+    def defer(self, connection: "Connection") -> None:
+        """Have the connection's requests resumed in a later turn."""
         raise NotImplementedError
 
 
@@ -125,6 +131,8 @@ class Connection:
         self.is_ending = False  # It gets only the replies that it is owed. Also true once it is closed.
         self.promised = 0  # Replies that a handler has yet to give to `send_when_stable`.
         self.is_scheduled = False
+        self.is_deferred = False
+        self.is_quick = False  # Its last requests left time for others, so it need not wait behind slow ones.
         self.last_active = front.clock.monotonic()
         self.held_pulls = 0
         self.account: Account | None = None  # Under access control, who made the request in hand.
@@ -157,12 +165,21 @@ class Connection:
         except MalformedError as error:
             self._refuse_input(str(error))
             return
+        if self.is_deferred or self._front.budget.is_spent_at(self.last_active):
+            self._defer()
+        else:
+            self._handle_requests()
+
+    def resume(self) -> None:
+        """Go on with the requests that an earlier turn had no time for."""
+        self.is_deferred = False
+        self.last_active = self._front.clock.monotonic()
         self._handle_requests()
 
     def _handle_requests(self) -> None:
-        """What is left when the turn's time is spent waits for `finish_turn`, and so does the socket."""
-        is_time_spent = False
+        front = self._front
         sends = 0
+        self.is_quick = True
         while not self.is_ending and not self._must_wait():
             try:
                 command = self._reader.next()
@@ -174,17 +191,28 @@ class Connection:
             if command.is_response:
                 self._take_answer(command)
             else:
-                self._front.dispatch(self, command)
-            if command.code == Request.SEND_MESSAGE_V2 and sends < _SENDS_PER_CLOCK_READ:
+                front.dispatch(self, command)
+            is_small_send = command.code == Request.SEND_MESSAGE_V2 and len(command.body) <= _SMALL_BODY
+            if is_small_send and sends < _SENDS_PER_CLOCK_READ:
                 sends += 1
                 continue
             sends = 0
-            if self._front.clock.monotonic() - self.last_active >= TURN_BUDGET:
-                is_time_spent = True
+            now = front.clock.monotonic()
+            if front.budget.is_spent_at(now):
+                self.is_quick = now - self.last_active <= 1
+                if not self.is_ending:
+                    self._defer()
                 break
         if not self.is_ending:
-            self._set_read_paused(is_time_spent or self._must_wait())
-            self._front.schedule(self)
+            self._set_read_paused(self.is_deferred or self._must_wait())
+            front.schedule(self)
+
+    def _defer(self) -> None:
+        """What has been read waits for a later turn, and the rest waits in the socket."""
+        self._set_read_paused(True)
+        if not self.is_deferred:
+            self.is_deferred = True
+            self._front.defer(self)
 
     def _set_read_paused(self, is_paused: bool) -> None:
         if is_paused != self._is_read_paused and not self._transport.is_closing():
@@ -266,8 +294,7 @@ class Connection:
             self._end_if_answered()
             return not self.closed
         if self._is_read_paused and not self._must_wait():
-            self.last_active = self._front.clock.monotonic()
-            self._handle_requests()
+            self._defer()
         return len(self._unstable) > 0
 
     def _write_verdict(self, reply: UnstableReply, assurance: Assurance) -> bool:

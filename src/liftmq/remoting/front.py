@@ -1,10 +1,13 @@
 """Serves a table of handlers. All that one turn of the loop reads is committed and answered together."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
 from liftmq.broker.assurance import Assurance
+from liftmq.broker.limited_log import PERIOD, LimitedLog
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.protocol.codes import Status
 from liftmq.protocol.command import Command
@@ -18,6 +21,8 @@ IDLE_LIMIT: Final = 120_000
 # Unfinished requests and unread replies, over all connections.
 MAX_BUFFERED: Final = 256 * 1024 * 1024
 _TRAFFIC_PER_COUNT: Final = MAX_BUFFERED // 8
+_SWEPT_PER_TICK: Final = 2000
+_MAX_UNSERVED_CODES: Final = 1000
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +68,11 @@ class Front(Dispatcher):
         durability: Durability | None = None,
         max_frame: int = MAX_FRAME,
     ) -> None:
-        super().__init__(clock, max_frame, tls)
+        self._durability = durability or Durability()
+        assurance = self._durability.assurance
+        budget = TurnBudget(clock) if assurance is None else assurance.store.budget
+        super().__init__(clock, budget, max_frame, tls)
+        budget.ask_for_turn = self.ask_for_turn
         self.connections: set[Connection] = set()
         self._handlers = handlers
         self._call_soon = call_soon
@@ -71,10 +80,18 @@ class Front(Dispatcher):
         self._guard = guard
         if guard is None:  # A signature covers every field, so a guard needs them all.
             self.scanners = [SendScanner(), PullScanner()]
-        self._durability = durability or Durability()
-        self._scheduled: list[Connection] = []
+        self._scheduled: deque[Connection] = deque()  # They may have replies to write.
+        self._waiting: dict[Connection, None] = {}  # For the log to become safe, or to be closed.
+        self._progress = 0
+        self._is_recheck_due = False
+        self._deferred_quick: deque[Connection] = deque()
+        self._deferred_slow: deque[Connection] = deque()
         self._is_turn_open = False
+        self._needs_another_turn = False
         self._sweep = Every(200, clock.monotonic())
+        self._unswept: list[Connection] = []
+        self._unserved_log = LimitedLog(log, clock)
+        self._unserved_at: dict[int, int] = {}  # When each code that is not served was last logged.
 
     def dispatch(self, connection: Connection, request: Command) -> None:
         log_end = self._durability.log_end()
@@ -83,6 +100,7 @@ class Front(Dispatcher):
                 self._guard(connection, request)
             handler = self._handlers.get(request.code)
             if handler is None:
+                self._log_unserved(connection, request.code)
                 raise Refusal(Status.REQUEST_CODE_NOT_SUPPORTED, f"request type {request.code} not supported")
             reply = handler(connection, request)
         except Exception as error:
@@ -95,34 +113,78 @@ class Front(Dispatcher):
         else:
             connection.send(reply)
 
+    def _log_unserved(self, connection: Connection, code: int) -> None:
+        now = self.clock.monotonic()
+        if now - self._unserved_at.get(code, now - PERIOD) >= PERIOD:
+            if len(self._unserved_at) >= _MAX_UNSERVED_CODES:
+                self._unserved_at.clear()
+            self._unserved_at[code] = now
+            self._unserved_log.warning(
+                f"{connection.address} sent request {code}, which liftmq does not serve"
+            )
+
+    def defer(self, connection: Connection) -> None:
+        (self._deferred_quick if connection.is_quick else self._deferred_slow).append(connection)
+        self.open_turn()
+
     def schedule(self, connection: Connection) -> None:
-        if not connection.is_scheduled:
-            connection.is_scheduled = True
-            self._scheduled.append(connection)
+        self._add_scheduled(connection)
         if not self._is_turn_open:
             self.open_turn()
         if self.traffic > _TRAFFIC_PER_COUNT:
             self._keep_memory_bounded()
+
+    def _add_scheduled(self, connection: Connection) -> None:
+        if not connection.is_scheduled:
+            connection.is_scheduled = True
+            self._scheduled.append(connection)
 
     def open_turn(self) -> None:
         if not self._is_turn_open:
             self._is_turn_open = True
             self._call_soon(self.finish_turn)
 
+    def ask_for_turn(self) -> None:
+        """Unlike `open_turn`, it also counts while a turn is being finished."""
+        self._needs_another_turn = True
+        self.open_turn()
+
     def finish_turn(self) -> None:
-        self.is_short = False
+        """Commit the log, write the replies that this allows, and resume deferred requests around that."""
+        self.is_short = self._needs_another_turn = False
         try:
+            self._resume(self._deferred_quick)
             safe_end = self._durability.commit()
         finally:
             self._is_turn_open = False
+        self._write_replies(safe_end)
+        self._resume(self._deferred_slow)
+        self.budget.renew()
+        if self._needs_another_turn or self._scheduled or self._deferred_quick or self._deferred_slow:
+            self.open_turn()
+
+    def _write_replies(self, safe_end: int) -> None:
         assurance = self._durability.assurance
-        scheduled, self._scheduled = self._scheduled, []
-        for connection in scheduled:
+        scheduled = self._scheduled
+        progress = 0 if assurance is None else assurance.progress()
+        if progress != self._progress or self._is_recheck_due:
+            self._progress, self._is_recheck_due = progress, False
+            for connection in self._waiting:
+                self._add_scheduled(connection)
+            self._waiting.clear()
+        self.budget.renew()
+        for _ in range(len(scheduled)):
+            connection = scheduled.popleft()
             connection.is_scheduled = False
-            waits = connection.finish_turn(safe_end, assurance) or self.is_short
-            if waits and not connection.is_scheduled:
-                connection.is_scheduled = True
-                self._scheduled.append(connection)
+            if connection.finish_turn(safe_end, assurance) or self.is_short:
+                self._waiting[connection] = None
+            if self.budget.is_spent():
+                break
+
+    def _resume(self, deferred: deque[Connection]) -> None:
+        self.budget.renew()
+        while len(deferred) > 0 and not self.is_short and not self.budget.is_spent():
+            deferred.popleft().resume()
 
     def closed(self, connection: Connection) -> None:
         connection.closed = connection.is_ending = True
@@ -137,24 +199,27 @@ class Front(Dispatcher):
 
     def close(self) -> None:
         """Answer what has been stored, then close every connection."""
+        self._is_recheck_due = True
         self.finish_turn()
+        while len(self._scheduled) > 0:
+            self._write_replies(self._durability.commit())
         self._durability = Durability()
         for connection in list(self.connections):
             connection.close()
 
     def tick(self) -> None:
         now = self.clock.monotonic()
-        if self._sweep.due(now):
-            self._sweep_connections(now)
-        if self._scheduled:
-            self.open_turn()
-
-    def _sweep_connections(self, now: int) -> None:
-        for connection in list(self.connections):
+        if len(self._unswept) == 0 and self._sweep.due(now):
+            self._unswept = list(self.connections)
+        for _ in range(min(len(self._unswept), _SWEPT_PER_TICK)):
+            connection = self._unswept.pop()
             connection.expire_asked(now)
             connection.trim()
             if now - connection.last_active > IDLE_LIMIT:
                 connection.close()
+        if len(self._waiting) > 0:  # A wait also ends when its time is up.
+            self._is_recheck_due = True
+            self.open_turn()
 
     def _keep_memory_bounded(self) -> None:
         """Closes the connections that have been silent longest among those that hold much."""
@@ -169,7 +234,7 @@ class Front(Dispatcher):
                 if excess > 0 and size > little:
                     connection.drop(f"it has left {size} bytes unfinished or unread, and memory is short")
                     excess -= size
-                    self.is_short = True
+                    self.is_short = self._is_recheck_due = True
                     self.open_turn()
 
 

@@ -5,7 +5,8 @@ from typing import Final
 from liftmq.broker.clients import Clients
 from liftmq.broker.filters import Filter, filter_for
 from liftmq.broker.offsets import Cursor, Offsets
-from liftmq.broker.pulls import Pull, PullResult, Pulls
+from liftmq.broker.pull import Pull, PullResult
+from liftmq.broker.pulls import Pulls
 from liftmq.protocol.codes import PullFlag, Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
@@ -126,6 +127,6 @@ class PullRequests:
             raise Refusal(
                 Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} pulls waiting"
             )
-        self._pulls.hold(pull, hold)
+        self._pulls.held.hold(pull, hold)
         connection.held_pulls += 1
         return None

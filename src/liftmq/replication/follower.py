@@ -36,7 +36,7 @@ class Follower:
         self._store = store = broker.store
         self._is_failover = bool(broker.settings.etcd_endpoints)
         self._scanner = Scanner(store.log, store.log.end, store.log.end, store.log.end)
-        self._replay = Replay(store, self._scanner, broker.replay, is_live=True)
+        self._replay = Replay(store, self._scanner, broker.state.replay, is_live=True)
 
     def acknowledge(self) -> int:
         """How much of the log to tell the master of: what is as safe as the flush mode promises."""

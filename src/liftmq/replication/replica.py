@@ -24,8 +24,8 @@ class Replica:
 
     def _assume(self, role: Leader | Follower) -> None:
         self.role = role
-        self.broker.on_committed = role.on_committed
-        self.broker.on_tick = role.reckon if isinstance(role, Leader) else None
+        self.broker.turn.on_committed = role.on_committed
+        self.broker.turn.on_tick = role.reckon if isinstance(role, Leader) else None
 
     @property
     def leader(self) -> Leader:

@@ -7,6 +7,7 @@ from typing import Final
 from librt.strings import read_i32_be, read_i64_be
 from mypy_extensions import i64
 
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
@@ -75,6 +76,7 @@ class Store:
         self.schedule = schedule
         self.cache = cache
         self.writer = writer
+        self.budget = TurnBudget(clock)
         # What lies before this offset may be acknowledged, and is shown to consumers.
         self.stable = 0
         # It is the lower of these: how far the flush mode is satisfied, and how far the replicas are.
@@ -249,7 +251,8 @@ class Store:
     ) -> Found:
         """Records from `offset` on. The first that is wanted is returned whatever its size.
 
-        With `may_defer` it stops short of what is not in the page cache, and has that loaded.
+        With `may_defer` it stops short of what is not in the page cache, and has that loaded. It also stops
+        when a costly selector has spent the turn's time.
         """
         self._require_readable()
         found = Found()
@@ -259,6 +262,7 @@ class Store:
         run = b""
         run_start: i64 = 0
         doubtful_before = max(self.recovered_end, self.log.written - _RECENT) if may_defer else 0
+        is_timed = may_defer and wanted.is_costly
         while offset < end:
             count = min(end - offset, _ENTRIES_AT_ONCE)
             entries = self.cache.entries(queue, offset, count) if may_defer else queue.entries(offset, count)
@@ -294,6 +298,8 @@ class Store:
                 offset += 1
                 scanned += size
                 if found.count >= max_count or scanned > _MAX_SCAN_BYTES or rejected >= _MAX_SCAN_RECORDS:
+                    return found.until(offset)
+                if is_timed and self.budget.is_spent():
                     return found.until(offset)
         return found.until(offset)
 

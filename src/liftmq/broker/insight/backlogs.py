@@ -7,9 +7,9 @@ from typing import Final, NamedTuple
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.delivery import Standing, standing_of
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.parked import timer_keys
 from liftmq.broker.insight.records import Copy, Records
+from liftmq.broker.jobs import Job
 from liftmq.broker.timers import position_of
 from liftmq.protocol.insight import Backlog
 from liftmq.protocol.names import dlq_topic, retry_topic

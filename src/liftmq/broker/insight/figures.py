@@ -3,8 +3,8 @@
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.backlogs import Backlogs
 from liftmq.broker.insight.delivery import standing_of
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.listing import is_system_topic, message_type
+from liftmq.broker.jobs import Job
 from liftmq.protocol.insight import ConsumerFigures, Figures, GroupFigures, TopicFigures
 from liftmq.protocol.names import retry_topic
 from liftmq.protocol.record import Record

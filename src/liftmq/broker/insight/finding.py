@@ -3,9 +3,9 @@
 import heapq
 from collections.abc import Iterator
 
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.records import PARKING, Copy, Records
 from liftmq.broker.insight.timeline import Story
+from liftmq.broker.jobs import Job
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.hosts import parse_offset_message_id
 from liftmq.protocol.insight import MessageSummary, Share

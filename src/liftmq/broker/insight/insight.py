@@ -2,17 +2,16 @@
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.backlogs import Backlogs
-from liftmq.broker.insight.jobs import Jobs
 from liftmq.broker.insight.watch import Watch
 
 
 class Insight:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self.jobs = Jobs(broker.clock)
         self.backlogs = Backlogs(broker)
         self.watch = Watch(broker, self.backlogs)
         self._has_caught_up = False
+        broker.turn.every(0, self.watch.tick)
 
     def unreadiness(self) -> str | None:
         """Why work should go elsewhere. A full disk is no reason, since reads go on."""
@@ -26,8 +25,3 @@ class Insight:
         # Under load a slave is often a moment behind, which must not make it come and go.
         self._has_caught_up |= replication.get("caughtUp") == "true"
         return None if self._has_caught_up else "the slave has not caught up with its master"
-
-    def tick(self) -> bool:
-        """Call it after the broker's own. True if there is more to do at once."""
-        self.watch.tick()
-        return self.jobs.step()

@@ -9,8 +9,8 @@ from liftmq.broker.access_rules import Right
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.backlogs import Backlogs
 from liftmq.broker.insight.delivery import standing_of
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.records import Records
+from liftmq.broker.jobs import Job
 from liftmq.broker.topics import Topic, is_reserved
 from liftmq.protocol.codes import Perm
 from liftmq.protocol.insight import Backlog, GroupSummary, QueueBacklog, Share, TopicSummary, time_of

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Iterator
 from typing import Final
 
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.records import Copy, Records
+from liftmq.broker.jobs import Job
 from liftmq.broker.timers import TIMER_TOPIC, position_of
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal, quoted

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Final
 
 from liftmq.broker.insight.delivery import delivery_of
-from liftmq.broker.insight.jobs import Job
 from liftmq.broker.insight.records import Copy, Records
+from liftmq.broker.jobs import Job
 from liftmq.broker.timers import RECALL_TOPIC, TIMER_TOPIC
 from liftmq.broker.transactions import HALF_TOPIC
 from liftmq.protocol.codes import SysFlag

@@ -10,7 +10,7 @@ from liftmq.broker import stats
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.backlogs import Backlogs
 from liftmq.broker.insight.delivery import Standing, standing_of
-from liftmq.broker.insight.jobs import Job
+from liftmq.broker.jobs import Job
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import HISTORY_STEP, Concern, Laggard, Point, Pulse
 from liftmq.protocol.names import retry_topic

@@ -1,10 +1,10 @@
-"""Long questions are generators that yield wherever the broker may get on with its real work."""
+"""Long requests are generators that yield wherever the broker may get on with other work."""
 
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Final, TypeAlias, TypeVar
 
-from liftmq.clock import Clock
+from liftmq.budget import TurnBudget
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 
@@ -14,30 +14,31 @@ T = TypeVar("T")
 Job: TypeAlias = Generator[None, None, T]
 
 MAX_JOBS: Final = 64
-_SLICE: Final = 2  # The clock counts whole milliseconds, so a slice takes between one and two.
 
 
 class Jobs:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    """Runs jobs in rotation, each until the turn's time is spent."""
+
+    def __init__(self, budget: TurnBudget) -> None:
+        self._budget = budget
         self._waiting: deque[tuple[Job[Any], Callable[[Any], None]]] = deque()
 
     def start(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
         """`done` may be called at once."""
         if len(self._waiting) >= MAX_JOBS:
-            raise Refusal(Status.SYSTEM_BUSY, f"the broker is already working on {MAX_JOBS} such questions")
+            raise Refusal(Status.SYSTEM_BUSY, f"the broker is already working on {MAX_JOBS} long requests")
         self._run(job, done)
 
-    def step(self) -> bool:
-        """True if there is more to do."""
+    def step(self) -> None:
         if self._waiting:
             self._run(*self._waiting.popleft())
-        return bool(self._waiting)
+        if self._waiting:
+            self._budget.ask_for_turn()
 
     def _run(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
-        deadline = self._clock.monotonic() + _SLICE
         try:
-            while self._clock.monotonic() < deadline:
+            next(job)
+            while not self._budget.is_spent():
                 next(job)
         except StopIteration as finished:
             done(finished.value)
@@ -45,3 +46,4 @@ class Jobs:
             done(error)
         else:
             self._waiting.append((job, done))
+            self._budget.ask_for_turn()

@@ -1,0 +1,51 @@
+"""One pull, and its answer."""
+
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from liftmq.broker.filters import Filter
+from liftmq.broker.offsets import Cursor
+from liftmq.protocol.errors import Refusal
+from liftmq.store.queues import Queue
+
+MAX_BYTES: Final = 256 * 1024
+
+
+@mypyc_attr(acyclic=True)
+class PullResult:
+    def __init__(self, status: int, runs: list[bytes], next_offset: int, queue: Queue, size: int = 0) -> None:
+        self.status = status
+        self.runs = runs  # Of whole records.
+        self.size = size
+        self.next_offset = next_offset
+        self.min_offset = queue.first
+        self.max_offset = queue.visible
+
+
+class Pull:
+    """A front subclasses this to say where the answer to a held pull goes."""
+
+    def __init__(
+        self, queue: Queue, cursor: Cursor, offset: int, wanted: Filter, max_count: int, max_bytes: int
+    ) -> None:
+        self.queue = queue
+        self.cursor = cursor
+        self.asked_offset = offset
+        self.offset = offset  # Moves past what the filter has ruled out.
+        self.wanted = wanted
+        self.max_count = max(max_count, 1)
+        self.max_bytes = min(max_bytes, MAX_BYTES) if max_bytes > 0 else MAX_BYTES
+        self.deadline = 0
+        self.limit = 0  # How far its last read was allowed to go.
+        self.is_cold = False  # Its last read stopped at what is being loaded from the disk.
+
+    def is_abandoned(self) -> bool:
+        raise NotImplementedError
+
+    def can_be_answered(self) -> bool:
+        """False while the consumer has not read what it was already sent."""
+        raise NotImplementedError
+
+    def answer(self, outcome: PullResult | Refusal) -> None:
+        raise NotImplementedError

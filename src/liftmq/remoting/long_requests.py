@@ -1,0 +1,24 @@
+"""Answers a request whose work is spread over several turns."""
+
+from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
+from liftmq.protocol.command import Command
+from liftmq.remoting.connection import Connection, UnstableCommand
+from liftmq.remoting.front import as_refusal
+
+
+def answer_when_done(
+    broker: Broker, connection: Connection, request: Command, job: Job[Command], writes: bool = False
+) -> None:
+    """The job returns the reply, or raises. The reply of one that `writes` waits until the log is safe."""
+
+    def done(outcome: Command | Exception) -> None:
+        reply = request.refuse(as_refusal(outcome, request)) if isinstance(outcome, Exception) else outcome
+        if request.is_one_way:
+            return
+        if writes and reply is outcome:
+            connection.send_when_stable(UnstableCommand(broker.store.log.end, reply))
+        else:
+            connection.send(reply)
+
+    broker.jobs.start(job, done)
