@@ -24,9 +24,15 @@ COMMANDS = (
     ("store", "store:app", "Inspect, verify, dump and repair a stopped broker's store."),
     ("bench", "bench:bench", "Measure sending and consuming, on a temporary topic."),
 )
+# The shell scripts of these names run `liftmq NAME`, since the installer tells only `liftmq` its Python.
+SCRIPTS = ("mqnamesrv", "mqbroker", "mqproxy", "mqshutdown")
 
 
 def main() -> NoReturn:
+    if sys.argv[1:] and sys.argv[1] in SCRIPTS:
+        from liftmq.cli import rocketmq
+
+        getattr(rocketmq, sys.argv.pop(1))()
     app = new_app("liftmq", "A message queue that speaks Apache RocketMQ's protocol.")
     for position, (name, target, summary) in enumerate(COMMANDS):
         # The summary spares the list of commands an import. A command's own help is its docstring.
