@@ -3,9 +3,11 @@
 import logging
 
 import msgspec
+from msgspec.structs import replace
 
+from liftmq.broker import attributes
 from liftmq.broker.journal import Change, GroupDeleted, GroupSet, Journal
-from liftmq.broker.topics import MAX_QUEUES_PER_TOPIC, Topic, Topics, check_attributes
+from liftmq.broker.topics import MAX_QUEUES_PER_TOPIC, Topic, Topics
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Status
@@ -71,21 +73,39 @@ class Groups:
         return self.table[name]
 
     def update(self, config: GroupConfig) -> None:
+        """Create or change a group. Its attributes are edits, which are merged into those that it has."""
         check_group_name(config.group_name)
-        check_attributes((config.attributes, config.group_retry_policy))
+        old = self.table.get(config.group_name)
+        merged = attributes.merged(GroupConfig, old.attributes if old else {}, config.attributes)
+        config = replace(config, attributes=merged)
+        attributes.check(config, old)
         if not 0 <= config.retry_queue_nums <= MAX_QUEUES_PER_TOPIC:
             raise Refusal(Status.INVALID_PARAMETER, f"retryQueueNums is from 0 to {MAX_QUEUES_PER_TOPIC}")
         # Java's tools and Apache's broker must be able to read the settings back.
         if not _fits_java(msgspec.to_builtins(config)):
             raise Refusal(Status.INVALID_PARAMETER, "a number in the group's settings is too large")
-        is_new = config.group_name not in self.table
-        if is_new and len(self.table) >= MAX_GROUPS:
+        if old is None and len(self.table) >= MAX_GROUPS:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, f"a broker holds at most {MAX_GROUPS} groups: delete some"
             )
-        if config != self.table.get(config.group_name):
+        if old is not None and config.retry_queue_nums not in (0, old.retry_queue_nums):
+            self._resize_retry_topic(config)
+        if config != old:
             self._journal.record(GroupSet(config))
-            log.info("group %s %s", config.group_name, "created" if is_new else "changed")
+            log.info("group %s %s", config.group_name, "created" if old is None else "changed")
+
+    def _resize_retry_topic(self, config: GroupConfig) -> None:
+        """Queues that take no more retries stay readable, for those that they hold."""
+        if (topic := self._topics.find(retry_topic(config.group_name))) is not None:
+            count = config.retry_queue_nums
+            readable = max(count, topic.read_count)
+            self._topics.update(replace(topic.config, read_queue_nums=readable, write_queue_nums=count))
+
+    def apply_set(self, change: GroupSet) -> None:
+        config = change.config
+        if config.attributes:
+            config = replace(config, attributes=attributes.plain(config.attributes))
+        self.table[config.group_name] = config
 
     def delete(self, name: str, with_offsets: bool) -> None:
         check_group_name(name)

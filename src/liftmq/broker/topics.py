@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Final
 
+from liftmq.broker import attributes
 from liftmq.broker.journal import Change, Journal, TopicDeleted, TopicSet
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies import TopicConfig
@@ -24,7 +25,6 @@ from liftmq.store.store import INTERNAL_PREFIX, Store
 MAX_TOPICS: Final = 200_000
 MAX_QUEUES_PER_TOPIC: Final = 16_384
 MAX_QUEUES: Final = 1_000_000
-MAX_ATTRIBUTES_SIZE: Final = 2048
 
 # Apache's broker keeps its own state in these, and would act on whatever a client had put there.
 _RESERVED_PREFIXES: Final = (INTERNAL_PREFIX, "rmq_sys_REVIVE_LOG_", "rmq_sys_wheel_timer", "RMQ_SYS_TRANS_")
@@ -42,18 +42,9 @@ def refuse_reserved(name: str) -> None:
         raise Refusal(Status.NO_PERMISSION, f"the topic {quoted(name)} is the broker's own")
 
 
-def check_attributes(attributes: object) -> None:
-    if len(repr(attributes)) > MAX_ATTRIBUTES_SIZE:
-        raise Refusal(Status.INVALID_PARAMETER, f"the attributes take over {MAX_ATTRIBUTES_SIZE} characters")
-
-
 def resend_window(config: TopicConfig) -> int:
     """In milliseconds, and 0 for none. Retries share their message's id, so their topics have none."""
     value = config.attributes.get(RESEND_WINDOW, "0")
-    if not (value.isascii() and value.isdigit() and len(value) < 9):
-        raise Refusal(
-            Status.INVALID_PARAMETER, f"{RESEND_WINDOW} is a whole number of seconds, not {quoted(value)}"
-        )
     return 0 if config.topic_name.startswith(RETRY_PREFIX) else int(value) * 1000
 
 
@@ -159,14 +150,13 @@ class Topics:
         """Create or change a topic, at an operator's request."""
         check_topic_name(config.topic_name)
         refuse_reserved(config.topic_name)
-        check_attributes(config.attributes)
-        resend_window(config)
+        old = self.table.get(config.topic_name)
+        attributes.check(config, None if old is None else old.config)
         counts = (config.read_queue_nums, config.write_queue_nums)
         if min(counts) < 0 or not 0 < max(counts) <= MAX_QUEUES_PER_TOPIC:
             raise Refusal(Status.INVALID_PARAMETER, f"a topic has from 1 to {MAX_QUEUES_PER_TOPIC} queues")
         if not 0 <= config.perm <= 7:
             raise Refusal(Status.INVALID_PARAMETER, "a topic's perm is a sum of 4 (read), 2 (write) and 1")
-        old = self.table.get(config.topic_name)
         if old is not None and old.name in self.growing and counts != (old.read_count, old.write_count):
             raise Refusal(
                 Status.ILLEGAL_OPERATION, f"the topic {old.name} is growing: change its queues afterwards"

@@ -89,6 +89,10 @@ class Registrar:
                 return link_address
         raise LiftmqError("no name server knows of one")
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._tasks)
+
     async def settled(self) -> None:
         """Wait until the changes so far have reached each name server that is not known to be down."""
         changes = self._broker.changes

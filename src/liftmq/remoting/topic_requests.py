@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from liftmq.broker import attributes
 from liftmq.broker.broker import Broker
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status
@@ -39,15 +40,16 @@ class TopicRequests:
     def update_topic(self, connection: Connection, request: Command) -> Command | None:
         name = request.text("topic")
         old = self._broker.topics.find(name)
+        edits = attributes.parse_edits(request.fields.get("attributes", ""))
         config = TopicConfig(
             name,
             request.int32("readQueueNums"),
             request.int32("writeQueueNums"),
             request.int32("perm"),
-            "MULTI_TAG" if request.fields.get("topicFilterType") == "MULTI_TAG" else "SINGLE_TAG",
+            request.fields.get("topicFilterType") or "SINGLE_TAG",
             request.int32("topicSysFlag", 0),
             request.boolean("order"),
-            _edited(old.config.attributes if old else {}, request.fields.get("attributes", "")),
+            attributes.merged(TopicConfig, old.config.attributes if old else {}, edits),
         )
         self._broker.topics.update(config)
         return self._reply_once_routed(connection, request)
@@ -58,7 +60,8 @@ class TopicRequests:
 
     def _reply_once_routed(self, connection: Connection, request: Command) -> Command | None:
         """So that a client which looks the topic up next sees the change."""
-        if request.is_one_way or len(self._awaiting_routes) >= _MAX_AWAITING_ROUTES:
+        is_busy = len(self._awaiting_routes) >= _MAX_AWAITING_ROUTES
+        if request.is_one_way or is_busy or not self._registrar.is_running:
             return request.reply()
         reply = UnstableCommand(self._broker.store.log.end, request.reply())
 
@@ -132,19 +135,3 @@ class TopicRequests:
                 connection.send(reply.reply(fields, b"".join(found)))
 
         self._broker.lookup.by_key(topic, key, begin, end, max_count, answer)
-
-
-def _edited(attributes: dict[str, str], edits: str) -> dict[str, str]:
-    """`+name=value` sets an attribute, and `-name` removes it."""
-    edited = dict(attributes)
-    for edit in filter(None, edits.split(",")):
-        name, equals, value = edit[1:].partition("=")
-        if edit[0] == "+" and name and equals:
-            edited[name] = value
-        elif edit[0] == "-" and name:
-            edited.pop(name, None)
-        else:
-            raise Refusal(
-                Status.INVALID_PARAMETER, f"an attribute is +name=value or -name, not {quoted(edit)}"
-            )
-    return edited
