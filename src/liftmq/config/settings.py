@@ -173,6 +173,7 @@ class BrokerSettings(ProxySettings):
         bool, Key("warmMapedFileEnable", BOOLEAN, alias="warmMappedFileEnable")
     ] = False
     cold_data_flow_control_enable: Annotated[bool, Key("coldDataFlowControlEnable", BOOLEAN)] = False
+    enable_lmq: Annotated[bool, Key("enableLmq", BOOLEAN)] = False
     max_hash_slot_num: Annotated[int, Key("maxHashSlotNum", integer(1, 50_000_000))] = 5_000_000
     max_index_num: Annotated[int, Key("maxIndexNum", integer(2, 90_000_000))] = 20_000_000
 

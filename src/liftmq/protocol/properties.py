@@ -46,6 +46,7 @@ class Property:
     TRACE_CONTEXT: Final = "TRACE_CONTEXT"
     WHOLE_KEYS: Final = "__WHOLE_KEYS"
     FIRST_PLACE: Final = "__FIRST_PLACE"
+    MOVED_FROM: Final = "__MOVED_FROM"
     PRIORITY: Final = "_SYS_MSG_PRIORITY_"
     LITE_TOPIC: Final = "__LITE_TOPIC"
     MULTI_DISPATCH: Final = "INNER_MULTI_DISPATCH"

@@ -7,7 +7,7 @@ from liftmq.protocol.properties import Property
 _APACHE_ONLY: Final = (
     *("MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "RECONSUME_TIME", "MAX_RECONSUME_TIMES"),
     *("TIMER_ENQUEUE_MS", "TIMER_DEQUEUE_MS", "TIMER_ROLL_TIMES", "TIMER_DEL_UNIQKEY", "1ST_POP_TIME"),
-    *("TRAN_PREPARED_QUEUE_OFFSET", "PUSH_REPLY_TIME", "ARRIVE_TIME", "BORN_TIMESTAMP"),
+    *("TRAN_PREPARED_QUEUE_OFFSET", "PUSH_REPLY_TIME", "ARRIVE_TIME", "BORN_TIMESTAMP", "ORIGIN_GROUP"),
 )
 
 # A sender may not use these as names of its own, and a receiver does not find them among the sender's.
