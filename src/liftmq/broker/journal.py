@@ -53,12 +53,22 @@ class GroupDeleted(_Change):
     with_offsets: bool
 
 
-class OffsetSet(_Change):
+class OffsetSet(_Change, omit_defaults=True):
+    """A group's offset in a queue, or -1 for none.
+
+    Two forms have the queue id -1, and mean nothing to a build that lacks the later fields. One says that the
+    group read an earlier topic of this name. The other has no group, and says where a master's run began.
+    """
+
     group: str
     topic: str
     queue_id: int
     offset: int
-    is_reset: bool = False
+    is_reset: bool = False  # No consumer has taken up the last reset yet.
+    reset_at: int = 0  # The log's end at the last reset.
+    is_doubted: bool = False  # Members may still hold positions from before a reset, or of an earlier topic.
+    run_start: int = 0  # The log offset at which the last run began that the group has pulled in.
+    run_id: str = ""
 
 
 class LockSet(_Change):
@@ -91,6 +101,7 @@ class LeasesOpened(LeaseChangeBase):
     next: int
     is_fresh: bool  # Otherwise it restates, and leases that are known stay.
     count: int = 0  # Of the leases that it goes on to restate.
+    after_ticket: int = 0  # Receipts up to this ticket are from before the opening.
 
 
 class LeasesFound(LeaseChangeBase):
@@ -107,6 +118,8 @@ class LeasesGiven(LeaseChangeBase):
     offsets: list[int]
     ticket: int
     until: int
+    at_ms: int = 0  # The calendar when it was written.
+    set_back_ms: int = 0  # How far the calendar had been set back in all. See `LeaseClock`.
 
 
 class LeasesMoved(LeaseChangeBase):
@@ -114,10 +127,17 @@ class LeasesMoved(LeaseChangeBase):
     until: int
     is_returned: bool = False
     is_counted: bool = True
+    at_ms: int = 0
+    set_back_ms: int = 0
+
+
+CopyRow = tuple[int, int, int, int, int, int, int]  # A `LeaseRow`, and the log offset of the parked copy.
 
 
 class LeasesSettled(LeaseChangeBase):
     offsets: list[int]
+    copies: list[CopyRow] = []  # Those that live on in copies that retention has made.
+    set_back_ms: int = 0
 
 
 class LeasesCut(LeaseChangeBase):
@@ -129,6 +149,7 @@ LeaseRow = tuple[int, int, int, int, int, int]  # Offset, key, attempts, state, 
 
 class LeasesStated(LeaseChangeBase):
     rows: list[LeaseRow]
+    set_back_ms: int = 0
 
 
 class RequestModeSet(_Change):

@@ -77,8 +77,8 @@ class StateMachine:
                 queue = self.store.queues.get(topic, queue_id)
                 if queue.end == 0:
                     queue.start_at(end)
-            case journal.GroupSet(config):
-                self.groups.table[config.group_name] = config
+            case journal.GroupSet():
+                self.groups.apply_set(change)
             case journal.GroupDeleted(name, with_offsets):
                 self.groups.table.pop(name, None)
                 self.request_modes.drop_group(name)
@@ -141,9 +141,9 @@ class StateMachine:
 
     def carry_on(self, before: int) -> bool:
         return (
-            self.timers.preserve(before)
+            self.lease_outcomes.preserve(before)
+            and self.timers.preserve(before)
             and self.transactions.preserve(before)
-            and self.lease_outcomes.preserve(before)
         )
 
     def restate(self) -> None:
