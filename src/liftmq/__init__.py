@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from liftmq.client.producing.blocking import Producer
     from liftmq.client.producing.options import BatchEntry, Batching, Receipt
     from liftmq.client.producing.transactions import Transaction
+    from liftmq.client.tls import tls_context
     from liftmq.errors import LiftmqError
     from liftmq.protocol.bodies import MessageQueue
 
@@ -48,6 +49,7 @@ _HOMES = {
     "client.producing.blocking": ["Producer"],
     "client.producing.options": ["BatchEntry", "Batching", "Receipt"],
     "client.producing.transactions": ["Transaction"],
+    "client.tls": ["tls_context"],
     "errors": ["LiftmqError"],
     "protocol.bodies": ["MessageQueue"],
 }
@@ -78,6 +80,7 @@ __all__ = [
     "Transaction",
     "UnreachableError",
     "UsageError",
+    "tls_context",
 ]
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

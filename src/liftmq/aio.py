@@ -22,6 +22,7 @@ from liftmq.client.message import Message, Reply
 from liftmq.client.producing.aio import Producer
 from liftmq.client.producing.options import BatchEntry, Batching, Receipt
 from liftmq.client.producing.transactions import Transaction
+from liftmq.client.tls import tls_context
 from liftmq.errors import LiftmqError
 from liftmq.protocol.bodies import MessageQueue
 
@@ -51,4 +52,5 @@ __all__ = [
     "Transaction",
     "UnreachableError",
     "UsageError",
+    "tls_context",
 ]

@@ -19,6 +19,7 @@ from liftmq.client.channel import Credentials, log
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
 from liftmq.client.namespace import Namespace
 from liftmq.client.routes import parse_name_servers
+from liftmq.client.tls import tls_context
 
 DEFAULT_NAMESRV: Final = "127.0.0.1:9876"
 _MAX_SECRET: Final = 4096
@@ -142,7 +143,7 @@ class Connection:
         if self.tls_ca is None:
             return self.tls
         try:
-            return ssl.create_default_context(cafile=self.tls_ca)
+            return tls_context(self.tls_ca)
         except ssl.SSLError:
             raise UsageError(f"--tls-ca: {self.tls_ca} holds no certificate in PEM form") from None
         except OSError as error:

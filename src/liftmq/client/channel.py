@@ -12,6 +12,7 @@ from librt.strings import BytesWriter
 
 from liftmq.client import forks
 from liftmq.client.errors import NoReplyError, ServerError, UnreachableError, UsageError
+from liftmq.client.tls import explain_distrust
 from liftmq.protocol.codes import Status
 from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.errors import MalformedError, Refusal
@@ -271,6 +272,8 @@ class Channel(asyncio.Protocol):
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return explain_distrust(error)
     if isinstance(error, OSError) and not isinstance(error, ssl.SSLError) and (error.errno or 0) > 0:
         return os.strerror(error.errno or 0)
     return str(error) or "the server closed the connection"

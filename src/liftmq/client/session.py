@@ -16,6 +16,7 @@ from liftmq.client.errors import ClientError, UnreachableError, UsageError
 from liftmq.client.namespace import Namespace
 from liftmq.client.routes import NameServers, parse_name_servers
 from liftmq.client.times import seconds
+from liftmq.client.tls import tls_context
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import Heartbeat
 from liftmq.protocol.codes import Request
@@ -59,12 +60,14 @@ class Target:
         if credentials is not None and not isinstance(credentials, Credentials):
             raise UsageError("credentials must be liftmq.Credentials(access_key, secret_key)")
         if tls is not None and not isinstance(tls, bool | ssl.SSLContext):
-            raise UsageError("tls must be True, or a context from ssl.create_default_context(cafile=...)")
+            raise UsageError(
+                "tls must be True, or a context from liftmq.tls_context or ssl.create_default_context"
+            )
         return cls(
             addresses,
             seconds("timeout", timeout, may_be_zero=False),
             credentials,
-            ssl.create_default_context() if tls is True else tls or None,
+            tls_context() if tls is True else tls or None,
             Namespace.of_endpoint(addresses[0]) if namespace is None else Namespace(namespace),
         )
 
