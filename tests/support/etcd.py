@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import subprocess
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -25,6 +26,14 @@ class Etcd:
             *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", *options),
         ]
         self._process = None
+
+    def from_config_file(self, **more):
+        """Has it started with --config-file, which holds the same settings and `more`."""
+        settings = dict(option.removeprefix("--").split("=", 1) for option in self._command[1:])
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "etcd.yml").write_text(json.dumps(settings | more))
+        self._command = ["etcd", f"--config-file={self.folder / 'etcd.yml'}"]
+        return self
 
     def __enter__(self):
         return self.start()
@@ -59,6 +68,8 @@ class Etcd:
         assert self._process.poll() is None, (self.folder / "etcd.log").read_text()
         try:
             return self.post("maintenance/status")
+        except urllib.error.HTTPError as error:
+            return error.code == 404  # It serves, with its JSON gateway off.
         except OSError:
             return False
 

@@ -6,12 +6,24 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from liftmq.client.tls import tls_context
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import LiftmqError, StartError
 from liftmq.protocol.errors import quoted
 
 _TIMEOUT = 1.0
-_NOT_FOUND = 404
+_BAD_REQUEST, _FORBIDDEN, _NOT_FOUND = 400, 403, 404
+
+_NEEDS_GATEWAY = (
+    ". Its JSON gateway is off, as it is by default under --config-file: "
+    "add `enable-grpc-gateway: true` to etcd's file, and restart etcd"
+)
+_NEEDS_NAMELESS_CERTIFICATE = (
+    ". With authentication on, its JSON gateway turns down a client certificate that has a Common Name: "
+    "issue etcdCertFile without one, and set etcdUser and etcdPassword"
+)
+_NEEDS_USER = ". If its authentication is on, set etcdUser and etcdPassword"
+_NEEDS_TLS = ". If it serves TLS, set etcdCaFile"
 
 T = TypeVar("T")
 
@@ -54,7 +66,7 @@ class Etcd:
     def __init__(self, settings: BrokerSettings) -> None:
         self._settings = settings
         self._endpoints = list(settings.etcd_endpoints)
-        self._tls = _tls_context(settings)
+        self._tls = etcd_tls(settings)
         self._token: str | None = None
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT))
 
@@ -92,7 +104,10 @@ class Etcd:
             self._token = None
             if self._endpoints[0] == endpoint:
                 self._endpoints.append(self._endpoints.pop(0))
-            raise EtcdError(f"etcd at {endpoint} failed: {str(error) or 'no answer in time'}") from None
+            cause = str(error) or "no answer in time"
+            if isinstance(error, aiohttp.ServerDisconnectedError) and not self._tls:
+                cause += _NEEDS_TLS
+            raise EtcdError(f"etcd at {endpoint} failed: {cause}") from None
 
     async def _post(
         self, endpoint: str, path: str, request: dict[str, Any], shape: type[T], allowed: int
@@ -105,16 +120,29 @@ class Etcd:
             allow_redirects=False,
         ) as response:
             body = await response.read()
-        if response.status not in (200, allowed):
-            raise EtcdError(quoted(body.decode(errors="replace").strip()))
+        is_from_gateway = response.content_type == "application/json"
+        if response.status != 200 and not (response.status == allowed and is_from_gateway):
+            said = quoted(body.decode(errors="replace").strip())
+            raise EtcdError(said + self._remedy(response.status, is_from_gateway))
         return msgspec.json.decode(body, type=shape, strict=False)  # It writes 64-bit numbers as text.
 
+    def _remedy(self, status: int, is_from_gateway: bool) -> str:
+        """What etcd says before a request reaches its gateway is plain text, and names no remedy."""
+        if is_from_gateway:
+            is_anonymous = status in (_BAD_REQUEST, _FORBIDDEN) and not self._settings.etcd_user
+            return _NEEDS_USER if is_anonymous else ""
+        if status == _NOT_FOUND:
+            return _NEEDS_GATEWAY
+        if status == _BAD_REQUEST and self._settings.etcd_cert_file:
+            return _NEEDS_NAMELESS_CERTIFICATE
+        return _NEEDS_TLS if status == _BAD_REQUEST and not self._tls else ""
 
-def _tls_context(settings: BrokerSettings) -> ssl.SSLContext | None:
+
+def etcd_tls(settings: BrokerSettings) -> ssl.SSLContext | None:
     if settings.etcd_ca_file is None:
         return None
     try:
-        context = ssl.create_default_context(cafile=settings.etcd_ca_file)
+        context = tls_context(settings.etcd_ca_file)
         if settings.etcd_cert_file is not None:
             context.load_cert_chain(settings.etcd_cert_file, settings.etcd_key_file, password="")
     except OSError as error:
