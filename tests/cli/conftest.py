@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from liftmq import Admin, Producer
+from liftmq.config.jvm import VARIABLES
 from liftmq.testing import EmbeddedServer
 
 
@@ -15,7 +16,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LIFTMQ_RUN_DIR", str(tmp_path / "run"))
-    for name in ("NAMESRV_ADDR", "ROCKETMQ_HOME", "LIFTMQ_DEBUG", "PYTHONUNBUFFERED"):
+    for name in ("NAMESRV_ADDR", "ROCKETMQ_HOME", "LIFTMQ_DEBUG", "PYTHONUNBUFFERED", *VARIABLES):
         monkeypatch.delenv(name, raising=False)
     for name in (
         "ACCESS_KEY",

@@ -80,7 +80,7 @@ SAVED_AS = {
     "colons": CONF.replace("=", ":"),
     "mapped": CONF.replace("maped", "mapped"),
     "other case": CONF.replace("true", "TRUE").replace("SYNC_FLUSH", "sync_flush"),
-    "continued": CONF.replace("19876;", "19876;\\ \n    "),
+    "continued": CONF.replace("19876;", "19876;\\\n    "),
     "trailing semicolon": CONF.replace("19877", "19877;").replace("14", "14;"),
 }
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from liftmq.config import jvm
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.foreign import NAMESRV_PORT, UNSUPPORTED
 from liftmq.config.settings import (
@@ -48,4 +49,9 @@ def test_the_manual_lists_the_console_s_settings():
 def test_the_manual_lists_the_shared_the_serve_only_and_the_refused_keys():
     assert table(SHARED).keys() == effective_settings(RoleSettings()).keys()
     assert NAMESRV_PORT in table("`liftmq serve`")
-    assert table("Refused settings").keys() == {*UNSUPPORTED, "storePathCommitLog"}
+    refused_in_part = ("storePathCommitLog", "fetchNamesrvAddrByAddressServer")
+    assert table("Refused settings").keys() == {*UNSUPPORTED, *refused_in_part}
+
+
+def test_the_manual_lists_the_refused_java_properties():
+    assert [name for name in jvm.UNSUPPORTED if f"`{name}`" not in MANUAL] == []

@@ -17,7 +17,7 @@ from liftmq.cli.config import print_warnings
 from liftmq.cli.options import Assignments
 from liftmq.cli.output import escape
 from liftmq.config.load import Loaded, Sources, load_broker, load_namesrv, load_proxy
-from liftmq.config.proxy_file import default_proxy_file, is_local_mode
+from liftmq.config.proxy_file import default_broker_file, default_proxy_file, is_local_mode
 from liftmq.errors import LiftmqError
 
 Words = Annotated[str, Parameter(name="KEY=VALUE", help="The same as --set.")]
@@ -93,6 +93,7 @@ def _broker(
     """
     if enable_proxy:
         words, proxy_file = ("enableProxy=true", *words), proxy_file or default_proxy_file()
+        file = file or default_broker_file(proxy_file)
     sources = Sources(file=file, proxy_file=proxy_file, namesrv=namesrv, assignments=(*words, *assignments))
     _run_broker(sources, print_only, "broker")
 
@@ -123,7 +124,7 @@ def _proxy(
     """
     proxy_file, words = proxy_file or default_proxy_file(), (*words, *assignments)
     if is_local_mode(mode, proxy_file):
-        words = ("enableProxy=true", *words)
+        words, broker_file = ("enableProxy=true", *words), broker_file or default_broker_file(proxy_file)
         sources = Sources(file=broker_file, proxy_file=proxy_file, namesrv=namesrv, assignments=words)
         _run_broker(sources, print_only, "proxy")
         return

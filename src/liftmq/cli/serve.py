@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
@@ -34,7 +36,7 @@ def serve(*, file: ConfigFile = None, data: Data = None, assignments: Assignment
         log.info("Data is in %s", loaded.settings[1].store_path_root_dir)
         return f"namesrv={node.namesrv.address} {_addresses(node.broker)}", node.stop
 
-    run_role(start, loaded.warnings, role=None)
+    run_role(start, loaded.warnings, None, loaded.time_zone)
 
 
 def namesrv(*, file: ConfigFile = None, data: Data = None, assignments: Assignments = ()) -> None:
@@ -70,7 +72,7 @@ def run_proxy(sources: Sources) -> None:
         running = await start_proxy(loaded.settings)
         return f"grpc={running.address}", running.stop
 
-    run_role(start, loaded.warnings, role="proxy")
+    run_role(start, loaded.warnings, "proxy", loaded.time_zone)
 
 
 def _addresses(broker: RunningBroker) -> str:
@@ -90,7 +92,7 @@ def run_namesrv(sources: Sources) -> None:
         running = await start_namesrv(loaded.settings)
         return f"namesrv={running.address}", running.stop
 
-    run_role(start, loaded.warnings, role="namesrv")
+    run_role(start, loaded.warnings, "namesrv", loaded.time_zone)
 
 
 def run_broker(sources: Sources, role: str = "broker") -> None:
@@ -101,10 +103,18 @@ def run_broker(sources: Sources, role: str = "broker") -> None:
         log.info("Data is in %s", loaded.settings.store_path_root_dir)
         return _addresses(running), running.stop
 
-    run_role(start, loaded.warnings, role)
+    run_role(start, loaded.warnings, role, loaded.time_zone)
 
 
-def run_role(start: Callable[[], Awaitable[Started]], warnings: list[str], role: str | None) -> None:
+def run_role(
+    start: Callable[[], Awaitable[Started]],
+    warnings: list[str],
+    role: str | None,
+    time_zone: str | None = None,
+) -> None:
+    if time_zone is not None:
+        os.environ["TZ"] = time_zone
+        time.tzset()
     start_logging()
     for warning in warnings:
         log.warning("%s", warning)

@@ -7,6 +7,7 @@ from pathlib import Path
 from liftmq.errors import LiftmqError
 
 MAX_FILE_BYTES = 256 * 1024
+COMMAND_LINE = "command line"
 
 
 class ConfigError(LiftmqError):
@@ -18,6 +19,7 @@ class Entry:
     key: str
     value: str = field(repr=False)  # may be a secret
     origin: str
+    ends_in_escaped_space: bool = False  # It looks like a line that goes on, and is not.
 
 
 def read_file(path: Path) -> list[Entry]:
@@ -46,7 +48,8 @@ def parse_properties(text: str, name: str) -> list[Entry]:
     try:
         for element in javaproperties.parse("\n".join(map(_tidy, re.split(r"\r\n?|\n", text)))):
             if isinstance(element, javaproperties.KeyValue):
-                entries.append(Entry(element.key, element.value.strip(), f"{name}:{line}"))
+                is_escaped = re.search(r"(?<!\\)(\\\\)*\\ +$", element.source) is not None
+                entries.append(Entry(element.key, element.value.strip(), f"{name}:{line}", is_escaped))
             line += element.source.count("\n")
     except javaproperties.InvalidUEscapeError as error:
         raise ConfigError(
@@ -59,9 +62,13 @@ def parse_assignment(text: str) -> Entry:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise ConfigError("A setting on the command line must be KEY=VALUE, such as listenPort=10911.")
-    return Entry(key.strip(), value.strip(), "command line")
+    return Entry(key.strip(), value.strip(), COMMAND_LINE)
 
 
 def _tidy(line: str) -> str:
-    """Text pasted from a web page brings no-break and zero-width spaces, which nobody can see."""
-    return re.sub(r"\s", " ", re.sub("[\u200b\ufeff]", "", line)).strip()
+    """Text pasted from a web page brings no-break and zero-width spaces, which nobody can see.
+
+    The end of the line is kept, since only a backslash that is its very last character joins the next on.
+    """
+    line = re.sub("[\u200b\ufeff]", "", re.sub("[\u200b\ufeff]$", " ", line))
+    return re.sub(r"\s", " ", line)

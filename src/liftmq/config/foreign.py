@@ -16,9 +16,15 @@ class Unsupported:
 
     off: tuple[str, ...]  # the values that do not ask for it
     reason: str
+    may_be_secret: bool = False
 
 
 _NO_ACL_2 = "liftmq has no ACL 2.0; access control is aclEnable=true with plain_acl.yml"
+_NO_ACTING_MASTER = "a liftmq slave stands in for its master only by failover: set etcdEndpoints"
+_NO_HIDDEN_TOPICS = "a liftmq name server lists its topics to anyone who asks"
+_NO_BARRED_PULLS = "liftmq serves pulls to every group that may consume"
+NO_ADDRESS_SERVER = "liftmq asks no address server: list the name servers in namesrvAddr"
+NO_SOCKS = Unsupported(("{}",), "liftmq dials other servers directly", may_be_secret=True)
 
 UNSUPPORTED = {
     "enableDLegerCommitLog": Unsupported(("false",), "liftmq cannot read or replicate a DLedger log"),
@@ -31,6 +37,31 @@ UNSUPPORTED = {
     "authenticationEnabled": Unsupported(("false",), _NO_ACL_2),
     "authorizationEnabled": Unsupported(("false",), _NO_ACL_2),
     "useTLS": Unsupported(("false",), "a liftmq broker uses TLS to its name servers with tlsMode=enforcing"),
+    "enableSlaveActingMaster": Unsupported(("false",), _NO_ACTING_MASTER),
+    "supportActingMaster": Unsupported(("false",), _NO_ACTING_MASTER),
+    "enableRemoteEscape": Unsupported(("false",), _NO_ACTING_MASTER),
+    "enableAutoInSyncReplicas": Unsupported(
+        ("false",), "liftmq goes on with fewer replicas only under failover: set etcdEndpoints"
+    ),
+    "asyncLearner": Unsupported(("false",), "every liftmq slave counts as a copy, and may be elected"),
+    "lockInStrictMode": Unsupported(("false",), "liftmq keeps queue locks on the master, not on a quorum"),
+    "duplicationEnable": Unsupported(("false",), "liftmq's log is copied only by its own replication"),
+    "fetchNameSrvAddrByDnsLookup": Unsupported(
+        ("false",), "liftmq takes a host name for one name server: list them all in namesrvAddr"
+    ),
+    "namesrvDomain": Unsupported((), NO_ADDRESS_SERVER),
+    "socksProxyConfig": NO_SOCKS,
+    "clusterTest": Unsupported(("false",), "a liftmq name server looks for routes in no other cluster"),
+    "enableAllTopicList": Unsupported(("true",), _NO_HIDDEN_TOPICS),
+    "enableTopicList": Unsupported(("true",), _NO_HIDDEN_TOPICS),
+    "rejectPullConsumerEnable": Unsupported(("false",), _NO_BARRED_PULLS),
+    "litePullMessageEnable": Unsupported(("true",), _NO_BARRED_PULLS),
+    "disableConsumeIfConsumerReadSlowly": Unsupported(("false",), "liftmq switches off no group that lags"),
+    "useStaticSubscription": Unsupported(("false",), "liftmq takes subscriptions from the consumers"),
+    "timerStopEnqueue": Unsupported(("false",), "liftmq cannot hold its timers back"),
+    "startAcceptSendRequestTimeStamp": Unsupported(
+        ("0",), "liftmq takes sends from its start, unless brokerPermission is 4"
+    ),
 }
 
 # Keys that Apache's proxy is commonly given, and that liftmq has no use for.

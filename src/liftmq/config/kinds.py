@@ -85,6 +85,27 @@ def _path(text: str) -> Path:
         raise ValueError(text) from error
 
 
+def _percent_of_fraction(text: str) -> int:
+    percent = round(float(_matching(r"[01]|[01]?\.[0-9]{1,9}", text)) * 100)
+    return _integer(str(percent), 1, 100)
+
+
+def _time_zone(text: str) -> str:
+    """From Java's name of a zone to the value of TZ."""
+    if text in ("GMT", "UTC"):
+        return "UTC0"
+    if offset := re.fullmatch(r"GMT([+-])([01]?[0-9]|2[0-3]):?([0-5][0-9])?", text):
+        sign, hours, minutes = offset[1], int(offset[2]), offset[3] or "00"
+        # TZ counts hours to the west, and Java to the east.
+        return f"<{sign}{hours:02}{minutes}>{'-' if sign == '+' else '+'}{hours}:{minutes}"
+    from zoneinfo import TZPATH
+
+    _matching(r"[A-Za-z][\w+-]*(/[\w+-]+)*", text)
+    if not any(Path(folder, text).is_file() for folder in TZPATH):
+        raise ValueError(text)
+    return text
+
+
 _TRUE_OR_FALSE = choice("true", "false")
 
 BOOLEAN = Kind(
@@ -118,5 +139,7 @@ PATH = Kind("a Unix path in UTF-8, without quotes", _path)
 OPTIONAL_PATH = Kind(PATH.allowed, _path)  # an empty value leaves it unset
 PORT = integer(0, 65535)
 PERCENT = integer(1, 100, "percent")
+FRACTION = Kind("a fraction from 0.01 to 1", _percent_of_fraction)  # Read as a percentage.
+TIME_ZONE = Kind("an offset such as GMT+08:00, or a zone that the system's tzdata has", _time_zone)
 PAGES = integer(0, unit="4 KiB pages")
 MILLISECONDS = integer(1, unit="milliseconds")

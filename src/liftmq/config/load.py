@@ -1,18 +1,21 @@
-"""The configuration of each command that serves: its sources, its own defaults, and checks across keys."""
+"""The configuration of each command that serves: its sources and its own defaults."""
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from liftmq.config import checks
 from liftmq.config.console import ConsoleSettings, build_console, console_beside
 from liftmq.config.entries import ConfigError, Entry, parse_assignment, read_file
-from liftmq.config.foreign import NAMESRV_PORT
+from liftmq.config.foreign import NAMESRV_PORT, NO_ADDRESS_SERVER
+from liftmq.config.jvm import JvmProperties, read_jvm_properties
 from liftmq.config.kinds import PATH, PORT
-from liftmq.config.network import is_loopback, is_wildcard, own_address
-from liftmq.config.proxy_file import PROXY_MODE, read_proxy_file
+from liftmq.config.network import is_wildcard, own_address
+from liftmq.config.proxy_file import BROKER_FILE, PROXY_MODE, TLS_TEST_MODE, read_proxy_file
 from liftmq.config.settings import (
     MIB,
     BrokerSettings,
@@ -28,15 +31,6 @@ from liftmq.config.values import Values, parse_values
 EVERY_INTERFACE = "0.0.0.0"
 SERVE_DATA = Path("liftmq-data")
 _KV_CONFIG = Path("namesrv", "kvConfig.json")
-_NEEDS = {
-    "tlsKeyFile": "tlsCertFile",
-    "clusterAccessKey": "clusterSecretKey",
-    "clusterSecretKey": "clusterAccessKey",
-    "etcdKeyFile": "etcdCertFile",
-    "etcdCertFile": "etcdCaFile",
-    "etcdUser": "etcdPassword",
-    "etcdPassword": "etcdUser",
-}
 
 T = TypeVar("T", covariant=True)
 Role = TypeVar("Role", bound=RoleSettings)
@@ -66,31 +60,36 @@ class Loaded(Generic[T]):
     rows: list[Row]
     warnings: list[str]
     console: ConsoleSettings | None = None  # Of `liftmq serve`.
+    time_zone: str | None = None  # The value that TZ is to have.
 
 
 def load_namesrv(sources: Sources) -> Loaded[NamesrvSettings]:
+    jvm = read_jvm_properties()
     data = [Entry("kvConfigPath", str(sources.data / _KV_CONFIG), "--data")] if sources.data else []
-    values = parse_values(_layers(sources, data), keys_of(NamesrvSettings).values())
+    values = _read(sources, jvm, keys_of(NamesrvSettings).values(), data)
     values.set_default("bindAddress", EVERY_INTERFACE)
-    settings = _build(NamesrvSettings, values, sources)
-    _check_access(settings, values)
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
+    _default_under_user_home(values, jvm, "kvConfigPath", _KV_CONFIG, _KV_CONFIG)
+    settings = _build(NamesrvSettings, values, sources, jvm)
+    checks.check_access(settings, values)
+    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
 
 
 def load_broker(sources: Sources) -> Loaded[BrokerSettings]:
-    values = parse_values(
-        [_environment(), *_layers(sources, _root(sources))], keys_of(BrokerSettings).values()
-    )
+    jvm = read_jvm_properties()
+    values = _read(sources, jvm, keys_of(BrokerSettings).values(), _root(sources), _environment())
     values.set_default("bindAddress", EVERY_INTERFACE)
-    settings = _build_broker(values, sources)
+    _default_under_user_home(values, jvm, "storePathRootDir", Path("store"), Path("store", "liftmq"))
+    settings = _build_broker(values, sources, jvm)
     if "grpcServerPort" in values.parsed and not settings.enable_proxy:
         origin = values.origins["grpcServerPort"]
         values.warnings.append(f"{origin}: grpcServerPort has no effect without enableProxy=true.")
     if not settings.namesrv_addr:
+        if (asked := values.others.get("fetchNamesrvAddrByAddressServer")) and asked.value.lower() == "true":
+            raise ConfigError(f"{asked.origin}: {asked.key} is true, but {NO_ADDRESS_SERVER}.")
         values.warnings.append(
             "No name server is set, so clients cannot find this broker. Use -n, namesrvAddr or NAMESRV_ADDR."
         )
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
+    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
 
 
 def proxy_sources(file: Path | None, namesrv: str | None, assignments: Sequence[str]) -> Sources:
@@ -101,9 +100,11 @@ def proxy_sources(file: Path | None, namesrv: str | None, assignments: Sequence[
 
 
 def load_proxy(sources: Sources) -> Loaded[ProxySettings]:
-    values = parse_values([_environment(), *_layers(sources, [])], keys_of(ProxySettings).values())
+    jvm = read_jvm_properties()
+    values = _read(sources, jvm, keys_of(ProxySettings).values(), inherited=_environment())
     values.set_default("bindAddress", EVERY_INTERFACE)
-    settings = _build(ProxySettings, values, sources)
+    settings = _build(ProxySettings, values, sources, jvm)
+    checks.check_dialling(settings, jvm)
     if not settings.namesrv_addr:
         raise ConfigError("A proxy finds brokers through name servers. Use -n, namesrvAddr or NAMESRV_ADDR.")
     if settings.cluster_access_key and not settings.acl_enable:
@@ -111,32 +112,35 @@ def load_proxy(sources: Sources) -> Loaded[ProxySettings]:
             f"{values.origins['clusterAccessKey']}: with clusterAccessKey, the proxy's clients would have "
             "an admin's rights on the brokers. Set aclEnable=true."
         )
-    _check_access(settings, values)
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
+    checks.check_access(settings, values)
+    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
 
 
 def load_node(sources: Sources) -> Loaded[tuple[NamesrvSettings, BrokerSettings]]:
     """Both roles from one file. `listenPort` is the broker's, and `namesrvPort` the name server's."""
     keys = [*keys_of(NamesrvSettings).values(), *keys_of(BrokerSettings).values(), Key(NAMESRV_PORT, PORT)]
-    values = parse_values(_layers(sources, _root(sources)), [*keys, *keys_of(ConsoleSettings).values()])
+    jvm = read_jvm_properties(stands_in=False)
+    values = _read(sources, jvm, [*keys, *keys_of(ConsoleSettings).values()], _root(sources))
     values.set_default("brokerName", "broker-a")
     values.set_default("enableProxy", True)
     values.set_default("mappedFileSizeCommitLog", 128 * MIB)
     values.set_default("storePathRootDir", PATH.parse(str(SERVE_DATA)))
     values.set_default(NAMESRV_PORT, NamesrvSettings.listen_port)
-    broker = _build_broker(values, sources)
+    broker = _build_broker(values, sources, jvm)
     values.set_default("kvConfigPath", broker.store_path_root_dir / _KV_CONFIG)
     port = values.parsed[NAMESRV_PORT]
-    namesrv = _build(NamesrvSettings, Values({**values.parsed, "listenPort": port}), sources)
+    namesrv = _build(NamesrvSettings, Values({**values.parsed, "listenPort": port}), sources, jvm)
     shown = {NAMESRV_PORT: str(port), **effective_settings(namesrv), **effective_settings(broker)}
     console = console_beside(broker, values)
     rows = _rows(shown | effective_settings(console), values)
-    return Loaded((namesrv, broker), rows, values.warnings, console if console.enable else None)
+    return Loaded(
+        (namesrv, broker), rows, values.warnings, console if console.enable else None, jvm.time_zone
+    )
 
 
 def load_console(sources: Sources) -> Loaded[ConsoleSettings]:
     keys = [key for name, key in keys_of(ConsoleSettings).items() if name != "enable"]
-    values = parse_values(_layers(sources, []), keys)
+    values = _read(sources, JvmProperties(), keys)
     settings = build_console(values)
     return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
 
@@ -153,7 +157,7 @@ def load_keywords(keywords: Mapping[str, object], origin: str) -> Loaded[BrokerS
             raise ConfigError(f"{origin}: there is no setting {name}.{hint}")
         entries.append(Entry(keys[name].name, _spelt(value, keys[name]), f"{origin}({name}=...)"))
     values = parse_values([entries], keys.values())
-    settings = _build_broker(values, Sources())
+    settings = _build_broker(values, Sources(), JvmProperties())
     return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
 
 
@@ -177,7 +181,14 @@ def _acl_switch(entries: list[Entry]) -> str | None:
     return {entry.key: entry.value.lower() for entry in entries}.get("aclEnable")
 
 
-def _layers(sources: Sources, data: list[Entry]) -> list[list[Entry]]:
+def _read(
+    sources: Sources,
+    jvm: JvmProperties,
+    keys: Iterable[Key],
+    data: Sequence[Entry] = (),
+    inherited: Sequence[Entry] = (),
+) -> Values:
+    """Every source, each overriding the ones before it."""
     of_proxy = read_proxy_file(sources.proxy_file) if sources.proxy_file else []
     of_file = read_file(sources.file) if sources.file else []
     if (_acl_switch(of_proxy), _acl_switch(of_file)) == ("true", "false"):  # Apache's would guard gRPC alone.
@@ -185,105 +196,84 @@ def _layers(sources: Sources, data: list[Entry]) -> list[list[Entry]]:
             f"{sources.proxy_file} has enableACL=true, and {sources.file} has aclEnable=false. "
             "One switch covers gRPC and Remoting: set aclEnable=true, or remove enableACL."
         )
-    return [
-        [entry for entry in of_proxy if entry.key != PROXY_MODE],
+    read_already = (PROXY_MODE, TLS_TEST_MODE, *([BROKER_FILE] if sources.file else []))
+    layers = [
+        inherited,
+        [*jvm.defaults, *jvm.demands],
+        [entry for entry in of_proxy if entry.key not in read_already],
         of_file,
         [Entry("namesrvAddr", sources.namesrv.strip(), "-n")] if sources.namesrv is not None else [],
         data,
         [parse_assignment(text) for text in sources.assignments],
     ]
+    keys = list(keys)
+    values = parse_values(layers, keys)
+    values.warnings += jvm.warnings
+    checks.check_demands(jvm, keys, values)
+    if any((entry.key, entry.value.lower()) == (TLS_TEST_MODE, "false") for entry in of_proxy):
+        checks.require_certificate(values, f"{sources.proxy_file}: {TLS_TEST_MODE}", "tlsCertPath")
+    if jvm.needs_certificate:
+        checks.require_certificate(values, "tls.test.mode.enable", "tls.server.certPath")
+    return values
 
 
-def _build(role: type[Role], values: Values, sources: Sources) -> Role:
+def _default_under_user_home(values: Values, jvm: JvmProperties, key: str, below: Path, sign: Path) -> None:
+    """`sign` is what lies below a home folder once liftmq has kept this there."""
+    if jvm.user_home is None or key in values.parsed:
+        return
+    if os.path.exists(Path.home() / sign) and not os.path.exists(jvm.user_home / sign):
+        raise ConfigError(
+            f"-Duser.home makes {key} {jvm.user_home / below}, but liftmq has data in {Path.home() / below}. "
+            f"Set {key} to the one that you mean."
+        )
+    values.set_default(key, jvm.user_home / below, "-Duser.home")
+
+
+def _build(role: type[Role], values: Values, sources: Sources, jvm: JvmProperties) -> Role:
     given = {
         name: values.parsed[key.name] for name, key in keys_of(role).items() if key.name in values.parsed
     }
+    return role(conf_dir=_conf_dir(sources), rocketmq_home=jvm.home, plain_acl_file=jvm.acl_file, **given)
+
+
+def _conf_dir(sources: Sources) -> Path:
+    """The file's folder, or the one above for such as conf/2m-2s-sync/, since the access rules are there."""
     file = sources.file or sources.proxy_file
-    return role(conf_dir=file.absolute().parent if file else Path.cwd(), **given)
+    if file is None:
+        return Path.cwd()
+    folder = file.absolute().parent
+    has_rules = any(os.path.lexists(folder / name) for name in ("plain_acl.yml", "acl"))
+    return folder.parent if folder.parent.name == "conf" and not has_rules else folder
 
 
-def _build_broker(values: Values, sources: Sources) -> BrokerSettings:
+def _build_broker(values: Values, sources: Sources, jvm: JvmProperties) -> BrokerSettings:
     if "brokerIP1" not in values.parsed:
         bound = values.parsed.get("bindAddress", BrokerSettings.bind_address)
         if is_wildcard(bound):
             values.set_default("brokerIP1", own_address(), "detected")
         else:
             values.set_default("brokerIP1", bound, "bindAddress")
-    _check_role(values)
-    settings = _build(BrokerSettings, values, sources)
-    _check_access(settings, values)
-    _check_advertised_address(settings, values)
-    _check_metrics(settings, values)
-    _check_store_paths(settings, values, sources)
+    checks.check_role(values)
+    settings = _with_free_space_floor(_build(BrokerSettings, values, sources, jvm), values)
+    checks.check_dialling(settings, jvm)
+    checks.check_access(settings, values)
+    checks.check_advertised_address(settings, values)
+    checks.check_metrics(settings, values)
+    checks.check_store_paths(settings, values, sources.data)
     return settings
 
 
-def _check_role(values: Values) -> None:
-    has_failover = bool(values.parsed.get("etcdEndpoints"))
-    is_fixed_slave = values.parsed.get("brokerRole") == "SLAVE" and not has_failover
-    if is_fixed_slave and not values.parsed.get("brokerId"):
-        raise ConfigError(f"{values.origins['brokerRole']}: a slave needs a brokerId of 1 or more.")
-    if not is_fixed_slave and values.parsed.get("brokerId"):
-        del values.parsed["brokerId"]
-        reason = "under failover ids are handed out" if has_failover else "a master's id is always 0"
-        values.warnings.append(f"{values.origins.pop('brokerId')}: brokerId is ignored, because {reason}.")
-    if values.parsed.get("minInSyncReplicas", 1) > 1 and not has_failover:
-        raise ConfigError(
-            f"{values.origins['minInSyncReplicas']}: minInSyncReplicas needs etcdEndpoints. "
-            "Without failover, use brokerRole=SYNC_MASTER and inSyncReplicas."
-        )
-
-
-def _check_access(settings: RoleSettings, values: Values) -> None:
-    for given, needed in _NEEDS.items():
-        if values.parsed.get(given) and not values.parsed.get(needed):
-            raise ConfigError(f"{values.origins[given]}: {given} needs {needed} too.")
-    if settings.acl_file and not settings.acl_enable:
-        values.warnings.append(f"{values.origins['aclFile']}: aclFile has no effect without aclEnable=true.")
-    if settings.tls_cert_file and settings.tls_mode == "disabled":
-        origin = values.origins["tlsCertFile"]
-        values.warnings.append(f"{origin}: tlsCertFile has no effect with tlsMode=disabled.")
-    if not is_loopback(settings.bind_address) and not settings.acl_enable:
-        values.warnings.append(
-            f"Listening on {settings.bind_address} without access control: anyone who can connect may read,"
-            " change and delete. Set aclEnable=true, or bindAddress=127.0.0.1."
-        )
-
-
-def _check_metrics(settings: BrokerSettings, values: Values) -> None:
-    kind = settings.metrics_exporter_type
-    is_wider = is_loopback(settings.bind_address) and not is_loopback(settings.metrics_host)
-    if kind not in ("DISABLE", "PROM"):
-        origin = values.origins["metricsExporterType"]
-        values.warnings.append(f"{origin}: liftmq has no {kind} exporter. PROM serves /metrics.")
-    elif kind != "PROM" and (origin := values.origins.get("metricsPromExporterPort", "")):
-        values.warnings.append(f"{origin}: the port has no effect without metricsExporterType=PROM.")
-    elif kind == "PROM" and is_wider and not settings.acl_enable:
-        values.warnings.append(f"Anyone who can reach {settings.metrics_host} may read the metrics.")
-
-
-def _check_advertised_address(settings: BrokerSettings, values: Values) -> None:
-    told = f"{values.origins['brokerIP1']}: brokerIP1 tells clients to dial {settings.broker_ip1}"
-    if is_wildcard(settings.broker_ip1):
-        values.warnings.append(f"{told}, which other machines cannot. Give this machine's own address.")
-    elif is_loopback(settings.bind_address) and not is_loopback(settings.broker_ip1):
-        values.warnings.append(
-            f"{told}, but the broker listens only on {settings.bind_address}. Set bindAddress too."
-        )
-
-
-def _check_store_paths(settings: BrokerSettings, values: Values, sources: Sources) -> None:
-    owners: dict[Path, str] = {}
-    for key in keys_of(BrokerSettings).values():
-        if key.resolved is None or key.name in ("aclFile", "brokerIP2", "metricsPromExporterHost"):
-            continue
-        path = Path(os.path.realpath(getattr(settings, key.resolved)))
-        owner = owners.setdefault(path, key.name)
-        origin = values.origins.get(key.name) or values.origins.get(owner, "default")
-        if owner != key.name:
-            raise ConfigError(f"{origin}: {owner} and {key.name} are both {path}. Give each its own path.")
-        if sources.data and not path.is_relative_to(os.path.realpath(sources.data)):
-            values.warnings.append(f"{origin}: {key.name} stays at {path}, outside --data.")
+def _with_free_space_floor(settings: BrokerSettings, values: Values) -> BrokerSettings:
+    """RocketMQ's share of the disk at which sends stop, as the bytes that the store goes by."""
+    free_percent = 100 - settings.disk_space_warning_level_ratio
+    if not free_percent:
+        return settings
+    folder = next(filter(os.path.exists, (settings.commit_log_dir, *settings.commit_log_dir.parents)))
+    floor = shutil.disk_usage(folder).total * free_percent // 100
+    if floor <= settings.disk_min_free_bytes:
+        return settings
+    values.origins["diskMinFreeBytes"] = "diskSpaceWarningLevelRatio"
+    return replace(settings, disk_min_free_bytes=floor)
 
 
 def _rows(shown: dict[str, str], values: Values) -> list[Row]:

@@ -5,16 +5,39 @@ import os
 from pathlib import Path
 
 from liftmq.config.entries import ConfigError, Entry, read_text
+from liftmq.config.jvm import given_properties, take
+from liftmq.config.kinds import PATH
 
 PROXY_MODE = "proxyMode"
+BROKER_FILE = "brokerConfigPath"
+TLS_TEST_MODE = "tlsTestModeEnable"
 
 _OUR_KEYS = {"enableACL": "aclEnable", "tlsCertPath": "tlsCertFile", "tlsKeyPath": "tlsKeyFile"}
 
 
+def _proxy_home() -> Path | None:
+    given = given_properties()
+    home = os.environ.get("RMQ_PROXY_HOME") or take(given, "RMQ_PROXY_HOME", PATH)
+    home = home or take(given, "rocketmq.home.dir", PATH) or os.environ.get("ROCKETMQ_HOME")
+    return Path(home) if home else None
+
+
 def default_proxy_file() -> Path | None:
-    home = os.environ.get("RMQ_PROXY_HOME") or os.environ.get("ROCKETMQ_HOME")
-    path = Path(home or "", "conf", "rmq-proxy.json")
-    return path if home and path.exists() else None
+    named: Path | None = take(given_properties(), "com.rocketmq.proxy.configPath", PATH)
+    return named or _in_proxy_conf("rmq-proxy.json")
+
+
+def default_broker_file(proxy_file: Path | None) -> Path | None:
+    """The broker.conf of a proxy in Local mode that was given none."""
+    for entry in read_proxy_file(proxy_file) if proxy_file else ():
+        if entry.key == BROKER_FILE:
+            return Path(entry.value)
+    return _in_proxy_conf("broker.conf")
+
+
+def _in_proxy_conf(name: str) -> Path | None:
+    home = _proxy_home()
+    return home / "conf" / name if home and (home / "conf" / name).exists() else None
 
 
 def is_local_mode(asked: str | None, path: Path | None) -> bool:
@@ -40,8 +63,12 @@ def read_proxy_file(path: Path) -> list[Entry]:
         table = None
     if not isinstance(table, dict):
         raise ConfigError(f'{path} must hold one JSON object, such as {{"namesrvAddr": "127.0.0.1:9876"}}.')
-    if table.pop("tlsTestModeEnable", False) in (True, "true"):  # It asks for a self-signed certificate.
+    test_mode = str(table.get(TLS_TEST_MODE)).lower()
+    if test_mode == "true":  # It asks for a self-signed certificate.
         table = {key: value for key, value in table.items() if key not in ("tlsCertPath", "tlsKeyPath")}
+    elif test_mode == "false" and not (table.get("tlsCertPath") or table.get("tlsCertFile")):
+        for key, name in (("tlsCertPath", "tls/rocketmq.crt"), ("tlsKeyPath", "tls/rocketmq.key")):
+            table[key] = table.get(key) or str(_in_proxy_conf(name) or "")
     return [
         Entry(
             _OUR_KEYS.get(key, key),

@@ -69,12 +69,25 @@ class RoleSettings:
     cluster_secret_key: Annotated[str, Key("clusterSecretKey", CREDENTIAL, secret=True)] = field(
         default="", repr=False
     )
-    conf_dir: Path = field(default_factory=Path.cwd)  # the folder of the file that these came from
+    conf_dir: Path = field(default_factory=Path.cwd)  # stands for RocketMQ's conf/, if it has no home
+    rocketmq_home: Path | None = None  # -Drocketmq.home.dir
+    plain_acl_file: str | None = None  # -Drocketmq.acl.plain.file
 
     @property
     def acl_path(self) -> Path:
-        home = os.environ.get("ROCKETMQ_HOME")
-        return self.acl_file or (Path(home, "conf") if home else self.conf_dir) / "plain_acl.yml"
+        if self.acl_file is None and self.plain_acl_file:
+            return self._rocketmq_conf.parent / self.plain_acl_file.lstrip("/")
+        return self.acl_file or self._rocketmq_conf / "plain_acl.yml"
+
+    @property
+    def acl_folder(self) -> Path | None:
+        """RocketMQ reads all that is in conf/acl/ too. A file that `aclFile` names stands alone."""
+        return None if self.acl_file else self._rocketmq_conf / "acl"
+
+    @property
+    def _rocketmq_conf(self) -> Path:
+        home = self.rocketmq_home or os.environ.get("ROCKETMQ_HOME")
+        return Path(home, "conf") if home else self.conf_dir
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +211,7 @@ class BrokerSettings(ProxySettings):
     disk_space_clean_forcibly_ratio: Annotated[int, Key("diskSpaceCleanForciblyRatio", PERCENT)] = 85
     clean_file_forcibly_enable: Annotated[bool, Key("cleanFileForciblyEnable", BOOLEAN)] = False
     clean_resource_interval: Annotated[int, Key("cleanResourceInterval", MILLISECONDS)] = 10_000
+    disk_space_warning_level_ratio: Annotated[int, Key("diskSpaceWarningLevelRatio", PERCENT)] = 100
     disk_min_free_bytes: Annotated[int, Key("diskMinFreeBytes", integer(0, 2**63 - 1, "bytes"))] = 256 * MIB
 
     metrics_exporter_type: Annotated[

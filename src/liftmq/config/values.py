@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from liftmq.config.entries import ConfigError, Entry
-from liftmq.config.foreign import UNSUPPORTED, known_keys, nearest_key
+from liftmq.config.foreign import UNSUPPORTED, Unsupported, known_keys, nearest_key
 from liftmq.config.kinds import OPTIONAL_PATH
 from liftmq.config.settings import MASK, Key
 
@@ -21,6 +21,7 @@ class Values:
     parsed: dict[str, Any] = field(default_factory=dict, repr=False)
     origins: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    others: dict[str, Entry] = field(default_factory=dict)  # Those that are no setting of this role.
 
     def set_default(self, name: str, value: object, origin: str = "default") -> None:
         if name not in self.parsed:
@@ -33,22 +34,21 @@ def parse_values(layers: Iterable[Iterable[Entry]], keys: Iterable[Key]) -> Valu
     by_spelling = {name: key for key in keys for name in (key.name, key.alias) if name}
     values = Values()
     problems: list[str] = []
-    others: list[Entry] = []
     for entry in _last_entries(layers, by_spelling, values.warnings):
         key = by_spelling.get(entry.key)
         try:
             if key is None:
-                _refuse_unsupported(entry)
+                refuse_if_asked(entry, UNSUPPORTED.get(entry.key))
                 _refuse_bad_separator(entry, by_spelling)
-                others.append(entry)
+                values.others[entry.key] = entry
             elif entry.value or key.kind is not OPTIONAL_PATH:
-                values.parsed[key.name] = _parse(entry, key)
+                values.parsed[key.name] = parse_value(entry, key)
                 values.origins[key.name] = entry.origin
         except ConfigError as error:
             problems.append(str(error))
     if problems:
         raise ConfigError("\n".join(problems[:MAX_REPORTED]))
-    values.warnings += _describe_others(others)
+    values.warnings += _describe_others(list(values.others.values()))
     return values
 
 
@@ -62,6 +62,10 @@ def _last_entries(
         for entry in layer:
             name = keys[entry.key].name if entry.key in keys else entry.key
             earlier = in_layer.get(name)
+            if entry.ends_in_escaped_space and len(warnings) < MAX_REPORTED:
+                warnings.append(
+                    f"{entry.origin}: a space follows the last backslash, so the next line is not joined on."
+                )
             if earlier and earlier.value != entry.value and name in keys and len(warnings) < MAX_REPORTED:
                 warnings.append(f"{entry.origin}: {name} is set again, which overrides {earlier.origin}.")
             in_layer[name] = entry
@@ -69,7 +73,7 @@ def _last_entries(
     return list(winners.values())
 
 
-def _parse(entry: Entry, key: Key) -> object:
+def parse_value(entry: Entry, key: Key) -> object:
     try:
         value = key.kind.parse(entry.value)
     except ValueError:
@@ -78,7 +82,7 @@ def _parse(entry: Entry, key: Key) -> object:
         raise ConfigError(
             f"{entry.origin}: {entry.key} cannot be {shown}. Allowed: {key.kind.allowed}.{hint}"
         ) from None
-    _refuse_unsupported(entry)
+    refuse_if_asked(entry, UNSUPPORTED.get(entry.key))
     if key.secret and entry.value == MASK:
         raise ConfigError(f"{entry.origin}: {entry.key} is the mask that hides a secret. Write the real one.")
     if key.name == "storePathCommitLog" and "," in entry.value:
@@ -89,11 +93,11 @@ def _parse(entry: Entry, key: Key) -> object:
     return value
 
 
-def _refuse_unsupported(entry: Entry) -> None:
-    feature = UNSUPPORTED.get(entry.key)
+def refuse_if_asked(entry: Entry, feature: Unsupported | None) -> None:
     if feature and entry.value.lower() not in ("", *map(str.lower, feature.off)):
+        shown = "set" if feature.may_be_secret else _quote(entry.value)
         raise ConfigError(
-            f"{entry.origin}: {entry.key} cannot be {_quote(entry.value)}: {feature.reason}."
+            f"{entry.origin}: {entry.key} cannot be {shown}: {feature.reason}."
             f" Allowed: {' or '.join(feature.off) or 'no value'}."
         )
 
@@ -122,5 +126,5 @@ def _describe_others(entries: list[Entry]) -> list[str]:
 
 def _quote(text: str) -> str:
     # A stray backslash or a missing line break can join a secret's line to another.
-    text = re.sub(r"(?is)(secretKey)[^A-Za-z].*", rf"\1={MASK}", text)
+    text = re.sub(r"(?is)(secretKey|password)[^A-Za-z].*", rf"\1={MASK}", text)
     return repr(text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "...")

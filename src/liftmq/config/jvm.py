@@ -1,0 +1,164 @@
+"""The `-D` properties that RocketMQ's scripts hand to Java, and the tls.properties file that they name.
+
+One that changes what clients, the disk or the network see takes effect or stops the start. One that only
+tunes Java, Netty or their logging is named as having no effect.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from liftmq.config.entries import ConfigError, Entry, read_file
+from liftmq.config.foreign import NO_ADDRESS_SERVER, NO_SOCKS, Unsupported
+from liftmq.config.kinds import BOOLEAN, FRACTION, PATH, TIME_ZONE, Kind
+from liftmq.config.settings import Key
+from liftmq.config.values import MAX_REPORTED, parse_value, refuse_if_asked
+
+DEFAULT_TLS_FILE = Path("/etc/rocketmq/tls.properties")
+
+# In Java's order: a later one overrides an earlier one.
+VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "JAVA_OPT", "JAVA_OPT_EXT", "_JAVA_OPTIONS")
+# The others reach every Java program of a machine, so most of what they hold is not meant for a broker.
+_OF_THE_SCRIPTS = ("$JAVA_OPT", "$JAVA_OPT_EXT")
+_ROCKETMQ_PREFIXES = ("rocketmq.", "com.rocketmq.", "tls.")
+# They say where rmq-proxy.json is, which has to be known before the role is.
+PROXY_FILE_PROPERTIES = ("com.rocketmq.proxy.configPath", "RMQ_PROXY_HOME")
+
+_NO_CLIENT_CERTIFICATES = "liftmq's servers neither ask for client certificates nor present them"
+_NO_VERIFYING = "a liftmq broker does not verify the certificates of name servers and other brokers"
+_NO_TLS_TUNING = "liftmq serves TLS 1.2 and 1.3 with OpenSSL's ciphers"
+_NO_ZONES = "liftmq does not route by zone"
+
+UNSUPPORTED = {
+    "tls.server.need.client.auth": Unsupported(("none",), _NO_CLIENT_CERTIFICATES),
+    "tls.server.authClient": Unsupported(("false",), _NO_CLIENT_CERTIFICATES),
+    "tls.server.keyPassword": Unsupported(
+        (), "liftmq needs the key without a passphrase (`openssl pkey`)", may_be_secret=True
+    ),
+    "tls.client.certPath": Unsupported((), _NO_CLIENT_CERTIFICATES),
+    "tls.client.keyPath": Unsupported((), _NO_CLIENT_CERTIFICATES),
+    "tls.client.keyPassword": Unsupported((), _NO_CLIENT_CERTIFICATES, may_be_secret=True),
+    "tls.client.authServer": Unsupported(("false",), _NO_VERIFYING),
+    "jdk.tls.server.protocols": Unsupported((), _NO_TLS_TUNING),
+    "jdk.tls.server.cipherSuites": Unsupported((), _NO_TLS_TUNING),
+    "rocketmq.namesrv.domain": Unsupported((), NO_ADDRESS_SERVER),
+    "rocketmq.namesrv.domain.subgroup": Unsupported((), NO_ADDRESS_SERVER),
+    "rocketmq.zone": Unsupported((), _NO_ZONES),
+    "rocketmq.zone.mode": Unsupported(("false",), _NO_ZONES),
+    "rocketmq.broker.multiPathSplitter": Unsupported((",",), "liftmq keeps its commit log in one folder"),
+    "com.rocketmq.remoting.frameMaxLength": Unsupported(
+        ("16777216",), "liftmq's limit on a frame follows maxMessageSize"
+    ),
+    "com.rocketmq.socks.proxy.config": NO_SOCKS,
+}
+# Apache's servers read these only together with a switch that is refused above.
+_IDLE_TLS = ("tls.server.trustCertPath", "tls.client.trustCertPath")
+# Apache's servers take these from the command line alone.
+_NOT_FROM_TLS_FILE = ("tls.server.mode", "tls.enable", "tls.config.file")
+# Any other property of TLS is misspelt or from a later RocketMQ, and may ask for protection.
+_UNKNOWN_TLS = Unsupported((), "liftmq has no such TLS setting", may_be_secret=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JvmProperties:
+    defaults: list[Entry] = field(default_factory=list)  # Under liftmq's keys. A file overrides them.
+    demands: list[Entry] = field(default_factory=list)  # Likewise, but a file may not contradict them.
+    home: Path | None = None  # In place of ROCKETMQ_HOME.
+    user_home: Path | None = None
+    acl_file: str | None = None  # Below the home, even if it starts with a slash.
+    time_zone: str | None = None  # As TZ spells it.
+    dials_with_tls: bool | None = None
+    needs_certificate: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def given_properties() -> dict[str, Entry]:
+    found = {}
+    for variable in VARIABLES:
+        # The scripts split at spaces, and a compose file's quotes often end up inside the value.
+        for word in (each.strip("\"'") for each in os.environ.get(variable, "").split()):
+            if word.startswith(("@", "-XX:VMOptionsFile=")):
+                raise ConfigError(f"${variable}: liftmq reads no file of Java options. Write them there.")
+            if word.startswith("-D"):
+                name, _, value = word[2:].partition("=")
+                found[name] = Entry(name, value, f"${variable}")
+    return found
+
+
+def take(given: dict[str, Entry], name: str, kind: Kind) -> Any:
+    """Removes the property. Returns its value, or None if it has none."""
+    entry = given.pop(name, None)
+    return parse_value(entry, Key(name, kind)) if entry and entry.value else None
+
+
+def read_jvm_properties(stands_in: bool = True) -> JvmProperties:
+    """`stands_in` is false for `liftmq serve`, which has its own name server, folders and files."""
+    given = given_properties()
+    if stands_in and (zone := os.environ.get("ROCKETMQ_ZONE")):
+        given.setdefault("rocketmq.zone", Entry("rocketmq.zone", zone, "$ROCKETMQ_ZONE"))
+    warnings = _add_tls_file(given, stands_in)
+    is_test_mode = take(given, "tls.test.mode.enable", BOOLEAN)
+    demands = _renamed(given, {"tls.server.mode": "tlsMode"})
+    if not is_test_mode:  # It asks for a self-signed certificate.
+        demands += _renamed(given, {"tls.server.certPath": "tlsCertFile", "tls.server.keyPath": "tlsKeyFile"})
+    for key in ("diskSpaceCleanForciblyRatio", "diskSpaceWarningLevelRatio"):
+        if (entry := given.get(f"rocketmq.broker.{key}")) and entry.value:
+            demands.append(Entry(key, str(take(given, entry.key, FRACTION)), _place(entry)))
+    acl_file = given.pop("rocketmq.acl.plain.file", None)
+    properties = JvmProperties(
+        defaults=_renamed(given, {"rocketmq.namesrv.addr": "namesrvAddr"}) if stands_in else [],
+        demands=demands,
+        home=take(given, "rocketmq.home.dir", PATH),
+        user_home=take(given, "user.home", PATH) if stands_in else None,
+        acl_file=acl_file.value if acl_file else None,
+        time_zone=take(given, "user.timezone", TIME_ZONE),
+        dials_with_tls=take(given, "tls.enable", BOOLEAN),
+        needs_certificate=is_test_mode is False,
+    )
+    return replace(properties, warnings=warnings + _judge_the_rest(given))
+
+
+def _add_tls_file(given: dict[str, Entry], has_default: bool) -> list[str]:
+    """The file overrides the command line, as in RocketMQ. Returns warnings."""
+    path = take(given, "tls.config.file", PATH)
+    if path is None and has_default and os.path.isfile(DEFAULT_TLS_FILE):
+        path = DEFAULT_TLS_FILE
+    warnings: list[str] = []
+    for entry in read_file(path) if path else ():
+        if entry.key.startswith("tls.") and entry.key not in _NOT_FROM_TLS_FILE:
+            given[entry.key] = entry
+        elif entry.key in _NOT_FROM_TLS_FILE and len(warnings) < MAX_REPORTED:
+            warnings.append(
+                f"{entry.origin}: {entry.key} has no effect in this file, as in RocketMQ. "
+                f"Put -D{entry.key} in JAVA_OPT_EXT."
+            )
+    return warnings
+
+
+def _place(entry: Entry) -> str:
+    return f"{entry.origin} ({entry.key})"
+
+
+def _renamed(given: dict[str, Entry], keys: dict[str, str]) -> list[Entry]:
+    entries = [given.pop(name) for name in keys if name in given]
+    return [Entry(keys[each.key], each.value, _place(each)) for each in entries if each.value]
+
+
+def _judge_the_rest(given: dict[str, Entry]) -> list[str]:
+    """Raises for all that are refused. Returns the warning that names the others."""
+    problems, idle = [], []
+    for name, entry in given.items():
+        is_idle = name in (*_IDLE_TLS, "tls.server.certPath", "tls.server.keyPath")
+        feature = UNSUPPORTED.get(name) or (_UNKNOWN_TLS if name.startswith("tls.") and not is_idle else None)
+        try:
+            refuse_if_asked(entry, feature)
+        except ConfigError as error:
+            problems.append(str(error))
+        is_meant = entry.origin in _OF_THE_SCRIPTS or name.startswith(_ROCKETMQ_PREFIXES)
+        if is_meant and feature is None and name not in PROXY_FILE_PROPERTIES:
+            idle.append(re.sub(r"[^\w.-].*", "", name))  # A mistyped separator leaves the value in the name.
+    if problems:
+        raise ConfigError("\n".join(problems[:MAX_REPORTED]))
+    return [f"These Java properties have no effect here: {', '.join(idle)}."] if idle else []
