@@ -1,7 +1,10 @@
-"""A server's access rules, kept in step with their file."""
+"""A server's access rules, kept in step with their files."""
 
+import itertools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from liftmq.broker.access_rules import AccessRules, Account
 from liftmq.broker.limited_log import LimitedLog
@@ -12,20 +15,24 @@ from liftmq.errors import StartError
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 250
+MAX_FOLDER_ENTRIES = 256
+STEPS_PER_TICK = 400  # About 10 ms, or 150 lines.
+
+_Stamp = tuple[tuple[Path, int, int, int, int], ...]
 
 
 class AccessControl:
-    """Raises StartError if the file is missing or wrong. Later, a wrong file changes nothing."""
+    """Raises StartError if the files are missing or wrong. Later, a wrong file changes nothing."""
 
     def __init__(self, settings: RoleSettings, clock: Clock) -> None:
-        self._path = settings.acl_path
-        self._cluster_key = settings.cluster_access_key
-        self._cluster_secret = settings.cluster_secret_key
+        self._settings = settings
         self._clock = clock
         self.denials = LimitedLog(log, clock)
+        self._warnings = LimitedLog(log, clock)
         self._check = Every(CHECK_INTERVAL, clock.monotonic())
         self._loaded = self._seen = self._stamp()
-        self._rules = self._read()
+        self._reloading: Iterator[AccessRules | None] | None = None
+        self._rules = next(filter(None, self._reading()))
 
     def authenticate(self, ip: str, access_key: str, proves: Callable[[str], bool]) -> Account:
         return self._rules.authenticate(ip, access_key, proves)
@@ -38,34 +45,72 @@ class AccessControl:
 
     def tick(self) -> bool:
         """True if the rules have been replaced."""
-        if not self._check.due(self._clock.monotonic()):
-            return False
-        before, self._seen = self._seen, self._stamp()
-        # A file that is still being written could lack its last DENY, so wait until it stands still.
-        if self._seen != before or self._seen == self._loaded:
-            return False
-        self._loaded = self._seen
+        if self._check.due(self._clock.monotonic()):
+            before, self._seen = self._seen, self._stamp()
+            # A file that is still being written could lack its last DENY, so wait until it stands still.
+            if self._seen == before and self._seen != self._loaded:
+                self._loaded, self._reloading = self._seen, self._reading()
+        return self._reloading is not None and self._go_on_reloading(self._reloading)
+
+    def _go_on_reloading(self, steps: Iterator[AccessRules | None]) -> bool:
+        self._reloading = None
         try:
-            self._rules = self._read()
+            rules = next(filter(None, itertools.islice(steps, STEPS_PER_TICK)), None)
         except StartError as error:
             log.error("The previous access rules stay in force. %s", error)
             return False
-        log.info("Reloaded the access rules from %s", self._path)
+        if rules is None:
+            self._reloading = steps
+            return False
+        if self._stamp() != self._loaded:  # An edit came meanwhile, and is read once it stands still.
+            self._loaded = ()
+            return False
+        self._rules = rules
+        log.info("Reloaded the access rules from %s", ", ".join(str(each[0]) for each in self._loaded or ()))
         return True
 
-    def _stamp(self) -> tuple[int, ...]:
+    def _stamp(self) -> _Stamp | None:
         try:
-            status = self._path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            statuses = [(path, path.stat()) for path in access_files(self._settings)]
+        except (OSError, StartError):
+            return None
+        return tuple((path, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in statuses)
 
-    def _read(self) -> AccessRules:
-        from liftmq.broker.access_file import read_rules  # PyYAML is slow to import
+    def _reading(self) -> Iterator[AccessRules | None]:
+        from liftmq.broker.access_file import reading_rules  # PyYAML is slow to import
 
-        rules = read_rules(self._path)
-        if not (self._cluster_key and self._cluster_secret):
-            return rules
-        # Servers of one cluster trust each other. An account of that name in the file prevails.
-        peer = Account(access_key=self._cluster_key, secret_key=self._cluster_secret, admin=True)
-        return AccessRules({peer.access_key: peer, **rules.accounts}, rules.white_list)
+        key, secret = self._settings.cluster_access_key, self._settings.cluster_secret_key
+        for rules in reading_rules(access_files(self._settings), self._warnings.warning):
+            if rules is not None and key and secret:
+                # Servers of one cluster trust each other. An account of that name in a file prevails.
+                peer = Account(access_key=key, secret_key=secret, admin=True)
+                rules = AccessRules({key: peer, **rules.accounts}, rules.white_list)
+            yield rules
+
+
+def access_files(settings: RoleSettings) -> list[Path]:
+    """In RocketMQ's order: those below conf/acl/, and then plain_acl.yml. Either may be missing."""
+    found = []
+    entries = _entries_below(settings.acl_folder) if settings.acl_folder else ()
+    for number, path in enumerate(entries):
+        if number == MAX_FOLDER_ENTRIES:
+            raise StartError(f"{settings.acl_folder} holds over {MAX_FOLDER_ENTRIES} files and folders")
+        # tools.yml holds the key that mqadmin signs with.
+        if path.suffix in (".yml", ".yaml") and path.name != "tools.yml" and os.path.isfile(path):
+            found.append(path)
+    is_needed = not found or os.path.lexists(settings.acl_path)
+    return [*found, settings.acl_path] if is_needed and settings.acl_path not in found else found
+
+
+def _entries_below(folder: Path) -> Iterator[Path]:
+    try:
+        names = sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise StartError(f"Cannot read the access rules in {folder} ({error.strerror})") from None
+    # Kubernetes keeps the versions of a mounted folder under such names, and links to the current one.
+    for path in (folder / name for name in names if not name.startswith("..")):
+        yield path
+        if os.path.isdir(path):
+            yield from _entries_below(path)

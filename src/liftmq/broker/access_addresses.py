@@ -56,8 +56,8 @@ def _span(pattern: str) -> Span:
         return network[0].packed, network[-1].packed
     separator, highest = (":", "ffff") if ":" in pattern else (".", "255")
     parts = pattern.split(separator)
-    if parts[-1] == "*" and separator == ".":
-        parts += ["*"] * (4 - len(parts))
+    if parts[-1] == "*" and "::" not in pattern:
+        parts += ["*"] * ((4 if separator == "." else 8) - len(parts))
     varying = [index for index, part in enumerate(parts) if part == "*" or "-" in part]
     if varying and any(part != "*" for part in parts[varying[0] + 1 :]):
         raise ValueError("only * may follow a range")

@@ -110,10 +110,10 @@ class Clients:
             expected = hmac.digest(secret_key.encode(), date, "sha1").hex().encode()
             return len(date) > 0 and hmac.compare_digest(expected, claimed.lower())
 
-        # Go and C++ add /REGION/SERVICE, which is not signed. An account may have a / in its own key.
         key = credential.decode("utf-8", "replace")
-        if not access.has_account(key):
-            key = key.rsplit("/", 2)[0] if key.count("/") >= 2 else key.partition("/")[0]
+        if not access.has_account(key):  # Go and C++ add /REGION/SERVICE. A key may hold a / of its own.
+            unscoped = key.rsplit("/", 2)[0]
+            key = unscoped if access.has_account(unscoped) else key.partition("/")[0]
         try:
             account = access.authenticate(call.connection.ip, key, proves)
         except Refusal as refusal:

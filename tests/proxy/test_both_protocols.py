@@ -1,0 +1,61 @@
+"""What one front accepts, the other neither hides nor ignores."""
+
+import pytest
+
+from liftmq import Consumer, Producer, UsageError
+from liftmq.protocol.reserved import RESERVED, SET_BY_NAME
+from tests.support.deployments import Deployment
+from tests.support.grpc_calls import code_of, ok, signed
+
+
+def test_a_reserved_name_is_refused_by_both_senders(site, caller, topic):
+    assert {"BORN_TIMESTAMP", "__BORNHOST", "TTL"} <= RESERVED
+    for name in RESERVED:
+        assert code_of(caller.send(topic, properties={name: "1"})) == "ILLEGAL_MESSAGE_PROPERTY_KEY"
+    with Producer(site.address) as producer:
+        for name in RESERVED - SET_BY_NAME:
+            with pytest.raises(UsageError, match="belongs to RocketMQ"):
+                producer.send(topic, b"x", properties={name: "1"})
+
+
+def test_both_consumers_see_the_senders_properties_and_no_others(site, caller, topic, group):
+    ok(caller.send(topic, properties={"region": "eu"}, born_host="pod-7", keys=["New York"]))
+    assert dict(caller.take(group, topic)[0].user_properties) == {"region": "eu"}
+    with Consumer(site.address, group="classic", topics=[topic], start="earliest") as consumer:
+        message = next(iter(consumer))
+        message.ack()
+    assert message.properties == {"region": "eu"}
+
+
+def test_a_trace_context_that_is_set_by_name_reaches_its_field(site, caller, topic, group):
+    ok(caller.route(topic))
+    with Producer(site.address) as producer:
+        producer.send(topic, b"x", properties={"TRACE_CONTEXT": "00-ab"})
+    assert caller.take(group, topic)[0].system_properties.trace_context == "00-ab"
+
+
+@pytest.mark.parametrize("facts", [{"priority": 0}, {"message_type": "PRIORITY"}, {"message_type": "LITE"}])
+def test_a_priority_or_lite_message_is_refused_in_every_form(caller, topic, facts):
+    assert code_of(caller.send(topic, **facts)) == "UNSUPPORTED"
+
+
+def test_a_credentials_scope_is_no_part_of_its_key(mode, tmp_path, connect):
+    rules = tmp_path / "acl.yml"
+    rules.write_text(
+        "accounts:\n"
+        "- {accessKey: shop, secretKey: one, admin: true}\n"
+        "- {accessKey: shop/eu, secretKey: two, admin: true}\n"
+    )
+    keys = {"cluster_access_key": "cluster", "cluster_secret_key": "between-servers"}
+    with Deployment(mode, tmp_path, acl_enable=True, acl_file=rules, **keys) as site:
+        for credential, secret, code in [
+            ("shop/cn-hangzhou/RocketMQ", "one", "OK"),
+            ("shop/eu/RocketMQ", "one", "OK"),
+            ("shop/RocketMQ", "one", "OK"),
+            ("shop/eu", "two", "OK"),
+            ("shop/eu//Rocketmq", "two", "OK"),
+            ("shop/eu", "one", "UNAUTHORIZED"),
+            ("other/shop/RocketMQ", "one", "UNAUTHORIZED"),
+        ]:
+            caller = connect(site.grpc_address, headers=signed(credential, secret))
+            assert code_of(caller.send("orders")) == code, credential
