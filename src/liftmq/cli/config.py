@@ -16,6 +16,7 @@ from liftmq.config.load import (
     load_proxy,
     proxy_sources,
 )
+from liftmq.errors import StartError
 
 _LOADERS: dict[str, Callable[[Sources], Loaded[object]]] = {
     "broker": load_broker,
@@ -35,7 +36,9 @@ def config(
     assignments: Assignments = (),
     json: Json = False,
 ) -> None:
-    """Show each effective setting and where it came from. Nothing is started or written.
+    """Show each effective setting and where it came from, and check the files that a start reads.
+
+    Nothing is started or written.
 
     Example: liftmq config -c broker.conf
 
@@ -48,7 +51,12 @@ def config(
         print_json({row.key: {"value": row.value, "source": row.origin} for row in loaded.rows})
     else:
         print_table(("Key", "Value", "Source"), ((row.key, row.value, row.origin) for row in loaded.rows))
+    from liftmq.cli.preflight import check_files  # `mqbroker -p` has no use for the server's modules.
+
+    problems = check_files(loaded)
     print_warnings(loaded)
+    if problems:
+        raise StartError("\n".join(problems))
 
 
 def print_warnings(loaded: Loaded[object]) -> None:

@@ -20,11 +20,11 @@ class Claim:
         self._locks: dict[str, File] = {}
         self._read_only = read_only
         if not read_only:
-            self._require_writable()
-        self._require_own_folders()
+            require_writable(disk, layout)
+        require_own_folders(disk, layout)
         try:
             self._lock_what_exists()
-            self._require_log()
+            require_log(disk, layout)
         except BaseException:
             self.close()
             raise
@@ -38,16 +38,6 @@ class Claim:
         """The folders too, since two roots can name the same ones."""
         return self.layout.lock, self.layout.commit_log, self.layout.queues, self.layout.index
 
-    def _require_own_folders(self) -> None:
-        layout = self.layout
-        paths = [layout.root, layout.commit_log, layout.queues, layout.index, layout.checkpoint, layout.abort]
-        for position, key in ((2, "storePathConsumeQueue"), (3, "storePathIndex")):
-            for other in paths[:position] + paths[position + 1 :]:
-                if self.disk.is_within(other, paths[position]):
-                    raise StartError(
-                        f"{key} is {paths[position]}, which holds {other}: give it a folder of its own."
-                    )
-
     def _lock(self, path: str) -> None:
         try:
             if path not in self._locks:
@@ -59,20 +49,6 @@ class Claim:
                 f"Another broker holds {path}: stop it, or give this one its own storePathRootDir."
             ) from None
 
-    def _require_log(self) -> None:
-        disk, layout = self.disk, self.layout
-        if any(name.startswith("dledger-") for name in disk.names(layout.root)):
-            raise StartError(
-                f"{layout.root} is a DLedger store, which liftmq cannot read: "
-                "drain it through its own brokers, and set storePathRootDir to an empty folder."
-            )
-        has_state = disk.names(layout.queues) or disk.names(layout.apache_queues)
-        if not self.has_log() and (has_state or numbers_in(disk, layout.snapshots)):
-            raise StartError(
-                f"The store {layout.root} has queues or saved state, but {layout.commit_log} holds no log: "
-                "point storePathCommitLog at the log's folder, or mount its disk."
-            )
-
     def has_log(self) -> bool:
         return bool(numbers_in(self.disk, self.layout.commit_log))
 
@@ -83,17 +59,6 @@ class Claim:
         if signature.startswith(_APACHE_SIGNATURE):
             return "apache"
         return "liftmq" if signature == _OWN_SIGNATURE else None
-
-    def _require_writable(self) -> None:
-        for folder in self.layout.folders():
-            nearest = folder
-            while not self.disk.exists(nearest):
-                nearest = os.path.dirname(nearest)
-            if not self.disk.is_writable(nearest):
-                raise StartError(
-                    f"Cannot keep data in {folder}, because {nearest} is not a writable folder: "
-                    "give this user write access to it, or set storePathRootDir to another folder."
-                )
 
     def make_folders(self) -> None:
         """The first step that changes anything."""
@@ -123,3 +88,39 @@ class Claim:
     def close(self) -> None:
         while self._locks:
             self._locks.popitem()[1].close()
+
+
+def require_writable(disk: Disk, layout: Layout) -> None:
+    for folder in layout.folders():
+        nearest = folder
+        while not disk.exists(nearest):
+            nearest = os.path.dirname(nearest)
+        if not disk.is_writable(nearest):
+            raise StartError(
+                f"Cannot keep data in {folder}, because {nearest} is not a writable folder: "
+                "give this user write access to it, or set storePathRootDir to another folder."
+            )
+
+
+def require_own_folders(disk: Disk, layout: Layout) -> None:
+    paths = [layout.root, layout.commit_log, layout.queues, layout.index, layout.checkpoint, layout.abort]
+    for position, key in ((2, "storePathConsumeQueue"), (3, "storePathIndex")):
+        for other in paths[:position] + paths[position + 1 :]:
+            if disk.is_within(other, paths[position]):
+                raise StartError(
+                    f"{key} is {paths[position]}, which holds {other}: give it a folder of its own."
+                )
+
+
+def require_log(disk: Disk, layout: Layout) -> None:
+    if any(name.startswith("dledger-") for name in disk.names(layout.root)):
+        raise StartError(
+            f"{layout.root} is a DLedger store, which liftmq cannot read: "
+            "drain it through its own brokers, and set storePathRootDir to an empty folder."
+        )
+    has_state = disk.names(layout.queues) or disk.names(layout.apache_queues)
+    if not numbers_in(disk, layout.commit_log) and (has_state or numbers_in(disk, layout.snapshots)):
+        raise StartError(
+            f"The store {layout.root} has queues or saved state, but {layout.commit_log} holds no log: "
+            "point storePathCommitLog at the log's folder, or mount its disk."
+        )

@@ -1,0 +1,65 @@
+"""What a start would say of its files, found with its own readers. Nothing is written or locked."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from liftmq.broker.access import access_files
+from liftmq.config.console import ConsoleSettings
+from liftmq.config.load import Loaded
+from liftmq.config.settings import BrokerSettings, NamesrvSettings, RoleSettings
+from liftmq.errors import StartError
+from liftmq.namesrv.kv_config import KvConfig
+from liftmq.remoting.tls import load_certificate, server_tls
+from liftmq.store.claim import require_log, require_own_folders, require_writable
+from liftmq.store.disk import Disk
+from liftmq.store.layout import Layout
+from liftmq.store.snapshots import read_identity
+
+
+def check_files(loaded: Loaded[object]) -> list[str]:
+    """Returns every reason for which a start would stop. Lesser findings join the warnings."""
+    roles = loaded.settings if isinstance(loaded.settings, tuple) else (loaded.settings,)
+    problems = []
+    for settings in (*roles, loaded.console):
+        for check in _checks(settings, loaded.warnings):
+            try:
+                check()
+            except (StartError, OSError) as error:
+                problems.append(str(error))
+    loaded.warnings[:] = dict.fromkeys(loaded.warnings)  # Two roles share some files.
+    return list(dict.fromkeys(problems))
+
+
+def _checks(settings: object, warnings: list[str]) -> Iterator[Callable[[], object]]:
+    if isinstance(settings, RoleSettings):
+        yield partial(server_tls, settings)
+        if settings.acl_enable:
+            yield partial(_check_access_rules, settings, warnings)
+    if isinstance(settings, NamesrvSettings):
+        yield partial(KvConfig, settings.kv_config_path)
+    if isinstance(settings, BrokerSettings):
+        yield partial(_check_store, Layout(settings), warnings)
+        if settings.etcd_endpoints:
+            from liftmq.replication.etcd import etcd_tls  # aiohttp is slow to import
+
+            yield partial(etcd_tls, settings)
+    if isinstance(settings, ConsoleSettings) and (certificate := settings.cert_file):
+        yield partial(load_certificate, certificate, settings.key_file or certificate, "console")
+
+
+def _check_access_rules(settings: RoleSettings, warnings: list[str]) -> None:
+    from liftmq.broker.access_file import reading_rules  # So is PyYAML.
+
+    next(filter(None, reading_rules(access_files(settings), warnings.append)))
+
+
+def _check_store(layout: Layout, warnings: list[str]) -> None:
+    disk = Disk()
+    try:
+        require_writable(disk, layout)
+    except StartError as error:  # The server may well run as another user.
+        warnings.append(f"A start as this user would fail. {error}")
+        return
+    require_own_folders(disk, layout)
+    require_log(disk, layout)
+    read_identity(disk, layout)
