@@ -150,6 +150,7 @@ LeaseRow = tuple[int, int, int, int, int, int]  # Offset, key, attempts, state, 
 class LeasesStated(LeaseChangeBase):
     rows: list[LeaseRow]
     set_back_ms: int = 0
+    voided: list[int] = []  # For each row, or none: deliveries that did not count as attempts.
 
 
 class RequestModeSet(_Change):
