@@ -90,9 +90,9 @@ def test_a_pin_follows_changes_to_its_topic_and_ends_with_it(masters, sdk):
         return [f"{each.broker_name[-1]}{each.queue_id}" for each in seen]
 
     sdk.admin.create_topic(topic, 1, broker="broker-b", message_type="FIFO")
-    sdk.admin.create_topic(topic, 2)
+    sdk.admin.create_topic(topic, 2, move_keys=True)
     assert queues() == ["a0", "a1", "b0"]
-    sdk.admin.update_topic(topic, writable=False, broker="broker-a")
+    sdk.admin.update_topic(topic, writable=False, broker="broker-a", move_keys=True)
     assert queues() == ["b0"]
     sdk.admin.delete_topic(topic)
     sdk.admin.create_topic(topic, 1)

@@ -65,7 +65,7 @@ def test_a_route_is_in_the_dialect_that_the_client_reads(call, options, key):
 
 def test_a_slave_learns_its_master_and_both_are_listed(call):
     reply = call(Request.REGISTER_BROKER, BODY, **MASTER | {"brokerId": "1", "brokerAddr": "h:5"})
-    assert reply.fields == {"masterAddr": "h:1", "haServerAddr": "h:2"}
+    assert (reply.fields["masterAddr"], reply.fields["haServerAddr"]) == ("h:1", "h:2")
     one = b'{"brokerAddrs":{0:"h:1",1:"h:5"},"brokerName":"one","cluster":"C"}'
     assert call(Request.GET_BROKER_MEMBER_GROUP, **MASTER).body == b'{"brokerMemberGroup":%s}' % one
     assert call(Request.GET_BROKER_CLUSTER_INFO).body == (

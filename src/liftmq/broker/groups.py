@@ -99,7 +99,8 @@ class Groups:
         if (topic := self._topics.find(retry_topic(config.group_name))) is not None:
             count = config.retry_queue_nums
             readable = max(count, topic.read_count)
-            self._topics.update(replace(topic.config, read_queue_nums=readable, write_queue_nums=count))
+            resized = replace(topic.config, read_queue_nums=readable, write_queue_nums=count)
+            self._topics.update(resized, move_keys=True)
 
     def apply_set(self, change: GroupSet) -> None:
         config = change.config
@@ -123,6 +124,9 @@ class Groups:
 
     def retry_topic_of(self, config: GroupConfig) -> Topic:
         return self._topics.ensure(retry_topic(config.group_name), max(config.retry_queue_nums, 1))
+
+    def state_of(self, name: str) -> GroupSet | None:
+        return GroupSet(self.table[name]) if name in self.table else None
 
     def state(self) -> list[Change]:
         return [GroupSet(config) for config in self.table.values()]

@@ -6,6 +6,7 @@ from typing import Final
 
 from liftmq.broker import attributes
 from liftmq.broker.journal import Change, Journal, TopicDeleted, TopicSet
+from liftmq.broker.pins import Pins
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Perm, Status
@@ -19,6 +20,7 @@ from liftmq.protocol.names import (
     is_topic_name,
     reply_topic,
 )
+from liftmq.protocol.ordering import is_ordered, pin_text, why_keys_stay
 from liftmq.store.queues import Queue
 from liftmq.store.store import INTERNAL_PREFIX, Store
 
@@ -102,6 +104,7 @@ class Topics:
         self.on_change: Callable[[str], None] | None = None
         self.table: dict[str, Topic] = {}
         self.growing: set[str] = set()
+        self.pins = Pins()
         self._settings = settings
         self._store = store
         self._journal = journal
@@ -129,6 +132,9 @@ class Topics:
     def is_built_in(self, name: str) -> bool:
         return name in self._built_in
 
+    def built_in(self) -> list[str]:
+        return list(self._built_in)
+
     def configs(self) -> dict[str, TopicConfig]:
         """The live table, not a copy."""
         return self._configs
@@ -139,6 +145,13 @@ class Topics:
         model = self.table.get(template)
         if not self._settings.auto_create_topic_enable or model is None or not model.perm & Perm.INHERIT:
             return self.get(name)
+        if name not in self.table and (pin := self.pins.of(name)):
+            # A producer that finds no route, as while the topic's brokers are away, tries any other.
+            raise Refusal(
+                Status.TOPIC_NOT_EXIST,
+                f"the topic {name} is ordered and pinned to {quoted(pin_text(pin))}, "
+                f"so a send does not create it on {self._settings.broker_name}",
+            )
         return self.ensure(name, max(1, min(queue_count, model.write_count)), model.perm & ~Perm.INHERIT)
 
     def ensure(self, name: str, queue_count: int = 1, perm: int = Perm.READ_WRITE) -> Topic:
@@ -146,7 +159,7 @@ class Topics:
             self._put(TopicConfig(name, queue_count, queue_count, perm))
         return self.table[name]
 
-    def update(self, config: TopicConfig) -> None:
+    def update(self, config: TopicConfig, move_keys: bool = False) -> None:
         """Create or change a topic, at an operator's request."""
         check_topic_name(config.topic_name)
         refuse_reserved(config.topic_name)
@@ -161,7 +174,19 @@ class Topics:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, f"the topic {old.name} is growing: change its queues afterwards"
             )
+        if not move_keys:
+            self._keep_keys_in_place(config, old)
         self._put(config)
+
+    def _keep_keys_in_place(self, config: TopicConfig, old: Topic | None) -> None:
+        name, count, own = config.topic_name, config.write_queue_nums, self._settings.broker_name
+        pin = self.pins.of(name)
+        if old is None:
+            if pin and own not in pin:
+                raise Refusal(Status.ILLEGAL_OPERATION, why_keys_stay(name, f"a share on {own}"))
+        elif (pin or is_ordered(old.config)) and count not in (old.write_count, pin.get(own)):
+            change = f"{count} queues in place of {old.write_count}"
+            raise Refusal(Status.ILLEGAL_OPERATION, why_keys_stay(name, change))
 
     def _put(self, config: TopicConfig) -> None:
         old = self.table.get(config.topic_name)
@@ -186,6 +211,7 @@ class Topics:
         if name in self.table:
             self._journal.record(TopicDeleted(name, self._store.log.end))
             log.info("topic %s deleted", name)
+        self.pins.drop(name)
 
     def destination(self, name: str, log_offset: int) -> Topic | None:
         """The topic that a record was parked for, unless it has been deleted since."""
@@ -218,6 +244,12 @@ class Topics:
             self._set(self._built_in[name], 0)
         if self.on_change is not None:
             self.on_change(name)
+
+    def state_of(self, name: str) -> TopicSet | None:
+        topic = self.table.get(name)
+        if topic is None or topic.config is self._built_in.get(name):
+            return None
+        return TopicSet(topic.config, topic.born)
 
     def state(self) -> list[Change]:
         return [

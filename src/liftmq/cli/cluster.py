@@ -6,7 +6,7 @@ from liftmq.cli.app import FAILED
 from liftmq.cli.cluster_up import up
 from liftmq.cli.connection import DEFAULTS, Connection
 from liftmq.cli.options import Json, Yes
-from liftmq.cli.output import note, print_json, print_table
+from liftmq.cli.output import note, print_json, print_table, say
 from liftmq.cli.terminal import confirm
 from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import UsageError
@@ -23,7 +23,7 @@ def show(*, json: Json = False, connection: Connection = DEFAULTS) -> int:
     Example: liftmq cluster -n 127.0.0.1:9876
     """
     with connection.admin() as admin:
-        brokers = admin.cluster()
+        brokers, away = admin.cluster(), admin.away_brokers()
     if json:
         print_json([_as_json(each) for each in brokers])
     elif brokers:
@@ -48,6 +48,7 @@ def show(*, json: Json = False, connection: Connection = DEFAULTS) -> int:
     ]
     leaderless = {each.name for each in brokers} - {each.name for each in brokers if each.role == "master"}
     problems += [f"{name} has no master" for name in sorted(leaderless)]
+    problems += [f"{name} is away: start it, or run `liftmq cluster forget {name}`" for name in away]
     if not brokers:
         problems.append("no broker is registered with the name server")
     for problem in problems:
@@ -89,6 +90,29 @@ def switch(
         print_json(_as_json(master))
     else:
         note(f"The master of {master.name} is now {master.address}, in epoch {master.epoch}.")
+
+
+@app.command
+def forget(
+    broker: str, /, *, yes: Yes = False, json: Json = False, connection: Connection = DEFAULTS
+) -> None:
+    """Forget a broker name that is gone for good, so that changes no longer wait for it.
+
+    Example: liftmq cluster forget broker-b
+
+    Parameters
+    ----------
+    broker
+        The brokerName.
+    """
+    with connection.admin() as admin:
+        if broker in admin.away_brokers():
+            confirm(f"forget {broker}, which then misses every change to topics and groups", yes)
+        admin.forget_broker(broker)
+    if json:
+        print_json({"broker": broker, "forgotten": True})
+    else:
+        say(f"Forgot the broker {broker}.")
 
 
 def _as_row(broker: BrokerInfo) -> tuple[object, ...]:

@@ -109,6 +109,8 @@ def redrive(
                     if not done:
                         raise
                     raise LiftmqError(f"stopped after {done:,} of {total:,} dead letters: {error}") from None
+        else:
+            admin.require_brokers()  # One that is away may have some.
     if json:
         print_json({"group": group, "redriven": done})
     elif total:

@@ -41,6 +41,7 @@ def create(
     max_retries: Annotated[int, NOT_NEGATIVE] = 16,
     ordered: Annotated[bool, Parameter(show_default=False)] = False,
     cluster: Cluster = None,
+    broker: Broker = None,
     if_not_exists: Annotated[bool, Parameter(show_default=False)] = False,
     json: Json = False,
     connection: Connection = DEFAULTS,
@@ -59,7 +60,12 @@ def create(
     with connection.admin() as admin:
         try:
             admin.create_group(
-                connection.names.group(group), max_retries=max_retries, ordered=ordered, cluster=cluster
+                connection.names.group(group),
+                max_retries=max_retries,
+                ordered=ordered,
+                cluster=cluster,
+                broker=broker,
+                may_spread=not if_not_exists,
             )
         except AlreadyExistsError:
             if not if_not_exists:
@@ -82,6 +88,7 @@ def delete(group: str, /, *, yes: Yes = False, json: Json = False, connection: C
     """
     name = connection.names.group(group)
     with connection.admin() as admin:
+        admin.require_brokers()
         if online := len(admin.members(name).members):
             note(f"warning: {group} has {counted(online, 'member')} online, which may create it again")
         dead = counted(admin.dead_letter_count(name), "dead letter")

@@ -13,7 +13,7 @@ from liftmq.cli.times import parse_duration
 from liftmq.cli.topic_grow import grow
 from liftmq.client.admin_topics import MessageType
 from liftmq.client.admin_types import TopicPlacement, TopicSettings, TopicStatus
-from liftmq.client.errors import AlreadyExistsError, UsageError
+from liftmq.client.errors import UsageError
 
 app = App(
     name="topic",
@@ -26,6 +26,14 @@ For example:
 
 DedupWindow = Annotated[
     Duration, Parameter(help="Drop a resend of the same message id within this time, such as 5m. 0s is off.")
+]
+
+MoveKeys = Annotated[
+    bool,
+    Parameter(
+        show_default=False,
+        help="Do it though an ordered topic's keys move. Stop its producers and let its groups finish first.",
+    ),
 ]
 
 _ACCESS = {
@@ -59,10 +67,11 @@ def create(
     cluster: Cluster = None,
     broker: Broker = None,
     if_not_exists: Annotated[bool, Parameter(show_default=False)] = False,
+    move_keys: MoveKeys = False,
     json: Json = False,
     connection: Connection = DEFAULTS,
 ) -> None:
-    """Create a topic on each broker that lacks it.
+    """Create a topic on each broker that lacks it. One that exists keeps its settings.
 
     Example: liftmq topic create orders --queues 16
 
@@ -76,25 +85,22 @@ def create(
     kind = None if type is None else cast(MessageType, type.upper())
     name = connection.names.topic(topic)
     with connection.admin() as admin:
-        try:
-            made = admin.create_topic(
-                name,
-                queues,
-                message_type=kind,
-                ordered=ordered,
-                dedup_window=_seconds(dedup_window),
-                cluster=cluster,
-                broker=broker,
-            )
-        except AlreadyExistsError:
-            if not if_not_exists:
-                raise
-            made = []
+        made = admin.create_topic(
+            name,
+            queues,
+            message_type=kind,
+            ordered=ordered,
+            dedup_window=_seconds(dedup_window),
+            cluster=cluster,
+            broker=broker,
+            if_not_exists=if_not_exists,
+            move_keys=move_keys,
+        )
     if json:
         print_json({"topic": topic, "created": bool(made), "brokers": [_placement_json(e) for e in made]})
     elif made:
         brokers = ", ".join(each.broker_name for each in made)
-        say(f"Created the topic {topic}, with {counted(queues, 'queue')} on {brokers}.")
+        say(f"Created the topic {topic}, with {counted(made[0].write_queues, 'queue')} on {brokers}.")
     else:
         say(f"The topic {topic} exists already.")
 
@@ -111,6 +117,7 @@ def update(
     ordered: Annotated[bool | None, Parameter(negative="--not-ordered")] = None,
     dedup_window: DedupWindow = None,
     broker: Broker = None,
+    move_keys: MoveKeys = False,
     yes: Yes = False,
     json: Json = False,
     connection: Connection = DEFAULTS,
@@ -137,6 +144,7 @@ def update(
     readable, writable = (None, None) if access is None else _ACCESS[access]
     name = connection.names.topic(topic)
     with connection.admin() as admin:
+        admin.require_brokers(broker=broker)
         before = admin.topic_status(name)
         if hidden := _messages_beyond(before, read_queues or queues, broker):
             confirm(f"put {counted(hidden, 'message')} of {topic} out of consumers' reach", yes)
@@ -150,6 +158,7 @@ def update(
             ordered=ordered,
             dedup_window=_seconds(dedup_window),
             broker=broker,
+            move_keys=move_keys,
         )
     if json:
         print_json({"topic": topic, "brokers": [_placement_json(each) for each in placements]})
@@ -175,6 +184,7 @@ def delete(topic: str, /, *, yes: Yes = False, json: Json = False, connection: C
     """
     name = connection.names.topic(topic)
     with connection.admin() as admin:
+        admin.require_brokers()
         found = admin.topic_status(name)
         readers = f", read by {', '.join(map(connection.names.unwrap, found.groups))}" if found.groups else ""
         confirm(f"delete the topic {topic} and its {counted(found.messages, 'message')}{readers}", yes)

@@ -95,6 +95,9 @@ class Admin:
 
     cluster = _blocking(aio.Admin.cluster)
     switch_master = _blocking(aio.Admin.switch_master)
+    away_brokers = _blocking(aio.Admin.away_brokers)
+    require_brokers = _blocking(aio.Admin.require_brokers)
+    forget_broker = _blocking(aio.Admin.forget_broker)
     has_master = _blocking(aio.Admin.has_master)
     broker_config = _blocking(aio.Admin.broker_config)
     topics = _blocking(aio.Admin.topics)

@@ -4,13 +4,18 @@ from collections import Counter
 from datetime import datetime
 from typing import Final
 
+from msgspec.structs import replace
+
 from liftmq.client.admin_base import check_names, master, millis, reader, together
 from liftmq.client.admin_growth import GrowthAdmin
+from liftmq.client.admin_reach import ask_each, change_each
 from liftmq.client.admin_types import GroupLag, GroupMember, GroupMembers, OffsetChange, Position, QueueLag
-from liftmq.client.errors import AlreadyExistsError, ClientError, NotFoundError, UnreachableError, UsageError
+from liftmq.client.errors import AlreadyExistsError, ClientError, NotFoundError, UsageError
 from liftmq.client.routes import read_body
 from liftmq.protocol import fastjson
 from liftmq.protocol.admin_bodies import (
+    NAMES_ONLY_FIELD,
+    ONE_GROUP_FIELD,
     TOOLS_GROUP,
     ConsumerConnections,
     ConsumeStats,
@@ -34,41 +39,60 @@ _LATEST: Final = -1
 class GroupAdmin(GrowthAdmin):
     async def groups(self, *, system: bool = False) -> list[str]:
         """Sorted. With `system`, also the groups that brokers and tools keep for themselves."""
-        tables = await together(self._group_table(each) for each in await self._brokers())
+        tables = await together(self._group_names(each) for each in await self._brokers())
         names = sorted({name for table in tables for name in table})
         return [n for n in names if system or not (n in _SYSTEM_GROUPS or n.startswith(_SYSTEM_PREFIXES))]
 
     async def create_group(
-        self, group: str, *, max_retries: int = 16, ordered: bool = False, cluster: str | None = None
+        self,
+        group: str,
+        *,
+        max_retries: int = 16,
+        ordered: bool = False,
+        cluster: str | None = None,
+        broker: str | None = None,
+        may_spread: bool = True,
     ) -> None:
         """On each master that lacks it. A client that states its own limit overrides `max_retries`.
 
         An `ordered` group gets each message group in order when it receives on lease, as gRPC clients do.
+        A group that exists spreads with the settings that it has, unless `may_spread` is false.
         """
         check_names(group=group)
         if max_retries < 0:
             raise UsageError("max_retries cannot be negative")
-        brokers = await self._brokers(cluster)
-        if not brokers:
-            raise UnreachableError("no broker is registered with the name server")
-        lacking = [master(each) for each in brokers if group not in await self._group_table(each)]
-        if not lacking:
-            raise AlreadyExistsError(f"the group {quoted(group)} exists already")
-        body = fastjson.encode(
-            GroupConfig(group, retry_max_times=max_retries, consume_message_orderly=ordered)
-        )
-        await together(
-            self._call(each, Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, body) for each in lacking
-        )
+        reach = await self._reach(cluster, broker)
+        asked = reach.mastered if broker is None else await self._brokers(cluster)
+        found = await ask_each(asked, lambda each: self._group_config(each, group))
+        existing = next((each for each in found.values() if each is not None), None)
+        lacking = [each for each in reach.mastered if found.get(each.broker_name) is None]
+        config = GroupConfig(group, retry_max_times=max_retries, consume_message_orderly=ordered)
+        if existing is not None:
+            if not (lacking and may_spread):
+                raise AlreadyExistsError(f"the group {quoted(group)} exists already")
+            if (
+                max_retries not in (16, existing.retry_max_times)
+                or ordered > existing.consume_message_orderly
+            ):
+                raise AlreadyExistsError(f"the group {quoted(group)} exists already, with other settings")
+            config = replace(
+                existing, attributes={f"+{name}": it for name, it in existing.attributes.items()}
+            )
+        reach.whole()
+        code, body = Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, fastjson.encode(config)
+        await change_each(lacking, lambda each: self._call(master(each), code, body))
 
     async def delete_group(self, group: str) -> None:
         """Delete the group with its offsets, its pending retries and its dead letters."""
-        brokers = await self._group_brokers(group)
-        for address in [master(each) for each in brokers]:
-            await self._call(address, Request.DELETE_SUBSCRIPTION_GROUP, groupName=group, cleanOffset=True)
-        for topic in (retry_topic(group), dlq_topic(group)):
-            if route := await self._name_servers.route(topic, self._timeout):
-                await self._delete_topic(topic, route.broker_datas)
+        brokers = (await self._reach()).whole()
+        await self._group_brokers(group)
+        fields = {"groupName": group, "cleanOffset": True}
+        await change_each(
+            brokers, lambda each: self._call(master(each), Request.DELETE_SUBSCRIPTION_GROUP, **fields)
+        )
+        # The retry topic goes last: while it is there, a repeat of this call still finds the group.
+        for topic in (dlq_topic(group), retry_topic(group)):
+            await self._delete_topic(topic, brokers)
 
     async def lag(self, group: str, topic: str | None = None) -> GroupLag:
         """How far the group is behind, in one topic or in all that it has consumed."""
@@ -163,20 +187,25 @@ class GroupAdmin(GrowthAdmin):
             raise UsageError(f'reset to "earliest", "latest", a datetime or an offset, not {quoted(to)}')
         if isinstance(to, int) and queue_id is None:
             raise UsageError("an offset belongs to one queue, so give its queue_id too")
+        await self.require_brokers(broker=broker)
         if queue_id is None:
             queues = await self._queues(topic, broker)
         else:
             queues = dict([await self._queue(topic, queue_id, broker)])
         await self._group_brokers(group)
-        plans: dict[str, list[OffsetChange]] = {}
-        for change in await together(
-            self._plan(master(at), group, queue, to) for queue, at in queues.items()
-        ):
-            plans.setdefault(master(queues[change.queue]), []).append(change)
+        brokers = {each.broker_name: each for each in queues.values()}.values()
+
+        async def plan(at: BrokerData) -> list[OffsetChange]:
+            own = [queue for queue in queues if queue.broker_name == at.broker_name]
+            return await together(self._plan(master(at), group, queue, to) for queue in own)
+
+        plans = planned = await ask_each(brokers, plan)
         if not preview:
-            for address, plan in plans.items():
-                plans[address] = await self._reset(address, group, plan, None if queue_id is not None else to)
-        return [change for plan in plans.values() for change in plan]
+            whole_topic_to = None if queue_id is not None else to
+            plans = await change_each(
+                brokers, lambda at: self._reset(master(at), group, planned[at.broker_name], whole_topic_to)
+            )
+        return [change for changes in plans.values() for change in changes]
 
     async def _plan(self, address: str, group: str, queue: MessageQueue, to: Position) -> OffsetChange:
         first = await self._offset(address, Request.GET_MIN_OFFSET, queue)
@@ -214,16 +243,26 @@ class GroupAdmin(GrowthAdmin):
         actual = by_queue(read_body(reply, QueueOffsets).offset_table)
         return [OffsetChange(c.queue, c.old_offset, actual.get(c.queue, c.new_offset)) for c in plan]
 
-    async def _group_table(self, broker: BrokerData) -> dict[str, GroupConfig]:
+    async def _group_table(self, broker: BrokerData, **narrowing: object) -> GroupTable:
+        """Apache's broker and earlier releases ignore the narrowing, and send every group's settings."""
+        reply = await self._call(reader(broker), Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG, **narrowing)
+        return read_body(reply, GroupTable)
+
+    async def _group_names(self, broker: BrokerData) -> list[str]:
+        table = await self._group_table(broker, **{NAMES_ONLY_FIELD: True})
+        return [*table.group_names, *table.subscription_group_table]
+
+    async def _group_config(self, broker: BrokerData, group: str) -> GroupConfig | None:
         # Not request 352: on Apache's broker, asking for a group creates it.
-        reply = await self._call(reader(broker), Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG)
-        return read_body(reply, GroupTable).subscription_group_table
+        return (await self._group_table(broker, **{ONE_GROUP_FIELD: group})).subscription_group_table.get(
+            group
+        )
 
     async def _group_brokers(self, group: str) -> list[BrokerData]:
         """The retry topic's route tells, and needs no admin right. A group that never ran may have none."""
         if route := await self._name_servers.route(retry_topic(group), self._timeout):
             return route.broker_datas
-        brokers = [each for each in await self._brokers() if group in await self._group_table(each)]
+        brokers = [each for each in await self._brokers() if await self._group_config(each, group)]
         if not brokers:
             raise NotFoundError(f"there is no group {quoted(group)}")
         return brokers

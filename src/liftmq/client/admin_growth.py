@@ -8,6 +8,8 @@ from datetime import datetime
 from typing import Final
 
 from liftmq.client.admin_base import master, reader
+from liftmq.client.admin_pins import used
+from liftmq.client.admin_reach import ask_each, change_each
 from liftmq.client.admin_topics import TopicAdmin
 from liftmq.client.errors import ClientError, NotFoundError, ServerError, UnreachableError, UsageError
 from liftmq.client.routes import read_body
@@ -63,9 +65,10 @@ class GrowthAdmin(TopicAdmin):
         if queues is not None:
             check_count("queues", queues, 2)
         settle_millis = math.ceil(seconds("settle", settle) * 1000)
+        await self.require_brokers()
         route = await self._route(topic)
-        masters = {each.broker_name: master(each) for each in route.broker_datas}
-        reports = {name: await self._report(name, address, topic) for name, address in masters.items()}
+        masters = {each.broker_name: each for each in route.broker_datas}
+        reports = await ask_each(masters.values(), lambda it: self._report(it.broker_name, master(it), topic))
         plan = _latest(reports)
         is_over = False
         if plan is not None and any(it.plan == plan and it.phase < Phase.DONE for it in reports.values()):
@@ -75,6 +78,7 @@ class GrowthAdmin(TopicAdmin):
             plan = await self._new_plan(topic, route, queues, settle_millis, any_selector, plan)
         else:
             is_over = True  # A broker without the plan has forgotten it.
+        body = fastjson.encode(plan)
         # One at a time and in order, so that of two rival plans the first broker turns one away.
         for name in () if is_over else sorted(plan.before):
             if name not in masters:
@@ -86,7 +90,7 @@ class GrowthAdmin(TopicAdmin):
                     f"the growth has been abandoned on {quoted(name)}, but not on every broker: "
                     f"run `liftmq topic grow {topic} --abandon`"
                 )
-            await self._call(masters[name], Request.GROW_TOPIC, fastjson.encode(plan))
+            await change_each([masters[name]], lambda it: self._call(master(it), Request.GROW_TOPIC, body))
         while True:
             growth = await self.topic_growth(topic)
             if growth is None:
@@ -126,12 +130,18 @@ class GrowthAdmin(TopicAdmin):
         )
 
     async def abandon_growth(self, topic: str) -> None:
-        """Funnel sends and hold groups back no more, on the masters that are there. Order is given up."""
+        """Funnel sends and hold groups back no more. Order is given up.
+
+        The masters that are there are told, even if the call then fails for one that is not.
+        """
+        reach = await self._reach()
         if await self.topic_growth(topic) is None:
             raise NotFoundError(f"the topic {quoted(topic)} is not growing, and holds no group back")
-        for each in (await self._route(topic)).broker_datas:
-            if each.master is not None:
-                await self._call(each.master, Request.ABANDON_TOPIC_GROWTH, topic=topic)
+        await change_each(
+            [each for each in (await self._route(topic)).broker_datas if each.master is not None],
+            lambda each: self._call(master(each), Request.ABANDON_TOPIC_GROWTH, topic=topic),
+            reach.missed(),
+        )
 
     async def _new_plan(
         self,
@@ -150,11 +160,11 @@ class GrowthAdmin(TopicAdmin):
         queues = queues or 2 * max(before.values())
         if queues < most or queues == min(before.values()):
             raise UsageError(f"the topic {quoted(topic)} has {most} queues already: ask for more")
-        pin = {name: count for name, count in (await self._pin_of(topic)).items() if count > 0}
+        pin = used(await self._pin_of(topic))
         if pin and pin != before:
             raise UsageError(
                 f"the topic is pinned to {quoted(pin_text(pin))} but has {quoted(pin_text(before))}: "
-                f"bring back the missing broker, or run `liftmq topic update {topic} --ordered`"
+                f"bring back the missing broker, or run `liftmq topic update {topic} --ordered --move-keys`"
             )
         plan_id = max(time.time_ns() // 1_000_000, last.id + 1 if last else 0)
         lanes = 1 if is_one_lane else math.gcd(queues, *before.values())

@@ -1,6 +1,7 @@
 """The admin client's calls that find messages, and that give dead letters another try."""
 
 import heapq
+import math
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,6 +9,7 @@ from typing import Final
 
 from liftmq.client.admin_base import master, millis, reader, together
 from liftmq.client.admin_groups import GroupAdmin
+from liftmq.client.admin_reach import fail_if_missed
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.compression import decompress
 from liftmq.client.errors import ClientError, NotFoundError, ServerError, UsageError
@@ -125,40 +127,68 @@ class MessageAdmin(GroupAdmin):
         carries on from there, and passes over those that `ids` has sent. They count towards its `limit`.
         An id stands for the dead letters that have it and have not been redriven. If all have been, the
         newest is sent once more, unless `again` is false.
+        While a broker is missed, those of the others are sent, and then the call fails.
         """
         if isinstance(ids, str):
             raise UsageError("ids must be a list of message ids")
-        if ids is not None:
-            chosen = (await self._chosen_by_id(group, ids, again))[:limit]
-            for done, (broker, record) in enumerate(chosen, 1):
-                await self._resend(master(broker), group, record)
-                if progress is not None:
-                    progress(done)
-            await self._pass_redriven(group)
-            return len(chosen)
-        done = passed = 0
-        for stretch in await self._dead_stretches(group, redriven=False):
-            address = master(stretch.broker)
-            async for record in self._records(stretch):
-                if limit is not None and passed >= limit:
-                    return done
-                if not await self._is_redriven(address, group, record):
-                    await self._resend(address, group, record)
-                    done += 1
-                await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
-                passed += 1
-                if progress is not None:
-                    progress(done)
+        reach = await self._reach()
+        missed, done = reach.missed(), 0
+        by_id: dict[str, list[Record]] = {}
+        try:
+            stretches = await self._dead_stretches(group, redriven=False)
+            for at, record in (await self._chosen_by_id(group, ids, again))[:limit] if ids else ():
+                by_id.setdefault(at.broker_name, []).append(record)
+        except NotFoundError:  # What is missing may be on a broker that is missed.
+            fail_if_missed(missed, "nothing was changed")
+            raise
+
+        def count(sent: int) -> None:
+            nonlocal done
+            done += sent
+            if progress is not None:
+                progress(done)
+
+        room = math.inf if limit is None else limit
+        for stretch in stretches:
+            name = stretch.queue.broker_name
+            try:
+                if name in missed:
+                    continue
+                if ids is None:
+                    room -= await self._redrive_oldest(stretch, group, room, count)
+                    continue
+                for record in by_id.pop(name, ()):
+                    await self._resend(master(stretch.broker), group, record)
+                    count(1)
+                await self._pass_redriven(stretch, group)
+            except ClientError as error:
+                missed[name] = error
+        fail_if_missed(missed, f"{done} were redriven")
         return done
 
-    async def _pass_redriven(self, group: str) -> None:
+    async def _redrive_oldest(
+        self, stretch: _Stretch, group: str, room: float, count: Callable[[int], None]
+    ) -> int:
+        """Returns how many it has passed, which includes those that had been sent by id."""
+        address, passed = master(stretch.broker), 0
+        async for record in self._records(stretch):
+            if passed >= room:
+                break
+            is_waiting = not await self._is_redriven(address, group, record)
+            if is_waiting:
+                await self._resend(address, group, record)
+            await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
+            passed += 1
+            count(is_waiting)
+        return passed
+
+    async def _pass_redriven(self, stretch: _Stretch, group: str) -> None:
         """Take the oldest off the list, as far as they have been redriven."""
-        for stretch in await self._dead_stretches(group, redriven=False):
-            address = master(stretch.broker)
-            async for record in self._records(stretch):
-                if not await self._is_redriven(address, group, record):
-                    break
-                await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
+        address = master(stretch.broker)
+        async for record in self._records(stretch):
+            if not await self._is_redriven(address, group, record):
+                break
+            await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
 
     async def _is_redriven(self, address: str, group: str, dead: Record) -> bool:
         message_id = dead.properties().get(Property.UNIQ_KEY)
@@ -180,7 +210,7 @@ class MessageAdmin(GroupAdmin):
         for letters in await self._dead_letters_by_id(group, ids):
             # A message may have died twice, and a sender may have given two messages one id.
             latest = {(record.born_time, record.body): (at, record) for at, record in letters}.values()
-            waiting = [it for it in latest if not await self._is_redriven(master(it[0]), group, it[1])]
+            waiting = [it for it in latest if not await self._is_redriven(reader(it[0]), group, it[1])]
             for broker, record in letters[-1:] if again and not waiting else waiting:
                 chosen[record.offset_id()] = (broker, record)
         return sorted(chosen.values(), key=_age_order)

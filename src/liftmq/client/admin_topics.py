@@ -1,12 +1,18 @@
 """The admin client's calls on topics."""
 
 import asyncio
+import contextlib
+import dataclasses
 import math
 from typing import Final, Literal
 
-from liftmq.client.admin_base import AdminBase, check_names, master, named, reader, together
+from msgspec.structs import replace
+
+from liftmq.client.admin_base import check_names, master, reader, together
+from liftmq.client.admin_pins import PinAdmin, pin_for, used
+from liftmq.client.admin_reach import ask_each, change_each
 from liftmq.client.admin_types import QueueStatus, TopicPlacement, TopicSettings, TopicStatus
-from liftmq.client.errors import AlreadyExistsError, NoReplyError, ServerError, UnreachableError, UsageError
+from liftmq.client.errors import AlreadyExistsError, NotFoundError, ServerError, UnreachableError, UsageError
 from liftmq.client.routes import read_body
 from liftmq.protocol.admin_bodies import GroupList, TopicStats, by_queue
 from liftmq.protocol.bodies import TopicConfig
@@ -21,9 +27,9 @@ from liftmq.protocol.names import (
     RETRY_PREFIX,
     reply_topic,
 )
-from liftmq.protocol.ordering import pin_text, pinned_counts
+from liftmq.protocol.ordering import MOVE_KEYS_FIELD, is_ordered, pin_text, why_keys_stay
 from liftmq.protocol.proxying import MESSAGE_TYPE
-from liftmq.protocol.routes import ORDER_NAMESPACE, BrokerData, QueueData, TopicList, TopicTable
+from liftmq.protocol.routes import BrokerData, QueueData, TopicList, TopicTable
 
 MessageType = Literal["NORMAL", "FIFO", "DELAY", "TRANSACTION"]
 
@@ -35,7 +41,7 @@ _SYSTEM_TOPICS: Final = frozenset(
 _ROUTE_POLL: Final = 0.05
 
 
-class TopicAdmin(AdminBase):
+class TopicAdmin(PinAdmin):
     async def topics(self, *, system: bool = False) -> list[str]:
         """Sorted. With `system`, also the brokers' own topics and the retry and dead-letter topics."""
         reply = await self._name_servers.call(Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER, {}, self._timeout)
@@ -84,30 +90,69 @@ class TopicAdmin(AdminBase):
         ordered: bool = False,
         cluster: str | None = None,
         broker: str | None = None,
+        if_not_exists: bool = False,
+        move_keys: bool = False,
     ) -> list[TopicPlacement]:
         """Make `queues` queues on each master that lacks the topic. Returns what was made.
 
         `ordered`, which FIFO implies, pins the list of queues, so that no key moves while a master is away.
+        A topic that exists spreads with the settings that it has, and an ordered one only with `move_keys`.
+        With `if_not_exists` it is left as it is, and that is no error.
         """
         check_names(topic=topic)
         _check_counts(queues)
-        brokers = await self._brokers(cluster, broker)
-        if not brokers:
-            raise UnreachableError("no broker is registered with the name server")
-        present = await together(self._topic_config(master(each), topic) for each in brokers)
-        lacking = [each for each, config in zip(brokers, present, strict=True) if config is None]
-        if not lacking:
+        attributes = _attributes(message_type, dedup_window)
+        config = TopicConfig(
+            topic, queues, queues, order=ordered or message_type == "FIFO", attributes=attributes
+        )
+        try:
+            return await self._create_topic(config, cluster, broker, not if_not_exists, move_keys)
+        except AlreadyExistsError:
+            if not if_not_exists:
+                raise
+            return []
+
+    async def _create_topic(
+        self, config: TopicConfig, cluster: str | None, broker: str | None, may_spread: bool, move_keys: bool
+    ) -> list[TopicPlacement]:
+        topic, reach = config.topic_name, await self._reach(cluster, broker)
+        route = await self._name_servers.route(topic, self._timeout)
+        asked = {each.broker_name: each for each in [*(route.broker_datas if route else ()), *reach.mastered]}
+        present = await self._configs_on(list(asked.values()), topic)
+        pin = await self._pin_of(topic)
+        # A pin that names no broker which has the topic, or may have it, is left from an earlier topic.
+        exists = bool(present or (pin and pin.keys() & await self.away_brokers()))
+        lacking = [each for each in reach.mastered if each.broker_name not in present]
+        # A creation that was cut off has left its pin, and finishing it moves no key.
+        unfinished = [each for each in lacking if exists and pin.get(each.broker_name)]
+        if exists and not unfinished and not (lacking and may_spread):
             raise AlreadyExistsError(f"the topic {quoted(topic)} exists already")
-        ordered = ordered or message_type == "FIFO"
-        config = TopicConfig(topic, queues, queues, order=ordered)
-        attributes = _attribute_edits(message_type, dedup_window)
-        is_new = len(lacking) == len(brokers) and await self._name_servers.route(topic, self._timeout) is None
-        if ordered and is_new:  # First, so that no producer ever has a route without it.
-            await self._set_pin(topic, {each.broker_name: queues for each in lacking})
-        made = await together(self._put_topic(each, config, attributes) for each in lacking)
-        if not (ordered and is_new):
-            await self._update_pin(topic, made, ordered or None)
-        return made
+        if exists and not move_keys and (pin or any(map(is_ordered, present.values()))):
+            if not unfinished:
+                names = ", ".join(quoted(each.broker_name) for each in lacking)
+                raise AlreadyExistsError(why_keys_stay(topic, f"spreading it to {names}"))
+            may_spread = False
+        if exists and not may_spread:
+            lacking = unfinished
+        if present:
+            config = _like(next(iter(present.values())), config)
+        reach.whole()
+
+        kept = pin if exists else {}
+        counts = {it.broker_name: kept.get(it.broker_name) or config.write_queue_nums for it in lacking}
+        wanted = {}
+        if kept or config.order:
+            wanted = (kept or pin_for((QueueData.of(*each) for each in present.items()), {})) | counts
+        if wanted or pin:  # First, so that no producer ever has a route without it.
+            await self._require_name_servers()
+            await self._set_pin(topic, wanted)
+
+        async def put(each: BrokerData) -> TopicPlacement:
+            count = counts[each.broker_name]
+            share = replace(config, read_queue_nums=count, write_queue_nums=count, order=bool(wanted))
+            return await self._put_topic(each, share, config.attributes, move_keys=True)
+
+        return list((await change_each(lacking, put)).values())
 
     async def update_topic(
         self,
@@ -121,90 +166,89 @@ class TopicAdmin(AdminBase):
         dedup_window: float | None = None,
         ordered: bool | None = None,
         broker: str | None = None,
+        move_keys: bool = False,
     ) -> list[TopicPlacement]:
         """Change only what is given. A new number of queues breaks the order of keys: see `grow_topic`.
 
-        `ordered=True` pins the list of queues to those that the route has now.
+        So an ordered topic takes one only with `move_keys` or `ordered=False`. `ordered=True` pins the list
+        of queues to those that the route has now.
         """
         _check_counts(queues, read_queues, write_queues)
-        brokers = named((await self._route(topic)).broker_datas, broker, f"has the topic {quoted(topic)}")
-        updates = []
-        for each in brokers:
-            if (config := await self._topic_config(master(each), topic)) is None:
-                continue
+        move_keys = move_keys or ordered is False
+        brokers = (await self._reach(broker=broker)).whole()
+        if ordered and broker is not None:  # The pin lists every broker's queues.
+            await self.require_brokers()
+        route = await self._route(topic)
+        configs = await self._configs_on(brokers, topic)
+        if not configs:
+            raise NotFoundError(
+                f"no broker{f' named {quoted(broker)}' if broker else ''} has the topic {quoted(topic)}"
+            )
+        pin = await self._pin_of(topic)
+        for name, config in configs.items():
+            had, count = config.write_queue_nums, write_queues or queues or config.write_queue_nums
+            if count not in (had, pin.get(name)) and (pin or is_ordered(config)) and not move_keys:
+                raise UsageError(why_keys_stay(topic, f"{count} queues in place of {had}"))
             config.read_queue_nums = read_queues or queues or config.read_queue_nums
-            config.write_queue_nums = write_queues or queues or config.write_queue_nums
+            config.write_queue_nums = count
             if config.write_queue_nums > config.read_queue_nums and (read_queues or write_queues):
                 raise UsageError("with more write queues than read queues, some messages could not be read")
-            for bit, wanted in ((Perm.READ, readable), (Perm.WRITE, writable)):
-                if wanted is not None:
-                    config.perm = config.perm | bit if wanted else config.perm & ~bit
+            for bit, allowed in ((Perm.READ, readable), (Perm.WRITE, writable)):
+                if allowed is not None:
+                    config.perm = config.perm | bit if allowed else config.perm & ~bit
             config.order = config.order if ordered is None else ordered
-            updates.append((each, config))
-        attributes = _attribute_edits(None, dedup_window)
-        changed = await together(self._put_topic(each, config, attributes) for each, config in updates)
-        if (queues, write_queues, writable, ordered) != (None,) * 4:
-            await self._update_pin(topic, changed, ordered)
-        return changed
 
-    async def _pin_of(self, topic: str) -> dict[str, int]:
-        """As the first name server that has one says. Empty if the topic is not pinned."""
-        pins = await together(self._pin_at(each, topic) for each in self._name_servers.addresses)
-        return next(filter(None, pins), {})
-
-    async def _pin_at(self, name_server: str, topic: str) -> dict[str, int]:
-        try:
-            reply = await self._try(
-                (Status.QUERY_NOT_FOUND,),
-                name_server,
-                Request.GET_KV_CONFIG,
-                namespace=ORDER_NAMESPACE,
-                key=topic,
-            )
-        except (UnreachableError, NoReplyError):
-            return {}
-        return pinned_counts(reply.fields.get("value") if reply else None)
-
-    async def _update_pin(self, topic: str, changed: list[TopicPlacement], ordered: bool | None) -> None:
-        """With no word on `ordered`, a pin follows the changes and keeps the brokers that are away."""
-        if ordered is False:
-            await self._set_pin(topic, {})
-            return
-        if ordered:
-            pin, changed = {}, list(map(_placement, (await self._route(topic)).queue_datas))
-        elif not (pin := await self._pin_of(topic)):
-            return
-        pin |= {each.broker_name: each.write_queues if each.writable else 0 for each in changed}
-        await self._set_pin(topic, pin)
-
-    async def _set_pin(self, topic: str, counts: dict[str, int]) -> None:
-        """On every name server, since producers that ask different ones must agree."""
-        code = Request.PUT_KV_CONFIG if counts else Request.DELETE_KV_CONFIG
-        fields = {"namespace": ORDER_NAMESPACE, "key": topic, "value": pin_text(counts) or None}
-        try:
-            await together(self._call(each, code, **fields) for each in self._name_servers.addresses)
-        except (UnreachableError, NoReplyError) as error:
-            raise UnreachableError(
-                f"every name server must have an ordered topic's list of queues, so repeat this: {error}"
-            ) from None
+        wanted: dict[str, int] | None = {} if ordered is False else None
+        if ordered or (ordered is None and pin and (queues, write_queues, writable) != (None,) * 3):
+            kept = {} if move_keys else pin
+            wanted = pin_for(route.queue_datas, kept) if ordered else dict(pin)
+            wanted |= pin_for((QueueData.of(*each) for each in configs.items()), kept)
+            if pin and used(wanted) != used(pin) and not move_keys:
+                change = f"the queues {quoted(pin_text(wanted))} in place of {quoted(pin_text(pin))}"
+                raise UsageError(why_keys_stay(topic, change))
+        if wanted is not None:
+            await self._require_name_servers()
+        attributes = _attributes(None, dedup_window)
+        changed = await change_each(
+            [each for each in brokers if each.broker_name in configs],
+            lambda each: self._put_topic(
+                each, configs[each.broker_name], attributes, move_keys, bool(writable)
+            ),
+        )
+        if wanted is not None:
+            await self._set_pin(topic, wanted)
+        return list(changed.values())
 
     async def delete_topic(self, topic: str) -> None:
         """Delete the topic and its messages from every broker."""
-        await self._delete_topic(topic, (await self._route(topic)).broker_datas)
+        if not await self._delete_topic(topic, (await self._reach()).whole()):
+            raise NotFoundError(f"there is no topic {quoted(topic)}")
 
-    async def _delete_topic(self, topic: str, brokers: list[BrokerData]) -> None:
-        addresses = [master(each) for each in brokers]
-        await together(self._call(each, Request.DELETE_TOPIC_IN_BROKER, topic=topic) for each in addresses)
-        # Apache's name servers forget a topic only when told to. One that is down has no routes to forget.
+    async def _delete_topic(self, topic: str, brokers: list[BrokerData]) -> bool:
+        """False if there was no trace of it."""
+        present, pin = await self._configs_on(brokers, topic), await self._pin_of(topic)
+        if not (present or pin or await self._name_servers.route(topic, self._timeout)):
+            return False
+        if pin:
+            await self._require_name_servers()
+        await change_each(
+            [each for each in brokers if each.broker_name in present],
+            lambda each: self._call(master(each), Request.DELETE_TOPIC_IN_BROKER, topic=topic),
+        )
         await together(self._forget_route(each, topic) for each in self._name_servers.addresses)
+        if pin:
+            await self._set_pin(topic, {})
+        return True
 
     async def _forget_route(self, name_server: str, topic: str) -> None:
-        try:
+        """Apache's name servers forget a topic only when told to. One that is down has no routes."""
+        with contextlib.suppress(UnreachableError):
             await self._call(name_server, Request.DELETE_TOPIC_IN_NAMESRV, topic=topic)
-            if await self._pin_at(name_server, topic):
-                await self._call(name_server, Request.DELETE_KV_CONFIG, namespace=ORDER_NAMESPACE, key=topic)
-        except UnreachableError:
-            pass
+
+    async def _configs_on(self, brokers: list[BrokerData], topic: str) -> dict[str, TopicConfig]:
+        """Of those that have the topic. They are asked themselves, since routes lag behind them."""
+        configs = await ask_each(brokers, lambda each: self._topic_config(reader(each), topic))
+        return {name: config for name, config in configs.items() if config is not None}
 
     async def _topic_config(self, address: str, topic: str) -> TopicConfig | None:
         try:
@@ -218,7 +262,12 @@ class TopicAdmin(AdminBase):
         return read_body(reply, TopicTable).topic_config_table.get(topic)
 
     async def _put_topic(
-        self, broker: BrokerData, config: TopicConfig, attributes: str | None
+        self,
+        broker: BrokerData,
+        config: TopicConfig,
+        attributes: dict[str, str],
+        move_keys: bool,
+        opens_writes: bool = False,
     ) -> TopicPlacement:
         await self._call(
             *(master(broker), Request.UPDATE_AND_CREATE_TOPIC),
@@ -230,17 +279,20 @@ class TopicAdmin(AdminBase):
             topicFilterType=config.topic_filter_type,
             topicSysFlag=config.topic_sys_flag,
             order=config.order,
-            attributes=attributes,
+            attributes=",".join(f"+{name}={value}" for name, value in attributes.items()) or None,
+            **{MOVE_KEYS_FIELD: move_keys or None},
         )
         placement = _placement(QueueData.of(broker.broker_name, config))
-        await self._await_route(config.topic_name, placement)
+        await self._await_route(config.topic_name, placement, opens_writes)
         return placement
 
-    async def _await_route(self, topic: str, placement: TopicPlacement) -> None:
+    async def _await_route(self, topic: str, placement: TopicPlacement, opens_writes: bool) -> None:
         """Apache's broker may answer before it registers, and the caller's next step needs the route."""
+        # Under wipeWritePerm the route stays read-only, whatever the broker says.
+        awaited = {placement, dataclasses.replace(placement, writable=opens_writes)}
         for _ in range(int(self._timeout / _ROUTE_POLL)):
             route = await self._name_servers.route(topic, self._timeout)
-            if route is not None and placement in map(_placement, route.queue_datas):
+            if route is not None and not awaited.isdisjoint(map(_placement, route.queue_datas)):
                 return
             await asyncio.sleep(_ROUTE_POLL)
 
@@ -262,8 +314,27 @@ def _check_counts(*counts: int | None) -> None:
         raise UsageError("a topic needs at least one queue")
 
 
-def _attribute_edits(message_type: MessageType | None, dedup_window: float | None) -> str | None:
-    edits = [f"+{MESSAGE_TYPE}={message_type}"] if message_type else []
+def _attributes(message_type: MessageType | None, dedup_window: float | None) -> dict[str, str]:
+    attributes: dict[str, str] = {MESSAGE_TYPE: message_type} if message_type else {}
     if dedup_window is not None:
-        edits.append(f"+{RESEND_WINDOW}={math.ceil(dedup_window)}")
-    return ",".join(edits) or None
+        attributes[RESEND_WINDOW] = str(math.ceil(dedup_window))
+    return attributes
+
+
+def _like(existing: TopicConfig, asked: TopicConfig) -> TopicConfig:
+    """The settings for a further share of a topic, which must not differ from those of its other shares."""
+    has = {RESEND_WINDOW: "0"} | existing.attributes
+    if differing := [name for name, value in asked.attributes.items() if has.get(name) != value]:
+        raise AlreadyExistsError(
+            f"the topic {quoted(asked.topic_name)} exists already, with another {differing[0]}: "
+            "leave that out, and it spreads with the settings that it has"
+        )
+    if asked.order and not is_ordered(existing):
+        raise AlreadyExistsError(
+            f"the topic {quoted(asked.topic_name)} exists already, and is not ordered: "
+            f"run `liftmq topic update {asked.topic_name} --ordered`"
+        )
+    kept = {
+        name: value for name, value in existing.attributes.items() if name in (MESSAGE_TYPE, RESEND_WINDOW)
+    }
+    return replace(asked, perm=existing.perm, order=is_ordered(existing), attributes=kept)

@@ -1,5 +1,7 @@
 """What a client call can raise. Each class says what became of the request."""
 
+from collections.abc import Sequence
+
 from liftmq.errors import LiftmqError
 from liftmq.protocol.errors import quoted
 
@@ -14,6 +16,14 @@ class UsageError(ClientError, ValueError):
 
 class UnreachableError(ClientError, ConnectionError):
     """The request never left this process, so it is safe to make again."""
+
+
+class MissedBrokersError(UnreachableError):
+    """A change did not reach the broker names in `missed`. The text says whether the others have it."""
+
+    def __init__(self, text: str, missed: Sequence[str] = ()) -> None:
+        super().__init__(text)
+        self.missed = list(missed)
 
 
 class NoReplyError(ClientError, TimeoutError):

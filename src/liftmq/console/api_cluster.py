@@ -67,6 +67,8 @@ async def get_overview(
     answers = await asyncio.gather(*(_pulse(call, each, since) for each in masters))
     pulses = [each for each in answers if each is not None]
     concerns = [*_of_brokers(brokers, call.request.app[SEEN]), *(c for each in pulses for c in each.concerns)]
+    named = {each.broker for each in concerns if each.kind == "gone"}
+    concerns += [Concern("gone", True, name) for name in await call.admin.away_brokers() if name not in named]
     return Overview(
         brokers=[_status(each) for each in brokers],
         points=_merged_points(pulses),
@@ -76,6 +78,12 @@ async def get_overview(
         halves=sum(each.halves for each in pulses),
         dead=sum(each.dead for each in pulses),
     )
+
+
+@api("DELETE", "/api/brokers/{broker}")
+async def forget_broker(call: Call, broker: str) -> None:
+    """Forget a broker name that is gone for good, so that changes no longer wait for it."""
+    await call.admin.forget_broker(broker)
 
 
 @api("GET", "/metrics", media=("text/plain",))

@@ -17,6 +17,9 @@ QueueCount = Annotated[int, Meta(ge=1, le=16_384, description="On each broker.")
 Window = Annotated[
     int, Meta(ge=0, lt=10**8, description="For how long a resend with the same id is dropped.")
 ]
+MoveKeys = Annotated[
+    bool, Meta(description="Do it though the keys of an ordered topic move to other queues.")
+]
 
 
 class NewTopic(Input):
@@ -29,10 +32,11 @@ class NewTopic(Input):
     )
     cluster: str | None = None
     broker: str | None = None
+    move_keys: MoveKeys = False
 
 
 class TopicChange(Input):
-    """What is left out stays. A new number of queues moves ordered keys: to keep their order, grow."""
+    """What is left out stays. A new number of queues moves keys, so an ordered topic must grow instead."""
 
     read_queues: QueueCount | None = None
     write_queues: QueueCount | None = None
@@ -40,6 +44,7 @@ class TopicChange(Input):
     writable: bool | None = None
     dedup_window: Window | None = None
     broker: str | None = None
+    move_keys: MoveKeys = False
 
 
 class Growth(Input):

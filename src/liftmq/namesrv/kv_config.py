@@ -27,6 +27,7 @@ class KvConfig:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._table = self._load()
+        self.version = 0  # Counts the changes since the start.
 
     def namespace(self, namespace: str) -> Mapping[str, str]:
         return self._table.get(namespace, {})
@@ -38,6 +39,10 @@ class KvConfig:
                 Status.INVALID_PARAMETER, f"the KV config would pass its limit of {MAX_FILE_SIZE} bytes"
             )
         self._save(table)
+
+    def put_unsaved(self, namespace: str, key: str, value: str) -> None:
+        """For what is better kept in memory than not at all. It reaches the disk with the next change."""
+        self._table = {**self._table, namespace: {**self.namespace(namespace), key: value}}
 
     def delete(self, namespace: str, key: str) -> None:
         if key in self.namespace(namespace):
@@ -73,3 +78,4 @@ class KvConfig:
         except OSError as error:
             raise Refusal(Status.SYSTEM_ERROR, f"the KV config cannot be saved: {error.strerror}") from None
         self._table = table
+        self.version += 1

@@ -1,15 +1,26 @@
 """The live brokers and their topics. All of it is in memory: brokers register again after a restart."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Final
+
+from msgspec.structs import astuple, replace
 
 from liftmq.clock import Clock
 from liftmq.protocol.bodies import DataVersion
 from liftmq.protocol.codes import Perm, Status
 from liftmq.protocol.errors import Refusal, quoted
-from liftmq.protocol.routes import MASTER_ID, BrokerData, ClusterInfo, QueueData, TopicRoute, TopicTable
+from liftmq.protocol.routes import (
+    MASTER_ID,
+    TOPICS_PER_STEP,
+    BrokerData,
+    ClusterInfo,
+    NamedTopics,
+    QueueData,
+    TopicRoute,
+    TopicTable,
+)
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +52,12 @@ class _ReplicaSet:
     """The brokers of one name."""
 
     members: dict[str, Member] = field(default_factory=dict)  # by address, the latest to register last
-    topics: dict[str, QueueData] = field(default_factory=dict)
+    topics: dict[str, QueueData] = field(default_factory=dict)  # Like topics share one: never change it.
+    is_wiped: bool = False
+
+    def queues(self, topic: str) -> QueueData:
+        queues = self.topics[topic]
+        return replace(queues, perm=queues.perm & ~Perm.WRITE) if self.is_wiped else queues
 
     def holders(self) -> dict[int, Member]:
         """Who holds each id. Of rivals, the later epoch wins, and then the later registration."""
@@ -64,17 +80,38 @@ class RouteTable:
         self._sets: dict[str, _ReplicaSet] = {}
 
     def register(self, member: Member, table: TopicTable, complete: bool) -> None:
-        """Add or refresh a broker. Topics that it leaves out stay, unless its table is `complete`."""
-        topics = table.topic_config_table
+        for _ in self.register_in_steps(
+            member, table.data_version, table.topic_config_table.items(), complete
+        ):
+            pass
+
+    def register_in_steps(
+        self, member: Member, version: DataVersion, listed: NamedTopics, complete: bool
+    ) -> Generator[None, None, None]:
+        """Add or refresh a broker. Topics that it leaves out stay, unless its table is `complete`.
+
+        It yields while it reads a large table, and changes nothing before its last step.
+        """
+        _check_lengths(member.cluster, member.name, member.address, member.ha_address)
+        known = self._sets.get(member.name, _ReplicaSet()).topics
+        topics: dict[str, QueueData] = {}
+        shared: dict[tuple[object, ...], QueueData] = {}
+        new_routes = 0
+        for count, (name, topic) in enumerate(listed, 1):
+            _check_lengths(name)
+            queues = QueueData.of(member.name, topic)
+            topics[name] = shared.setdefault(astuple(queues), queues)
+            new_routes += name not in known
+            if count % TOPICS_PER_STEP == 0:
+                yield
+
         replicas = self._sets.get(member.name, _ReplicaSet())
         previous = replicas.members.get(member.address)
-        _check_lengths(member.cluster, member.name, member.address, member.ha_address, *topics)
         if previous is None:
             self._check_newcomer(member, replicas, partial=len(topics) == 1 and not complete)
-        self._check_room(len(topics.keys() - replicas.topics.keys()))
-
-        member.version = table.data_version
-        member.state_version = table.data_version.state_version
+        self._check_room(new_routes if replicas.topics is known else len(topics))
+        member.version = version
+        member.state_version = version.state_version
         member.last_seen = self._clock.monotonic()
         if previous is None or previous.broker_id != member.broker_id:
             _log_arrival(member, replicas.holders().get(member.broker_id))
@@ -83,13 +120,12 @@ class RouteTable:
         self._sets[member.name] = replicas
         if replicas.leader() is not member:
             return
-        if complete:
-            replicas.topics = {name: queues for name, queues in replicas.topics.items() if name in topics}
-        # A repeat of the same version must not undo what an operator wiped.
-        repeat = previous is not None and previous.version == member.version
-        for name, topic in topics.items():
-            if not (repeat and name in replicas.topics):
-                replicas.topics[name] = QueueData.of(member.name, topic)
+        if member.broker_id == MASTER_ID and (previous is None or previous.broker_id != MASTER_ID):
+            replicas.is_wiped = False
+        if complete or not replicas.topics:
+            replicas.topics = topics
+        else:
+            replicas.topics.update(topics)
 
     def _check_newcomer(self, member: Member, replicas: _ReplicaSet, partial: bool) -> None:
         if partial:
@@ -146,11 +182,13 @@ class RouteTable:
                 replicas.topics.pop(topic, None)
 
     def set_writable(self, broker_name: str, writable: bool) -> int:
-        """Holds until the broker's topics next change. Returns the number of its topics."""
-        topics = self._named(broker_name).topics
-        for queues in topics.values():
-            queues.perm = queues.perm | Perm.WRITE if writable else queues.perm & ~Perm.WRITE
-        return len(topics)
+        """Holds until a master registers anew, as on Apache's name server. Returns the number of topics."""
+        replicas = self._named(broker_name)
+        replicas.is_wiped = not writable
+        return len(replicas.topics)
+
+    def is_registered(self, broker_name: str) -> bool:
+        return broker_name in self._sets
 
     def _named(self, broker_name: str) -> _ReplicaSet:
         if broker_name not in self._sets:
@@ -163,7 +201,7 @@ class RouteTable:
         sets = [self._sets[name] for name in names]
         if not sets:
             return None
-        return TopicRoute([each.describe() for each in sets], [each.topics[topic] for each in sets])
+        return TopicRoute([each.describe() for each in sets], [each.queues(topic) for each in sets])
 
     def master(self, broker_name: str) -> Member | None:
         return self._sets[broker_name].holders().get(MASTER_ID) if broker_name in self._sets else None
@@ -178,8 +216,23 @@ class RouteTable:
         return info
 
     def topics(self, cluster: str | None = None) -> list[str]:
-        sets = [each for each in self._sets.values() if cluster in (None, each.leader().cluster)]
-        return sorted({topic for each in sets for topic in each.topics})
+        return sorted(name for batch in self.topic_batches(cluster) for name in batch)
+
+    def topic_batches(self, cluster: str | None = None) -> Iterator[list[str]]:
+        """Each name once. A batch is a small step's work, and the table may change between two."""
+        seen: set[str] = set()
+        batch: list[str] = []
+        looked_at = 0
+        for replicas in [each for each in self._sets.values() if cluster in (None, each.leader().cluster)]:
+            for name in list(replicas.topics):
+                if name not in seen:
+                    seen.add(name)
+                    batch.append(name)
+                looked_at += 1
+                if looked_at % (10 * TOPICS_PER_STEP) == 0:
+                    yield batch
+                    batch = []
+        yield batch
 
 
 def _check_lengths(*names: str) -> None:

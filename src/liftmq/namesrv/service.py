@@ -1,12 +1,18 @@
 """A name server's state, with no socket in sight. Name servers never talk to each other."""
 
+import logging
+
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv.kv_config import KvConfig
-from liftmq.namesrv.route_table import RouteTable
+from liftmq.namesrv.route_table import MAX_BROKER_NAMES, RouteTable
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, KnownBroker
+from liftmq.protocol.ordering import pinned_counts
 from liftmq.protocol.routes import ORDER_NAMESPACE, TopicRoute
+
+log = logging.getLogger(__name__)
 
 
 class NameServer:
@@ -20,6 +26,32 @@ class NameServer:
     def tick(self) -> None:
         if self._scan.due(self._clock.monotonic()):
             self.routes.expire()
+
+    def remember(self, name: str, broker: KnownBroker) -> None:
+        """Note a broker name that has registered, so that admin tools miss it while it is away."""
+        known = self.kv.namespace(BROKER_NAMES_NAMESPACE)
+        if name in known and not broker.store_id:
+            broker = broker._replace(store_id=KnownBroker.parse(known[name]).store_id)
+        if known.get(name) == broker.text():
+            return
+        if name not in known and len(known) >= MAX_BROKER_NAMES:
+            return
+        try:
+            self.kv.put(BROKER_NAMES_NAMESPACE, name, broker.text())
+            for other, text in known.items():
+                is_renamed = broker.store_id and KnownBroker.parse(text).store_id == broker.store_id
+                if is_renamed and not self.routes.is_registered(other):
+                    self.kv.delete(BROKER_NAMES_NAMESPACE, other)
+        except Refusal as refusal:
+            log.warning("Broker %s is remembered only until a restart: %s", quoted(name), refusal.remark)
+            self.kv.put_unsaved(BROKER_NAMES_NAMESPACE, name, broker.text())
+
+    def delete_topic(self, topic: str, cluster: str) -> None:
+        """Its pin goes too, or it would bind the next topic of that name. Not while a broker may have it."""
+        self.routes.delete_topic(topic, cluster)
+        pin = pinned_counts(self.kv.namespace(ORDER_NAMESPACE).get(topic))
+        if pin and all(map(self.routes.master, pin)) and self.routes.route(topic) is None:
+            self.kv.delete(ORDER_NAMESPACE, topic)
 
     def route(self, topic: str) -> TopicRoute:
         route = self.routes.route(topic)

@@ -15,11 +15,15 @@ T = TypeVar("T")
 
 # The group that mqadmin and the admin client read messages as.
 TOOLS_GROUP: Final = "TOOLS_CONSUMER"
+# liftmq's own fields of request 201, for a broker whose groups' settings would not fit a frame.
+NAMES_ONLY_FIELD: Final = "namesOnly"
+ONE_GROUP_FIELD: Final = "onlyGroup"
 
 
 class GroupTable(Body):
     subscription_group_table: dict[str, GroupConfig] = {}
     data_version: DataVersion = msgspec.field(default_factory=DataVersion)
+    group_names: list[str] = []  # In place of the table, for a request with NAMES_ONLY_FIELD.
 
 
 class GroupList(Body):

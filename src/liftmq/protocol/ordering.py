@@ -1,8 +1,27 @@
 """Which queue an order key belongs to."""
 
 from collections.abc import Mapping
+from typing import Final
 
+from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.properties import hash_text
+from liftmq.protocol.proxying import MESSAGE_TYPE
+
+# In request 17: the caller has looked at the whole cluster, and answers for any key that moves.
+MOVE_KEYS_FIELD: Final = "moveKeys"
+
+
+def is_ordered(config: TopicConfig) -> bool:
+    return config.order or config.attributes.get(MESSAGE_TYPE) == "FIFO"
+
+
+def why_keys_stay(topic: str, change: str) -> str:
+    """The refusal of a change that would send keys to other queues."""
+    return (
+        f"the topic {topic} is ordered, and {change} would move its keys. `liftmq topic grow {topic}` adds "
+        "queues and keeps the order. Otherwise stop its producers, let its groups finish, and use "
+        "--move-keys with `liftmq topic create` or `update`"
+    )
 
 
 def position_of(key: str, queue_count: int) -> int:

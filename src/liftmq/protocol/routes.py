@@ -4,6 +4,7 @@
 # ruff: noqa: RUF012
 
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 import msgspec
@@ -19,8 +20,16 @@ ORDER_NAMESPACE: Final = "ORDER_TOPIC_CONFIG"
 # a broker has deleted leaves the routes.
 ALL_TOPICS_FIELD: Final = "allTopics"  # 103: the body lists every topic of the broker
 DELETED_ON_FIELD: Final = "deletedOnBroker"  # 217: the name of the broker that deleted the topic
+# In the replies to 103 and 322, from liftmq's name server: it changes whenever the KV config does.
+KV_VERSION_FIELD: Final = "kvVersion"
+
+# How many topics are handled between two turns of an event loop.
+TOPICS_PER_STEP: Final = 1000
 
 _MAX_UNPACKED: Final = 64 * 1024 * 1024
+_PACKED_PIECE: Final = 4096
+
+NamedTopics = Iterable[tuple[str, TopicConfig]]
 
 
 class BrokerData(Body):
@@ -79,6 +88,15 @@ class Registration(Body):
     filter_server_list: list[str] = []
 
 
+class _UnreadTable(Body):
+    topic_config_table: dict[str, msgspec.Raw] = {}
+    data_version: DataVersion = msgspec.field(default_factory=DataVersion)
+
+
+class _UnreadRegistration(Body):
+    topics: _UnreadTable = msgspec.field(default_factory=_UnreadTable, name="topicConfigSerializeWrapper")
+
+
 def _broker(broker: BrokerData, standard_json: bool = False) -> dict[str, object]:
     addresses = broker.broker_addrs if standard_json else fastjson.bare_keys(broker.broker_addrs)
     return {"brokerAddrs": addresses, "brokerName": broker.broker_name, "cluster": broker.cluster}
@@ -114,40 +132,76 @@ def _sized(data: bytes) -> bytes:
 
 
 def pack_topics(table: TopicTable) -> bytes:
+    return b"".join(packed_pieces(table))
+
+
+def packed_pieces(table: TopicTable) -> Iterator[bytes]:
     """A compressed registration: the version, the topics, no filter servers and no static topics."""
-    topics = table.topic_config_table
+    topics, packer = table.topic_config_table, zlib.compressobj(1)
     parts = [_sized(fastjson.encode(table.data_version)), len(topics).to_bytes(4)]
     for name, topic in topics.items():
         line = f"{name} {topic.read_queue_nums} {topic.write_queue_nums} {topic.perm} SINGLE_TAG"
         parts.append(_sized(line.encode()))
-    return zlib.compress(b"".join(parts) + _sized(b"[]") + bytes(4), 1)
+        if len(parts) >= TOPICS_PER_STEP:
+            yield packer.compress(b"".join(parts))
+            parts.clear()
+    yield packer.compress(b"".join(parts) + _sized(b"[]") + bytes(4)) + packer.flush()
 
 
 def unpack_topics(body: bytes, max_topics: int) -> TopicTable:
-    try:
-        return _read_topics(zlib.decompressobj().decompress(body, _MAX_UNPACKED), max_topics)
-    except (zlib.error, ValueError) as error:
-        raise MalformedError(f"the compressed registration is not valid: {str(error)[:100]}") from None
+    version, topics = read_packed_registration(body, max_topics)
+    return TopicTable(dict(topics), version)
 
 
-def _read_topics(data: bytes, max_topics: int) -> TopicTable:
-    position = 0
+def read_json_registration(body: bytes) -> tuple[DataVersion, NamedTopics]:
+    """Each topic is decoded only as it is asked for, so that a large table can be taken in steps."""
+    table = fastjson.decode(body, _UnreadRegistration).topics
+    unread = table.topic_config_table.items()
+    return table.data_version, ((name, fastjson.decode(bytes(raw), TopicConfig)) for name, raw in unread)
 
-    def take(size: int) -> bytes:
-        nonlocal position
-        position += size
-        if position > len(data):
-            raise ValueError(f"it is cut short, or unpacks to more than {_MAX_UNPACKED} bytes")
-        return data[position - size : position]
 
-    def number() -> int:
-        return int.from_bytes(take(4))
-
-    table = TopicTable({}, fastjson.decode(take(number()), DataVersion))
-    count = number()
+def read_packed_registration(body: bytes, max_topics: int) -> tuple[DataVersion, NamedTopics]:
+    """As `read_json_registration`."""
+    unpacker = _Unpacker(body)
+    version = fastjson.decode(unpacker.take(unpacker.number()), DataVersion)
+    count = unpacker.number()
     if count > max_topics:
-        raise ValueError(f"{count} topics are over the limit of {max_topics}")
-    for _ in range(count):
-        name, read, write, perm, _rest = take(number()).decode().split(" ", 4)
-        table.topic_config_table[name] = TopicConfig(name, int(read), int(write), int(perm))
-    return table
+        raise _not_valid(f"{count} topics are over the limit of {max_topics}")
+    return version, (unpacker.topic() for _ in range(count))
+
+
+def _not_valid(cause: object) -> MalformedError:
+    return MalformedError(f"the compressed registration is not valid: {str(cause)[:100]}")
+
+
+class _Unpacker:
+    def __init__(self, body: bytes) -> None:
+        self._pieces = (body[at : at + _PACKED_PIECE] for at in range(0, len(body), _PACKED_PIECE))
+        self._inflater = zlib.decompressobj()
+        self._data = bytearray()
+        self._taken = 0
+
+    def take(self, size: int) -> bytes:
+        self._taken += size
+        while len(self._data) < size:
+            piece = next(self._pieces, None)
+            if piece is None or self._inflater.eof or self._taken > _MAX_UNPACKED:
+                raise _not_valid(f"it is cut short, or unpacks to more than {_MAX_UNPACKED} bytes")
+            try:
+                self._data += self._inflater.decompress(piece)
+            except zlib.error as error:
+                raise _not_valid(error) from None
+        taken = bytes(self._data[:size])
+        del self._data[:size]
+        return taken
+
+    def number(self) -> int:
+        return int.from_bytes(self.take(4))
+
+    def topic(self) -> tuple[str, TopicConfig]:
+        line = self.take(self.number())
+        try:
+            name, read, write, perm, _rest = line.decode().split(" ", 4)
+            return name, TopicConfig(name, int(read), int(write), int(perm))
+        except ValueError as error:
+            raise _not_valid(error) from None

@@ -1,8 +1,10 @@
 """The name server's requests."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Final
 
+from liftmq.broker.jobs import Job
 from liftmq.namesrv.route_table import DEFAULT_TIMEOUT, MAX_ROUTES, Member
 from liftmq.namesrv.service import NameServer
 from liftmq.protocol import fastjson
@@ -10,27 +12,33 @@ from liftmq.protocol.bodies import DataVersion
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.membership import STORE_ID_FIELD, KnownBroker
 from liftmq.protocol.routes import (
     ALL_TOPICS_FIELD,
     DELETED_ON_FIELD,
+    KV_VERSION_FIELD,
     MASTER_ID,
     ORDER_NAMESPACE,
     BrokerData,
     KeyValues,
-    Registration,
+    NamedTopics,
     TopicList,
     TopicRoute,
-    TopicTable,
     body_checksum,
     encode_cluster,
     encode_member_group,
     encode_route,
-    unpack_topics,
+    read_json_registration,
+    read_packed_registration,
 )
+from liftmq.remoting.admin_broker import body_reply
 from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.front import as_refusal
 
 # Clients from 4.9.4 on read standard JSON. Aliyun's claim a version near 2**31 and are older.
 _STANDARD_JSON_VERSIONS: Final = range(401, 2**15)
+_MAX_LONG_REQUESTS: Final = 64
+_MAX_STORE_ID: Final = 64
 
 
 class NamesrvRequests:
@@ -38,6 +46,8 @@ class NamesrvRequests:
         self._namesrv = namesrv
         self._routes = namesrv.routes
         self._kv = namesrv.kv
+        self._long_requests: set[asyncio.Task[None]] = set()
+        self._stepping = asyncio.Lock()
         self.handlers: dict[int, Handler] = {
             Request.REGISTER_BROKER: self._register,
             Request.UNREGISTER_BROKER: self._unregister,
@@ -62,7 +72,40 @@ class NamesrvRequests:
     def on_close(self, connection: Connection) -> None:
         self._routes.disconnect(connection)
 
-    def _register(self, connection: Connection, request: Command) -> Command:
+    def _in_steps(self, connection: Connection, request: Command, job: Job[Command]) -> Command | None:
+        """The reply, if the first step makes it. Otherwise the job goes on between other requests."""
+        try:
+            next(job)
+        except StopIteration as finished:
+            reply: Command = finished.value
+            return reply
+        if len(self._long_requests) >= _MAX_LONG_REQUESTS:
+            raise Refusal(Status.SYSTEM_BUSY, f"{_MAX_LONG_REQUESTS} long requests are under way already")
+        task = asyncio.create_task(self._finish(connection, request, job))
+        self._long_requests.add(task)
+        task.add_done_callback(self._long_requests.discard)
+        return None
+
+    async def _finish(self, connection: Connection, request: Command, job: Job[Command]) -> None:
+        try:
+            # A broker whose connection has closed must not be registered afterwards.
+            while not connection.closed:
+                async with self._stepping:  # One step in each turn of the loop, of all jobs together.
+                    await asyncio.sleep(0)
+                if not connection.closed:
+                    next(job)
+            return
+        except StopIteration as finished:
+            reply = finished.value
+        except Exception as error:
+            reply = request.refuse(as_refusal(error, request))
+        if not request.is_one_way:
+            connection.send(reply)
+
+    def _register(self, connection: Connection, request: Command) -> Command | None:
+        return self._in_steps(connection, request, self._registration(connection, request))
+
+    def _registration(self, connection: Connection, request: Command) -> Job[Command]:
         member = Member(
             cluster=request.text("clusterName"),
             name=request.text("brokerName"),
@@ -74,11 +117,14 @@ class NamesrvRequests:
         )
         if member.broker_id < MASTER_ID:
             raise Refusal(Status.INVALID_PARAMETER, f"brokerId must be 0 or more, not {member.broker_id}")
-        self._routes.register(member, _registered_topics(request), request.boolean(ALL_TOPICS_FIELD))
+        version, topics = _registered_topics(request)
+        yield from self._routes.register_in_steps(member, version, topics, request.boolean(ALL_TOPICS_FIELD))
+        store_id = request.fields.get(STORE_ID_FIELD, "")[:_MAX_STORE_ID]
+        self._namesrv.remember(member.name, KnownBroker(member.cluster, store_id))
         master = self._routes.master(member.name)
-        fields = {}
+        fields = {KV_VERSION_FIELD: str(self._kv.version)}
         if master is not None and member.broker_id != MASTER_ID:
-            fields = {"masterAddr": master.address, "haServerAddr": master.ha_address}
+            fields |= {"masterAddr": master.address, "haServerAddr": master.ha_address}
         order_config = self._kv.namespace(ORDER_NAMESPACE)
         return request.reply(fields, _key_values(order_config) if order_config else b"")
 
@@ -90,8 +136,8 @@ class NamesrvRequests:
         theirs = fastjson.decode(request.body, DataVersion)
         member = self._routes.heartbeat(request.text("brokerName"), request.text("brokerAddr"))
         ours = member.version if member else None
-        changed = "false" if ours == theirs else "true"
-        return request.reply({"changed": changed}, fastjson.encode(ours) if ours else b"")
+        fields = {"changed": "false" if ours == theirs else "true", KV_VERSION_FIELD: str(self._kv.version)}
+        return request.reply(fields, fastjson.encode(ours) if ours else b"")
 
     def _heartbeat(self, connection: Connection, request: Command) -> Command:
         self._routes.heartbeat(request.text("brokerName"), request.text("brokerAddr"))
@@ -106,7 +152,7 @@ class NamesrvRequests:
         return request.reply()
 
     def _delete_topic(self, connection: Connection, request: Command) -> Command:
-        self._routes.delete_topic(request.text("topic"), cluster=request.fields.get("clusterName", ""))
+        self._namesrv.delete_topic(request.text("topic"), request.fields.get("clusterName", ""))
         return request.reply()
 
     def _wipe_write_permission(self, connection: Connection, request: Command) -> Command:
@@ -129,11 +175,20 @@ class NamesrvRequests:
         nobody = BrokerData(name, {}, request.text("clusterName"))
         return request.reply(body=encode_member_group(self._routes.brokers().get(name, nobody)))
 
-    def _all_topics(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=fastjson.encode(TopicList(self._routes.topics())))
+    def _all_topics(self, connection: Connection, request: Command) -> Command | None:
+        return self._in_steps(connection, request, self._topic_list(request, None))
 
-    def _cluster_topics(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=fastjson.encode(TopicList(self._routes.topics(request.text("cluster")))))
+    def _cluster_topics(self, connection: Connection, request: Command) -> Command | None:
+        return self._in_steps(connection, request, self._topic_list(request, request.text("cluster")))
+
+    def _topic_list(self, request: Command, cluster: str | None) -> Job[Command]:
+        pieces = []
+        for count, batch in enumerate(self._routes.topic_batches(cluster)):
+            if count:
+                yield
+            if batch:
+                pieces.append(fastjson.encode(sorted(batch))[1:-1])
+        return body_reply(request, b'{"topicList":[%s]}' % b",".join(pieces))
 
     def _system_topics(self, connection: Connection, request: Command) -> Command:
         """The topics named after clusters and brokers, and a broker to ask for the rest."""
@@ -173,11 +228,11 @@ def _key_values(values: Mapping[str, str]) -> bytes:
     return fastjson.encode(KeyValues(dict(values)))
 
 
-def _registered_topics(request: Command) -> TopicTable:
+def _registered_topics(request: Command) -> tuple[DataVersion, NamedTopics]:
     if request.int32("bodyCrc32", 0) not in (0, body_checksum(request.body)):
         raise Refusal(Status.SYSTEM_ERROR, "the registration does not match its bodyCrc32")
     if not request.body:
-        return TopicTable()
+        return DataVersion(), ()
     if request.boolean("compressed"):
-        return unpack_topics(request.body, MAX_ROUTES)
-    return fastjson.decode(request.body, Registration).topics
+        return read_packed_registration(request.body, MAX_ROUTES)
+    return read_json_registration(request.body)

@@ -6,24 +6,30 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Final
 
+from liftmq.broker.pins import Pins
 from liftmq.client.channel import Channel
+from liftmq.client.routes import read_body
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import LiftmqError
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import DataVersion, TopicConfig
-from liftmq.protocol.codes import VERSION_5, Request
+from liftmq.protocol.codes import VERSION_5, Request, Status
 from liftmq.protocol.command import Command
+from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, STORE_ID_FIELD, KnownBroker
 from liftmq.protocol.routes import (
     ALL_TOPICS_FIELD,
     DELETED_ON_FIELD,
+    KV_VERSION_FIELD,
     MASTER_ID,
+    ORDER_NAMESPACE,
+    KeyValues,
     QueueData,
     Registration,
     TopicRoute,
     TopicTable,
     body_checksum,
     encode_route,
-    pack_topics,
+    packed_pieces,
 )
 from liftmq.replication.dialing import cause_of, dial
 
@@ -41,7 +47,9 @@ LIVENESS_MILLIS: Final = 30_000
 # More changes than this at once go as one whole table.
 MAX_SINGLE_CHANGES: Final = 256
 # Above this many topics the JSON form could outgrow a frame.
-MAX_JSON_TOPICS: Final = 10_000
+MAX_JSON_TOPICS: Final = 5000
+# A name server reads a large table in steps, by turns with those of other brokers.
+_TOPICS_PER_SECOND: Final = 10_000
 
 Topics = Callable[[], Mapping[str, TopicConfig]]
 
@@ -49,8 +57,16 @@ Topics = Callable[[], Mapping[str, TopicConfig]]
 class Registrar:
     """Each name server has its own task and connection, so a dead one holds up no other."""
 
-    def __init__(self, settings: BrokerSettings, address: str, topics: Topics) -> None:
-        self._broker = _Broker(settings, address, topics)
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        address: str,
+        topics: Topics,
+        pins: Pins | None = None,
+        store_id: str = "",
+    ) -> None:
+        """It keeps `pins` as the name servers have them."""
+        self._broker = _Broker(settings, address, topics, pins or Pins(), store_id)
         self._links = [_Link(namesrv, self._broker) for namesrv in dict.fromkeys(settings.namesrv_addr)]
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -117,8 +133,12 @@ class Registrar:
 class _Broker:
     """What a broker says about itself."""
 
-    def __init__(self, settings: BrokerSettings, address: str, topics: Topics) -> None:
+    def __init__(
+        self, settings: BrokerSettings, address: str, topics: Topics, pins: Pins, store_id: str
+    ) -> None:
         self.settings = settings
+        self.pins = pins
+        self._store_id = store_id
         self.topics = topics
         self.changes = 0
         self.broker_id = None if settings.etcd_endpoints else settings.broker_id
@@ -137,9 +157,14 @@ class _Broker:
     def request(self, code: int, body: bytes = b"") -> Command:
         return Command(code, self._identity | {"brokerId": str(self.broker_id)}, body)
 
-    def registration(self, table: TopicTable, complete: bool) -> Command:
+    def known_as(self) -> KnownBroker:
+        """A new slave has yet to take over its master's store id."""
+        store_id = self._store_id if self.broker_id == MASTER_ID else ""
+        return KnownBroker(self.settings.broker_cluster_name, store_id)
+
+    async def registration(self, table: TopicTable, complete: bool) -> Command:
         packed = len(table.topic_config_table) > MAX_JSON_TOPICS
-        body = pack_topics(table) if packed else fastjson.encode(Registration(table))
+        body = await _pack(table) if packed else fastjson.encode(Registration(table))
         request = self.request(Request.REGISTER_BROKER, body)
         request.fields |= {
             "haServerAddr": self._link_address,
@@ -147,6 +172,7 @@ class _Broker:
             "bodyCrc32": str(body_checksum(body)),
             "heartbeatTimeoutMillis": str(LIVENESS_MILLIS),
             ALL_TOPICS_FIELD: "true" if complete else "false",
+            STORE_ID_FIELD: self.known_as().store_id,
         }
         return request
 
@@ -158,6 +184,14 @@ class _Broker:
         return Command(Request.REGISTER_TOPIC_IN_NAMESRV, fields, encode_route(route))
 
 
+async def _pack(table: TopicTable) -> bytes:
+    pieces = []
+    for piece in packed_pieces(table):
+        pieces.append(piece)
+        await asyncio.sleep(0)
+    return b"".join(pieces)
+
+
 class _Link:
     """The registration with one name server."""
 
@@ -167,7 +201,9 @@ class _Link:
         self._broker = broker
         self._channel: Channel | None = None
         self._dirty: set[str] = set()
-        self._whole_table_due = 0.0  # by time.monotonic()
+        self._whole_table_due = 0.0  # by time.monotonic(), or 0 when the name server's is out of date
+        self._kv_version: str | None = None
+        self._is_remembered = False
         self._version = DataVersion()  # the one that the name server holds
         self._singles = 0  # registrations of one topic, each of which needs a version of its own
         self._takes_topic_changes = False
@@ -245,28 +281,44 @@ class _Link:
         if self._channel is None or self._channel.closed:
             self._channel = await dial(self._broker.settings, self._namesrv, lambda _: self._wake.set())
             self._whole_table_due = 0.0
+            self._is_remembered = False
         channel = self._channel
         changes, dirty, self._dirty = self._broker.changes, self._dirty, set()
-        if time.monotonic() >= self._whole_table_due:
-            await self._send_whole_table(channel)
+        if self._whole_table_due == 0.0:
+            await self._send_whole_table(channel, self._broker.version())
         elif dirty:
             for topic in dirty:
                 await self._send_topic(channel, topic)
         elif await self._is_forgotten(channel):
-            await self._send_whole_table(channel)
+            await self._send_whole_table(channel, self._broker.version())
         self._sent_changes = changes
+        if 0.0 < self._whole_table_due <= time.monotonic():
+            # Under a new version, Apache's name server would undo wipeWritePerm.
+            await self._send_whole_table(channel, self._version)
 
-    async def _send_whole_table(self, channel: Channel) -> None:
+    async def _send_whole_table(self, channel: Channel, version: DataVersion) -> None:
         self._whole_table_due = time.monotonic() + self._broker.settings.register_name_server_period / 1000
-        await self._register(channel, dict(self._broker.topics()), complete=True)
+        await self._register(channel, TopicTable(dict(self._broker.topics()), version), complete=True)
+        if self._kv_version is None and not self._is_remembered:
+            await self._be_remembered(channel)
 
-    async def _register(self, channel: Channel, topics: dict[str, TopicConfig], complete: bool) -> None:
-        self._version = self._broker.version()
-        if not complete:
-            self._singles += 1
-            self._version.timestamp += self._singles
-        request = self._broker.registration(TopicTable(topics, self._version), complete)
-        reply = await channel.call(request, REQUEST_TIMEOUT)
+    async def _be_remembered(self, channel: Channel) -> None:
+        """Apache's name server, and an earlier liftmq's, do not note a broker name by themselves."""
+        name, value = self._broker.settings.broker_name, self._broker.known_as().text()
+        fields = {"namespace": BROKER_NAMES_NAMESPACE, "key": name, "value": value}
+        reply = await channel.request(Command(Request.PUT_KV_CONFIG, fields), REQUEST_TIMEOUT)
+        self._is_remembered = True
+        if reply.code != Status.SUCCESS:
+            log.warning("The name server %s will not remember this broker: %r", self._namesrv, reply.remark)
+
+    async def _register(self, channel: Channel, table: TopicTable, complete: bool) -> None:
+        self._version = table.data_version
+        request = await self._broker.registration(table, complete)
+        reply = await channel.call(
+            request, REQUEST_TIMEOUT + len(table.topic_config_table) / _TOPICS_PER_SECOND
+        )
+        self._kv_version = reply.fields.get(KV_VERSION_FIELD)
+        self._take_pins(reply)
         # Apache 4.x would leave request 217 unanswered. It takes a registration with one topic instead.
         self._takes_topic_changes = reply.version >= VERSION_5
         master = reply.fields.get("masterAddr")
@@ -276,9 +328,20 @@ class _Link:
         if self._takes_topic_changes:
             await channel.call(self._broker.topic_change(name), REQUEST_TIMEOUT)
         elif topic := self._broker.topics().get(name):
-            await self._register(channel, {name: topic}, complete=False)
+            version = self._broker.version()
+            self._singles += 1
+            version.timestamp += self._singles
+            await self._register(channel, TopicTable({name: topic}, version), complete=False)
+
+    def _take_pins(self, reply: Command) -> None:
+        self._broker.pins.replace(self._namesrv, read_body(reply, KeyValues).table if reply.body else {})
 
     async def _is_forgotten(self, channel: Channel) -> bool:
         """Also the heartbeat, and what finds a connection whose other end has gone without a word."""
         probe = self._broker.request(Request.QUERY_DATA_VERSION, fastjson.encode(self._version))
-        return (await channel.call(probe, REQUEST_TIMEOUT)).boolean("changed")
+        reply = await channel.call(probe, REQUEST_TIMEOUT)
+        if (kv_version := reply.fields.get(KV_VERSION_FIELD)) != self._kv_version:
+            listing = Command(Request.GET_KVLIST_BY_NAMESPACE, {"namespace": ORDER_NAMESPACE})
+            self._take_pins(await channel.request(listing, REQUEST_TIMEOUT))
+            self._kv_version = kv_version
+        return reply.boolean("changed")

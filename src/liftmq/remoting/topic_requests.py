@@ -9,6 +9,7 @@ from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.ordering import MOVE_KEYS_FIELD
 from liftmq.remoting.admin_broker import possible_topic
 from liftmq.remoting.connection import Connection, Handler, UnstableCommand
 from liftmq.remoting.registrar import Registrar
@@ -51,7 +52,7 @@ class TopicRequests:
             request.boolean("order"),
             attributes.merged(TopicConfig, old.config.attributes if old else {}, edits),
         )
-        self._broker.topics.update(config)
+        self._broker.topics.update(config, request.boolean(MOVE_KEYS_FIELD))
         return self._reply_once_routed(connection, request)
 
     def delete_topic(self, connection: Connection, request: Command) -> Command | None:

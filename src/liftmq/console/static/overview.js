@@ -13,7 +13,7 @@ const percent = (value) => (value == null ? NONE : `${value.toFixed(1)}%`);
 function describe({ kind, broker, group, topic, queue, amount, age, detail }) {
   const values = { n: count(amount), age: duration(age), topic, queue, detail };
   return {
-    gone: () => [t("Broker gone"), broker, t("{detail} was last seen {age} ago.", values)],
+    gone: () => [t("Broker gone"), broker, detail ? t("{detail} was last seen {age} ago.", values) : t("Changes fail until it is back, or forgotten with liftmq cluster forget.")],
     unreachable: () => [t("Unreachable"), broker, detail],
     no_master: () => [t("No master"), broker, t("Only slaves are registered, so it takes no messages.")],
     replication: () => [t("Replication"), broker, detail],

@@ -289,6 +289,7 @@ export const ZH = {
   "Writable": "可写",
   "Write each property as name=value.": "每个属性须写成 名称=值。",
   "Write queues on each broker": "每个 Broker 的写队列数",
+  "Changes fail until it is back, or forgotten with liftmq cluster forget.": "在它恢复或用 liftmq cluster forget 移除之前，变更都会失败。",
   "{detail} was last seen {age} ago.": "{detail} 最后一次出现在 {age}前。",
   "{name} has begun to grow.": "{name} 已开始扩容。",
   "{n} d": "{n} 天",

@@ -1,0 +1,52 @@
+"""The admin client's side of a pin: an ordered topic's list of queues, in each name server's KV config."""
+
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from liftmq.client.admin_base import together
+from liftmq.client.admin_reach import ReachAdmin
+from liftmq.client.errors import NoReplyError, UnreachableError
+from liftmq.protocol.codes import Perm, Request, Status
+from liftmq.protocol.ordering import pin_text, pinned_counts
+from liftmq.protocol.routes import ORDER_NAMESPACE, QueueData
+
+_PURPOSE: Final = "have an ordered topic's list of queues"
+
+
+class PinAdmin(ReachAdmin):
+    async def _pin_of(self, topic: str) -> dict[str, int]:
+        """As the first name server that has one says. Empty if the topic is not pinned."""
+        pins = await together(self._pin_at(each, topic) for each in self._name_servers.addresses)
+        return next(filter(None, pins), {})
+
+    async def _pin_at(self, name_server: str, topic: str) -> dict[str, int]:
+        key = {"namespace": ORDER_NAMESPACE, "key": topic}
+        try:
+            reply = await self._try((Status.QUERY_NOT_FOUND,), name_server, Request.GET_KV_CONFIG, **key)
+        except (UnreachableError, NoReplyError):
+            return {}
+        return pinned_counts(reply.fields.get("value") if reply else None)
+
+    async def _require_name_servers(self) -> None:
+        """Before the brokers are changed, so that a pin is not left behind them."""
+        await self._tell_name_servers(_PURPOSE, Request.GET_BROKER_CLUSTER_INFO)
+
+    async def _set_pin(self, topic: str, counts: Mapping[str, int]) -> None:
+        """On every name server, since producers that ask different ones must agree. Empty removes it."""
+        code = Request.PUT_KV_CONFIG if counts else Request.DELETE_KV_CONFIG
+        await self._tell_name_servers(
+            _PURPOSE, code, namespace=ORDER_NAMESPACE, key=topic, value=pin_text(counts) or None
+        )
+
+
+def pin_for(shares: Iterable[QueueData], kept: Mapping[str, int]) -> dict[str, int]:
+    """A broker that is `kept` stays in the list while it is read-only, so its keys fail and do not move."""
+    return {
+        each.broker_name: each.write_queue_nums if each.perm & Perm.WRITE or kept.get(each.broker_name) else 0
+        for each in shares
+    }
+
+
+def used(pin: Mapping[str, int]) -> dict[str, int]:
+    """The part that decides where a key goes."""
+    return {name: count for name, count in pin.items() if count}
