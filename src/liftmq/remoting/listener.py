@@ -1,10 +1,8 @@
 """Listening sockets, and the glue between the event loop and a front."""
 
 import asyncio
-import contextlib
 import errno
 import logging
-import resource
 import socket
 import weakref
 from typing import cast
@@ -12,10 +10,8 @@ from typing import cast
 from liftmq.errors import StartError
 from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection
 from liftmq.remoting.front import Front
+from liftmq.store.descriptors import descriptor_shares
 
-MAX_CONNECTIONS = 50_000
-# What the store's caches and everything else may need.
-_OTHER_DESCRIPTORS = 512
 _VIP_DISTANCE = 2
 BACKLOG = 4096
 
@@ -64,16 +60,7 @@ def bind_with_vip(address: str, port: int) -> list[socket.socket]:
 
 
 def connection_limit() -> int:
-    """Raises the limit on open files as far as is useful and allowed."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_CONNECTIONS + _OTHER_DESCRIPTORS
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return MAX_CONNECTIONS
-    with contextlib.suppress(ValueError, OSError):
-        raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-        soft = raised
-    return max(soft - _OTHER_DESCRIPTORS, soft // 4)
+    return descriptor_shares().connections
 
 
 class _Link(asyncio.Protocol):

@@ -48,6 +48,11 @@ class CheckedReader(FileReader):
             for path in [each for each in table if each.startswith(prefixes)]:
                 del table[path]
 
+    def forget_file(self, path: str) -> None:
+        """It has been removed, so a new file may take its name."""
+        self._unchecked.pop(path, None)
+        self._damaged.pop(path, None)
+
     def read(self, path: str, position: int, size: int) -> bytes:
         if self.is_impatient:
             data = self.read_cached(path, position, size)

@@ -8,8 +8,11 @@ import os
 import shutil
 import sys
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Protocol
+
+from liftmq.store.descriptors import descriptor_shares, is_out_of_descriptors
 
 _WARM_PIECE = 64 * 1024
 
@@ -204,12 +207,15 @@ class Disk:
         with contextlib.closing(self.open(path)) as file:
             return file.read(0, file.size())
 
-    def replace_file(self, path: str, data: bytes) -> None:
+    def replace_file(self, path: str, data: bytes | Iterable[bytes]) -> None:
         """After a power cut the file holds either all of `data` or what it held before."""
         draft = path + ".tmp"
         with contextlib.closing(self.open(draft, write=True)) as file:
             file.resize(0)
-            file.write(0, data)
+            position = 0
+            for piece in [data] if isinstance(data, bytes) else data:
+                file.write(position, piece)
+                position += len(piece)
             file.sync()
         self.rename(draft, path)
         self.sync_folder(os.path.dirname(path))
@@ -218,10 +224,9 @@ class Disk:
 class FileReader:
     """Reads from any number of files through a bounded set of descriptors."""
 
-    _MAX_OPEN = 256
-
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
+        self._max_open = descriptor_shares().files
         self._files: OrderedDict[str, File] = OrderedDict()
 
     def read(self, path: str, position: int, size: int) -> bytes:
@@ -243,14 +248,22 @@ class FileReader:
         file = self._files.get(path)
         if file is not None:
             self._files.move_to_end(path)
-        else:
+            return file
+        if len(self._files) >= self._max_open:
+            self._close_oldest()
+        while True:
             try:
                 file = self._files[path] = self._disk.open(path)
+                return file
             except FileNotFoundError:
                 return None
-            if len(self._files) > self._MAX_OPEN:
-                self._files.popitem(last=False)[1].close()
-        return file
+            except OSError as error:
+                if not self._files or not is_out_of_descriptors(error):
+                    raise
+                self._close_oldest()
+
+    def _close_oldest(self) -> None:
+        self._files.popitem(last=False)[1].close()
 
     def close(self) -> None:
         """Let go of every file, as is due when some are removed. Reading opens them again."""

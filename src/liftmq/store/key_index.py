@@ -3,6 +3,9 @@
 A file is a header, hash slots that name their newest entry, and entries of
 `i32 hash | i64 log offset | i32 seconds since the file's start | i32 previous entry`. Checkpoints append the
 entries. The slots stay in memory until the file is full or the broker stops, and a crash rebuilds them.
+
+Adding reads nothing, so it cannot fail once the record is in the log. An entry that is older than one before
+it, as when the clock has been set back, has 0 seconds, and a search takes that to mean any time.
 """
 
 import time
@@ -80,6 +83,7 @@ class Chain:
         self.candidates: list[int] = []  # Log offsets of records that may have the key and be in time.
         self.is_over = False
         self.steps = 0
+        self.after = -1  # Records up to this log offset are not wanted.
         self._index = index
         self._file = file
         self._key_hash = key_hash
@@ -90,17 +94,21 @@ class Chain:
     def advance(self) -> None:
         """One read. If that raises, nothing has changed."""
         file = self._file
+        if file.last_offset <= self.after:
+            self.is_over = True
+            return
         if self.steps == 0:
             limit, self._number = int(file.count), self._index.newest_in_slot(file, self._key_hash)
         else:
             entry = self._index.entry(file, self._number)
             seconds = int(read_i32_be(entry, 12))
             earliest = file.first_time + 1000 * seconds
-            if earliest + 1000 <= self._begin:
+            log_offset = int(read_i64_be(entry, 4))
+            if log_offset <= self.after or (seconds > 0 and earliest + 1000 <= self._begin):
                 self.is_over = True
                 return
             if int(read_i32_be(entry, 0)) == self._key_hash and (seconds == 0 or earliest <= self._end):
-                self.candidates.append(int(read_i64_be(entry, 4)))
+                self.candidates.append(log_offset)
             limit, self._number = self._number, int(read_i32_be(entry, 16))
         self.steps += 1
         self.is_over = not 0 < self._number < limit
@@ -140,14 +148,14 @@ class KeyIndex:
             self._start_file(log_offset, store_time)
         file = self.files[-1]
         slots = file.slots
-        if slots is None:
-            slots = file.slots = _slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))
+        assert slots is not None
         key_hash = _positive(signed_hash)
         previous = _exchange(slots, 4 * i64(i32(key_hash) % i32(self._slot_count)), file.count)
         out = file.unsaved.fresh
         write_i32_be(out, i32(key_hash))
         write_i64_be(out, log_offset)
-        write_i32_be(out, min(max(0, int(store_time) - file.first_time) // 1000, 0x7FFF_FFFF))
+        seconds = (int(store_time) - file.first_time) // 1000 if store_time >= file.last_time else 0
+        write_i32_be(out, min(seconds, 0x7FFF_FFFF))
         write_i32_be(out, i32(previous))
         if previous == 0:
             file.used_slots += 1
@@ -186,6 +194,9 @@ class KeyIndex:
     def restore(self, states: list[IndexState], log_start: int) -> None:
         self.files = [IndexFile(self.folder, state) for state in states if state[4] >= log_start]
         self._last_number = max([int(state[0]) for state in states], default=0)
+        if len(self.files) > 0:  # Recovery rebuilds these if they are not up to date.
+            file = self.files[-1]
+            file.slots = _slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))
 
     def rebuild_slots(self, file: IndexFile) -> None:
         slots = file.slots = _slots_of(bytes(4 * self._slot_count))

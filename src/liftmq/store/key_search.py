@@ -29,6 +29,7 @@ class KeySearch:
         end: int,
     ) -> None:
         self.is_cut_short = False
+        self.max_steps: int = MAX_STEPS
         self._record_at = record_at
         self._topic = topic
         self._key = key
@@ -41,6 +42,11 @@ class KeySearch:
     @property
     def is_over(self) -> bool:
         return len(self._chains) == 0
+
+    def only_after(self, log_offset: int) -> None:
+        """Leave out the records up to this offset. Unlike a time, it holds whatever the clock has done."""
+        for chain in self._chains:
+            chain.after = log_offset
 
     def step(self) -> bytes | None:
         """A match, if this step has found one. A NotCachedError leaves the step to be made again."""
@@ -59,7 +65,7 @@ class KeySearch:
             return data if data is not None and self._matches(Record(data)) else None
         if chain.is_over:
             self._chains.pop()
-        elif self._steps < MAX_STEPS:
+        elif self._steps < self.max_steps:
             chain.advance()
             self._steps += 1
         else:

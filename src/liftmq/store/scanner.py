@@ -31,16 +31,23 @@ class Scanner:
         self._synced_end = synced_end
         self._window = b""
         self._window_start = 0
+        self._given_end = -1
 
     def extend(self, start: int, data: bytes, limit: int) -> None:
         """Read on to `limit`. `data` is what was just written at `start`, and cannot be torn."""
         self.limit = self._synced_end = limit
         self._window, self._window_start = data, start
+        self._given_end = start + len(data)
 
     def next(self) -> Record | Damage | None:
         """None at the log's end, which `offset` then holds."""
         while self.offset < self.limit:
             start = self.offset
+            if (
+                start == self._given_end
+            ):  # The rest is the blank that closes a segment: a read of it could fail.
+                self.offset = self.limit
+                break
             data = self._record_at(start)
             if data is not None:
                 self.offset += len(data)

@@ -1,6 +1,8 @@
 """A priority queue of 128-bit numbers that keeps little in memory: the order in which timers fall due.
 
 New numbers go into a heap. A full heap becomes a sorted run, which the next checkpoint puts in a file.
+`push` and `drop_through` follow an append to the log, so they never fail. A read that fails is made again by
+the next `peek`, which does raise.
 """
 
 import heapq
@@ -72,6 +74,10 @@ class Schedule:
         self._reader = reader
         self._heap: list[int] = []
         self._heads: list[tuple[int, int]] = []  # Each run's smallest number, and the run's own.
+        self._unread: dict[
+            int, int
+        ] = {}  # Runs that could not be read, and what they have yet to drop through.
+        self._dropped: list[int] = []
 
     def push(self, key: int) -> None:
         heapq.heappush(self._heap, key)
@@ -89,30 +95,49 @@ class Schedule:
         heapq.heappush(self._heads, (run.head(self._reader), run.number))
 
     def peek(self) -> int | None:
-        if self._is_smallest_in_a_run():
+        self._catch_up()
+        return self.smallest_known()
+
+    def smallest_known(self) -> int | None:
+        """What `peek` gives, leaving out the runs that cannot be read just now."""
+        if len(self._heads) > 0 and (len(self._heap) == 0 or self._heads[0][0] < self._heap[0]):
             return self._heads[0][0]
-        return self._heap[0] if self._heap else None
+        return self._heap[0] if len(self._heap) > 0 else None
 
-    def pop(self) -> None:
+    def drop_through(self, last: int) -> list[int]:
+        """Take out every number up to `last`. Returns those that have gone since the last call."""
+        while len(self._heap) > 0 and self._heap[0] <= last:
+            self._drop(heapq.heappop(self._heap))
+        for number in self._unread:
+            self._unread[number] = max(self._unread[number], last)
+        while len(self._heads) > 0 and self._heads[0][0] <= last:
+            number = heapq.heappop(self._heads)[1]
+            try:
+                self._drop_from(self.runs[number], last)
+            except OSError:
+                self._unread[number] = last
+        dropped, self._dropped = self._dropped, []
+        return dropped
+
+    def _drop(self, key: int) -> None:
         self.count -= 1
-        if not self._is_smallest_in_a_run():
-            heapq.heappop(self._heap)
-            return
-        run = self.runs[self._heads[0][1]]
-        run.taken += 1
-        if run.taken == run.length:
-            heapq.heappop(self._heads)
-            del self.runs[run.number]
-            return
-        try:
-            heapq.heapreplace(self._heads, (run.head(self._reader), run.number))
-        except OSError:
-            run.taken -= 1
-            self.count += 1
-            raise
+        self._dropped.append(key)
 
-    def _is_smallest_in_a_run(self) -> bool:
-        return len(self._heads) > 0 and (len(self._heap) == 0 or self._heads[0][0] < self._heap[0])
+    def _drop_from(self, run: Run, last: int) -> None:
+        while run.taken < run.length:
+            key = run.head(self._reader)
+            if key > last:
+                heapq.heappush(self._heads, (key, run.number))
+                return
+            run.taken += 1
+            self._drop(key)
+        del self.runs[run.number]
+
+    def _catch_up(self) -> None:
+        while len(self._unread) > 0:
+            number = next(iter(self._unread))
+            self._drop_from(self.runs[number], self._unread[number])
+            del self._unread[number]
 
     def sorted_parts(self, after: int) -> list[Iterator[int]]:
         """Between them, the numbers above `after`. They may be read while the schedule goes on changing."""
@@ -137,6 +162,7 @@ class Schedule:
         return _pack(self._heap)
 
     def run_states(self) -> list[RunState]:
+        self._catch_up()
         return [(run.number, run.length, run.taken) for run in self.runs.values()]
 
     def restore(self, packed_heap: bytes, runs: list[RunState], next_run: int) -> None:

@@ -8,12 +8,12 @@ from mypy_extensions import i64
 
 from liftmq.errors import StartError
 from liftmq.protocol.record import MIN_RECORD, has_sound_body, is_intact_at
+from liftmq.store.descriptors import descriptor_shares, is_out_of_descriptors
 from liftmq.store.disk import Disk, View
 from liftmq.store.identity import Identity
 from liftmq.store.layout import numbered, numbers_in
 
 BLANK_SIZE: Final = 8
-_MAX_VIEWS: Final = 64
 
 
 class Segments:
@@ -24,6 +24,7 @@ class Segments:
         self.start = 0
         self.written = 0
         self._foreign = identity.foreign
+        self._max_views = descriptor_shares().segments
         self._views: dict[int, View] = {}
         self._last_view: View | None = None
         self._last_base = -1
@@ -87,13 +88,31 @@ class Segments:
             return view
         view = self._views.pop(base, None)
         if view is None:
-            with contextlib.closing(self.disk.open(numbered(self.folder, base))) as file:
-                view = file.view()
-            if len(self._views) >= _MAX_VIEWS:
-                self._views.pop(next(iter(self._views))).close()
+            view = self._map(base)
         self._views[base] = self._last_view = view
         self._last_base = base
         return view
+
+    def _map(self, base: int) -> View:
+        if len(self._views) >= self._max_views:
+            self._unmap_oldest()
+        while True:
+            try:
+                with contextlib.closing(self.disk.open(numbered(self.folder, base))) as file:
+                    return file.view()
+            except OSError as error:
+                if len(self._views) == 0 or not is_out_of_descriptors(error):
+                    raise
+                self._unmap_oldest()
+
+    def _unmap_oldest(self) -> None:
+        self._last_view = None
+        self._views.pop(next(iter(self._views))).close()
+
+    def take_views_before(self, offset: int) -> list[View]:
+        """For the caller to close, which takes long for a segment that is in memory."""
+        self._last_view = None
+        return [self._views.pop(base) for base in list(self._views) if base < offset]
 
     def unmap(self) -> None:
         for view in self._views.values():
