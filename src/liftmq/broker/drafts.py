@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Final, NamedTuple
 
 from librt.strings import BytesWriter
 
@@ -14,12 +15,40 @@ from liftmq.protocol.record import Message, Record, RecordWriter
 from liftmq.store.queues import Queue
 from liftmq.store.store import Store
 
-# The store writes the first four afresh in every record, and a pop handle is good for one delivery.
-_NOT_COPIED = (Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON, Property.POP_HANDLE)
+# On a timer that was delivered ahead of its time by the calendar: that time.
+PLANNED_DUE: Final = "__PLANNED_OUT_MS"
+
+# The store writes the first four afresh in every record, and the others are true of one record only.
+_NOT_COPIED = (
+    *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
+    *(Property.POP_HANDLE, Property.FIRST_PLACE, PLANNED_DUE),
+)
 # A batch can carry values that are not UTF-8, and a copy keeps them as they are.
 _KEEP_BYTES = "surrogateescape"
 
 log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    """Where and when a message was parked, as its receipt says."""
+
+    log_offset: int
+    queue_offset: int
+    store_time: int
+
+
+def own_place(record: Record) -> Place:
+    return Place(record.log_offset, record.queue_offset, record.store_time)
+
+
+def first_place(parked: Record) -> Place | None:
+    """Retention's copies remember it. None for a copy that does not, or a timer that a commit has set."""
+    if parked.source == 0:
+        return own_place(parked)
+    numbers = parked.properties().get(Property.FIRST_PLACE, "").split(" ")
+    if len(numbers) != 3 or not all(each.isdecimal() and len(each) < 19 for each in numbers):
+        return None
+    return Place(int(numbers[0]), int(numbers[1]), int(numbers[2]))
 
 
 @dataclass(slots=True)
@@ -76,18 +105,38 @@ class Draft:
             self.source,
         )
 
+    def with_property(self, name: str, value: str, store: Store, queue: Queue) -> Message | None:
+        """None if that would make it too large to store."""
+        self.properties[name] = value
+        message = self.message()
+        del self.properties[name]
+        try:
+            store.log.check_fits(store.checked_size(queue, message))
+        except Refusal:
+            return None
+        return message
+
+    def as_copy_of(self, parked: Record, store: Store, queue: Queue) -> Message:
+        """What retention appends in place of a parked record."""
+        self.source = parked.log_offset
+        place = first_place(parked)
+        if place is None:
+            return self.message()
+        text = f"{place.log_offset} {place.queue_offset} {place.store_time}"
+        return self.with_property(Property.FIRST_PLACE, text, store, queue) or self.message()
+
     def shown_as_sent(self, parked: Record, writer: RecordWriter) -> bytes:
-        """A parked record under the topic and queue that its sender named."""
+        """A parked record under the topic and queue that its sender named, at the place in its receipt."""
         out = BytesWriter()
-        topic = self.real_topic.encode()
+        place = first_place(parked) or own_place(parked)
         writer.write(
             out,
             self.message(),
-            topic,
+            self.real_topic.encode(),
             self.real_queue_id,
-            parked.queue_offset,
-            parked.log_offset,
-            parked.store_time,
+            place.queue_offset,
+            place.log_offset,
+            place.store_time,
         )
         return out.getvalue()
 

@@ -7,6 +7,7 @@ import msgspec
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.clients import SILENCE_LIMIT
+from liftmq.broker.key_lookups import recent
 from liftmq.broker.timers import TIMER_TOPIC
 from liftmq.broker.topics import MAX_QUEUES_PER_TOPIC
 from liftmq.clock import Every
@@ -109,16 +110,18 @@ class Reception:
                 decision.topic, decision.log_offset, decision.queue_offset, outcome, decision.message_id
             )
         except Refusal as refusal:
-            is_over = decision.log_offset not in broker.transactions.pending
+            is_over = broker.transactions.find(decision.log_offset) is None
             is_repeat = is_over and self._was_committed(decision) == decision.commit
             if refusal.status != Status.ILLEGAL_OPERATION or not is_repeat:
                 raise
 
     def _was_committed(self, decision: Decision) -> bool:
         for holder in (decision.topic, TIMER_TOPIC):
-            for data in self._broker.store.search(holder, decision.message_id, even_unstable=True):
-                record = Record(data)
-                is_its_topic = record.properties().get(Property.REAL_TOPIC, record.topic) == decision.topic
-                if record.sys_flag & SysFlag.COMMIT and is_its_topic:
+            for record in recent(self._broker.store, holder, decision.message_id):
+                properties = record.properties()
+                is_its_topic = properties.get(Property.REAL_TOPIC, record.topic) == decision.topic
+                # A delayed one has lost the commit bit once it is delivered, or copied by retention.
+                was_half = record.source != 0 and Property.TRANSACTION_ID in properties
+                if (record.sys_flag & SysFlag.COMMIT or was_half) and is_its_topic:
                     return True
         return False

@@ -1,5 +1,9 @@
 """Recognises a resend by its message id. The key index is the memory, so it outlasts a restart."""
 
+from collections.abc import Iterator
+
+from liftmq.broker.drafts import Place, first_place
+from liftmq.broker.key_lookups import recent
 from liftmq.broker.receipts import Receipt, recall_handle
 from liftmq.broker.timers import TIMER_TOPIC
 from liftmq.broker.topics import Topic
@@ -8,6 +12,9 @@ from liftmq.clock import Clock
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Message, Record
 from liftmq.store.store import Store
+
+# After a smaller setback the store goes on using its last stamp, so such a record may be new.
+_MAX_FRESH_LEAD_MS = 3_600_000
 
 
 class Resends:
@@ -21,33 +28,40 @@ class Resends:
     def first_receipt(self, topic: Topic, message: Message) -> Receipt | None:
         """The answer to an earlier send of this id to this topic, within the topic's window."""
         message_id = message.outline.unique_key()
-        since = self._clock.now() - topic.resend_window
         holders = (topic.name, TIMER_TOPIC, HALF_TOPIC) if message.outline.has_directive else (topic.name,)
-        records = [record for holder in holders for record in self._with_id(holder, topic, message_id, since)]
-        settled = {record.source for record in records}
-        for record in records:
-            # A sender may try a transaction again after rolling it back.
-            is_kept = record.log_offset in self._transactions.pending or record.log_offset in settled
-            if record.source == 0 and (record.topic != HALF_TOPIC or is_kept):
-                self.dropped += 1
-                return self._receipt(record, message_id)
+        committed: set[int] = set()  # Log offsets of halves. Each comes after whatever settles it.
+        for holder in holders:
+            for record in self._with_id(holder, topic, message_id):
+                if holder != HALF_TOPIC or record.log_offset in committed:
+                    committed.add(record.source)
+                place = first_place(record) if holder != topic.name or record.source == 0 else None
+                if place is None or not self._is_in_window(topic, place.store_time):
+                    continue
+                # A sender may try a transaction again after rolling it back.
+                is_pending = self._transactions.find(record.log_offset) is not None
+                if holder != HALF_TOPIC or is_pending or record.log_offset in committed:
+                    self.dropped += 1
+                    return self._receipt(record, place, message_id)
         return None
 
-    def _with_id(self, holder: str, topic: Topic, message_id: bytes, since: int) -> list[Record]:
+    def _is_in_window(self, topic: Topic, store_time: int) -> bool:
+        age = self._clock.now() - store_time
+        if age < -_MAX_FRESH_LEAD_MS:
+            age = self._transactions.setbacks.least_age_ms()
+        return age <= topic.resend_window
+
+    def _with_id(self, holder: str, topic: Topic, message_id: bytes) -> Iterator[Record]:
         key = message_id.decode("utf-8", "replace")
-        found = []
-        for data in self._store.search(holder, key, since, even_unstable=True):
-            record = Record(data)
+        for record in recent(self._store, holder, key, self._clock.now() - topic.resend_window):
             properties = record.properties()
             is_parked_for_it = (
                 properties.get(Property.REAL_TOPIC) == topic.name and record.log_offset >= topic.born
             )
             if properties.get(Property.UNIQ_KEY) == key and (holder == topic.name or is_parked_for_it):
-                found.append(record)
-        return found
+                yield record
 
-    def _receipt(self, record: Record, message_id: bytes) -> Receipt:
-        receipt = Receipt(record.queue_id, record.queue_offset, record.log_offset, message_id)
+    def _receipt(self, record: Record, place: Place, message_id: bytes) -> Receipt:
+        receipt = Receipt(record.queue_id, place.queue_offset, place.log_offset, message_id)
         if record.topic in (TIMER_TOPIC, HALF_TOPIC):
             receipt.queue_id = int(record.properties()[Property.REAL_QUEUE_ID])
         if record.topic == TIMER_TOPIC:

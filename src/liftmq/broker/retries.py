@@ -12,9 +12,11 @@ from liftmq.protocol.names import dlq_topic
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Record
 from liftmq.store.queues import Queue
+from liftmq.store.segments import BLANK_SIZE
 from liftmq.store.store import INTERNAL_PREFIX, Store
 
 _FIRST_RETRY_LEVEL = 3
+_SETTLEMENT_ROOM = 2048
 
 
 class Retries:
@@ -44,13 +46,37 @@ class Retries:
     def bury(self, group: str, record: Record, attempts: int) -> None:
         """Make a dead letter of a message that was received on lease."""
         draft = _failed(record, attempts)
-        self._store.put(self._dead_letter_queue(group, draft), draft.message())
+        queue = self._dead_letter_queue(group, draft)
+        self._admit_with_settlement(queue, draft)
+        self._store.put(queue, draft.message())
 
-    def carry(self, group: str, topic: str, record: Record, attempts: int, due: int) -> None:
-        """Keep a leased message past its retention, as a retry."""
+    def carry(
+        self, group: str, topic: str, record: Record, attempts: int, due: int, is_dead: bool = False
+    ) -> int:
+        """Keep a leased message past its retention, as a retry or a dead letter. Returns the log offset."""
         draft = _failed(record, attempts)
         draft.properties[Property.RETRY_TOPIC] = topic
-        self._timers.park(draft, self._groups.retry_topic_of(self._groups.get(group)).next_queue(), due)
+        if is_dead:
+            queue = self._dead_letter_queue(group, draft)
+        else:
+            queue = self._groups.retry_topic_of(self._groups.get(group)).next_queue()
+        self._admit_with_settlement(queue, draft)
+        return self._timers.park(draft, queue, due)
+
+    def carried(self, log_offset: int) -> Record | None:
+        """What `carry` parked there, unless it has fired, been recalled or been copied on."""
+        record = self._store.parked_record(log_offset)
+        return record if record is not None and self._timers.is_pending(record) else None
+
+    def uncarry(self, parked: Record) -> None:
+        properties = parked.properties()
+        self._timers.cancel(properties[Property.REAL_TOPIC], parked.log_offset, int(properties[Property.DUE]))
+
+    def _admit_with_settlement(self, queue: Queue, draft: Draft) -> None:
+        """The record that ends the lease follows. If only that were refused, the copy would be made twice."""
+        store = self._store
+        size = store.checked_size(queue, draft.message())
+        store.admit(max(size, min(size + _SETTLEMENT_ROOM, store.log.segment_size - BLANK_SIZE)))
 
     def divert(self, group: str, draft: Draft, max_retries: int | None) -> Queue | None:
         """The dead-letter queue, if that is where an ordinary send to a retry topic belongs.

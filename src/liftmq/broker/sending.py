@@ -24,6 +24,11 @@ from liftmq.store.store import Store
 MAX_MESSAGE_ID: Final = 128
 # What a record may gain on its way through delays and retries: a longer topic and more properties.
 _GROWTH: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
+_UNSUPPORTED: Final = (
+    (Property.PRIORITY, "priorities"),
+    (Property.LITE_TOPIC, "lite topics"),
+    (Property.MULTI_DISPATCH, "dispatch to light queues"),
+)
 
 
 class Sending:
@@ -115,8 +120,7 @@ class Sending:
         except Refusal as refusal:
             raise Refusal(refusal.status, f"entry {index + 1} of the batch: {refusal.remark}") from None
         if topic.resend_window > 0:
-            store.admit_all(queue, messages)
-            receipts = [self._store_unless_resent(topic, queue, message) for message in messages]
+            receipts = self._store_unless_resent(topic, queue, messages)
             receipt = Receipt(receipts[0].queue_id, receipts[0].queue_offset, receipts[0].log_offset, b"")
             offsets = [each.log_offset for each in receipts]
         else:
@@ -126,14 +130,28 @@ class Sending:
         topic.bytes_in += body_bytes
         return receipt
 
-    def _store_unless_resent(self, topic: Topic, queue: Queue, message: Message) -> Receipt:
+    def _store_unless_resent(self, topic: Topic, queue: Queue, messages: list[Message]) -> list[Receipt]:
         """A crash can leave the start of a batch stored, and then its resend adds the rest."""
-        first = self._resends.first_receipt(topic, message)
-        return first or Receipt(queue.queue_id, queue.end, self._store.append(queue, message), b"")
+        receipts: dict[bytes, Receipt] = {}
+        missing: dict[bytes, Message] = {}
+        for message in messages:  # Every look-up comes before the first append, since one may fail.
+            message_id = message.outline.unique_key()
+            if message_id in receipts or message_id in missing:
+                self._resends.dropped += 1
+            elif (first := self._resends.first_receipt(topic, message)) is not None:
+                receipts[message_id] = first
+            else:
+                missing[message_id] = message
+        queue_offset = queue.end
+        log_offsets = self._store.put_all(queue, list(missing.values()))
+        for index, message_id in enumerate(missing):
+            receipts[message_id] = Receipt(queue.queue_id, queue_offset + index, log_offsets[index], b"")
+        return [receipts[message.outline.unique_key()] for message in messages]
 
     def _plain(self, message: Message) -> Message:
         """The message as a batch may hold it."""
         draft = Draft.of(message)
+        _refuse_unsupported(draft)
         if self._asks_to_wait(draft):
             raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot be delayed or transactional")
         return draft.message()
@@ -177,9 +195,11 @@ class Sending:
     def _follow_directives(
         self, topic: Topic, queue: Queue, draft: Draft, max_retries: int | None
     ) -> Receipt:
-        message_id = draft.properties[Property.UNIQ_KEY]
+        message_id = draft.properties[Property.UNIQ_KEY].encode("utf-8", "replace")
         dead_letters = None
-        if topic.is_retry:
+        if not topic.is_retry:  # A retry may be of a message that Apache's broker took.
+            _refuse_unsupported(draft)
+        else:
             draft.properties.pop(Property.TRANSACTIONAL, None)
             dead_letters = self._retries.divert(topic.name.removeprefix(RETRY_PREFIX), draft, max_retries)
         due = self._timers.requested_time(draft.properties) if dead_letters is None else None
@@ -192,9 +212,15 @@ class Sending:
         else:
             holder = dead_letters or queue
             log_offset = self._store.put(holder, draft.message())
-        receipt = Receipt(queue.queue_id, holder.end - 1, log_offset, message_id.encode())
+        receipt = Receipt(queue.queue_id, holder.end - 1, log_offset, message_id)
         receipt.recall_handle = handle
         return receipt
+
+
+def _refuse_unsupported(draft: Draft) -> None:
+    for name, feature in _UNSUPPORTED:
+        if name in draft.properties:
+            raise Refusal(Status.MESSAGE_ILLEGAL, f"liftmq does not support {feature}: leave out {name}")
 
 
 def _is_transactional(draft: Draft) -> bool:

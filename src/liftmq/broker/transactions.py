@@ -4,15 +4,22 @@ The record that settles a half message names it as its source and has the commit
 the message, marks a rollback, gives up on it or copies it on ahead of retention.
 """
 
-import heapq
+import itertools
 import logging
-from dataclasses import dataclass
+import sys
 
+from liftmq.broker.check_agenda import CheckAgenda
 from liftmq.broker.clients import Clients
-from liftmq.broker.drafts import Draft, giving_up_on
+from liftmq.broker.delays import integer_property
+from liftmq.broker.drafts import Draft, first_place, giving_up_on, own_place
+from liftmq.broker.halves import Half, Halves
 from liftmq.broker.journal import HalfChecked, Journal
+from liftmq.broker.key_lookups import recent
 from liftmq.broker.moving.apache_files import HALF_TOPIC as APACHE_HALF_TOPIC
-from liftmq.broker.timers import Timers, integer_property
+from liftmq.broker.parked_state import HalfState as HalfState
+from liftmq.broker.setbacks import TOLERANCE_MS
+from liftmq.broker.shares import has_room
+from liftmq.broker.timers import Timers
 from liftmq.broker.topics import Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
@@ -29,23 +36,15 @@ ROLLBACK_TOPIC = INTERNAL_PREFIX + "rollbacks"
 MAX_PENDING = 200_000
 _MAX_GROUP_LENGTH = 255
 _STEP_COUNT = 100
-
-# Log offset, producer group, queue offset, time of the next check, checks made.
-HalfState = tuple[int, str, int, int, int]
+_STEP_BYTES = 2 * 1024 * 1024
+_REVIEWED_PER_STEP = 1000
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Half:
-    log_offset: int
-    group: str
-    queue_offset: int
-    next_check: int
-    checks: int
-
-
 class Transactions:
+    """Owns the halves that await an outcome. Retention's copy of one answers to its sender's receipt."""
+
     def __init__(
         self,
         settings: BrokerSettings,
@@ -56,7 +55,10 @@ class Transactions:
         journal: Journal,
         clock: Clock,
     ) -> None:
-        self.pending: dict[int, Half] = {}  # By log offset, oldest first.
+        self._halves = Halves()
+        self.pending = self._halves.pending
+        self.max_pending = MAX_PENDING
+        self.setbacks = timers.setbacks
         self._settings = settings
         self._store = store
         self._topics = topics
@@ -64,9 +66,11 @@ class Transactions:
         self._clients = clients
         self._journal = journal
         self._clock = clock
-        self._agenda: list[tuple[int, int]] = []  # Time of the check and log offset. Some are settled.
-        self._unaskable: dict[str, list[int]] = {}  # Due, in groups with no producer online.
-        self._unaskable_count = 0
+        self._agenda = CheckAgenda()
+        self._unreviewed: list[int] = []  # Not on the agenda yet. The oldest is last.
+        self._must_review = False
+        self._setback = 0
+        self._has_unread = False  # Some came from a snapshot, so what they are copies of is not known yet.
 
     @property
     def queue(self) -> Queue:
@@ -82,9 +86,13 @@ class Transactions:
             raise Refusal(
                 Status.MESSAGE_ILLEGAL, "a transactional message needs its producer group in PGROUP"
             )
-        if len(self.pending) >= MAX_PENDING:
+        group = draft.properties[Property.PRODUCER_GROUP]
+        own = self._halves.by_group[group]
+        if not has_room(own, len(self.pending), self.max_pending):
             raise Refusal(
-                Status.SERVICE_NOT_AVAILABLE, f"{MAX_PENDING} transactions already await an outcome"
+                Status.SERVICE_NOT_AVAILABLE,
+                f"{own} transactions of the group {quoted(group)} already await an outcome, "
+                f"which is its share of the broker's {self.max_pending}",
             )
         draft.park_for(queue)
         draft.properties[Property.TRANSACTION_ID] = draft.properties[Property.UNIQ_KEY]
@@ -107,11 +115,10 @@ class Transactions:
         self._park(draft, stored)
 
     def _park(self, draft: Draft, stored: int) -> int:
-        first_check = stored + self._immunity(draft.properties)
+        immunity = self._immunity(draft.properties)
         log_offset = self._store.put(self.queue, draft.message())
-        self._add(
-            Half(log_offset, draft.properties[Property.PRODUCER_GROUP], self.queue.end - 1, first_check, 0)
-        )
+        group, topic = draft.properties[Property.PRODUCER_GROUP], sys.intern(draft.real_topic)
+        self._add(Half(log_offset, group, self.queue.end - 1, stored + immunity, 0, topic, immunity))
         return log_offset
 
     def _immunity(self, properties: dict[str, str]) -> int:
@@ -122,15 +129,19 @@ class Transactions:
         return self._settings.transaction_time_out
 
     def _add(self, half: Half) -> None:
-        self.pending[half.log_offset] = half
-        heapq.heappush(self._agenda, (half.next_check, half.log_offset))
-        if len(self._agenda) + self._unaskable_count > 2 * len(self.pending) + 10_000:
-            self._plan_afresh()
+        self._halves.add(half)
+        if self._agenda.size > 2 * len(self.pending) + 10_000:
+            self._agenda.clear()
+            self._must_review = True
+        self._agenda.add(half)
 
-    def _plan_afresh(self) -> None:
-        self._agenda = sorted((half.next_check, half.log_offset) for half in self.pending.values())
-        self._unaskable.clear()
-        self._unaskable_count = 0
+    def find(self, log_offset: int) -> Half | None:
+        """The half that was parked at this offset, wherever it is now."""
+        return self._halves.find(log_offset)
+
+    def drop_topic(self) -> None:
+        """A topic has been deleted: its halves are to be rolled back."""
+        self._must_review = True
 
     def end(self, group: str, log_offset: int, queue_offset: int, outcome: int, message_id: str) -> None:
         """`message_id` may be empty. It guards against an offset that a power cut gave to another message."""
@@ -138,18 +149,22 @@ class Transactions:
             raise Refusal(
                 Status.INVALID_PARAMETER, "commitOrRollback is 8 (commit), 12 (rollback) or 0 (unknown)"
             )
-        half = self.pending.get(log_offset)
-        if half is None:
-            half = self._taken_over_from(log_offset, queue_offset) or self._carried_from(
-                log_offset, message_id
-            )
-            queue_offset = half.queue_offset if half else queue_offset
+        if self._has_unread and self._store.read_only is None and self.find(log_offset) is None:
+            self._review()
+        half = (
+            self.find(log_offset)
+            or self._taken_over_from(log_offset, queue_offset)
+            or self._carried_from(log_offset, message_id)
+        )
+        if half is None and self._has_unread and not message_id and log_offset < self._store.log.start:
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, "the broker is still reading its open transactions")
         if half is None:
             raise Refusal(
                 Status.ILLEGAL_OPERATION,
                 f"no transaction at offset {log_offset} awaits an outcome: the first outcome stands",
             )
-        if half.group != group or half.queue_offset != queue_offset:
+        known = {half.first_log_offset: half.first_queue_offset, half.log_offset: half.queue_offset}
+        if half.group != group or known.get(log_offset, queue_offset) != queue_offset:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, "the producer group or queue offset is not this transaction's"
             )
@@ -164,11 +179,20 @@ class Transactions:
             self._roll_back(half)
 
     def _carried_from(self, log_offset: int, message_id: str) -> Half | None:
-        """Retention has removed the record that the receipt names, so only the id is left to go by."""
-        if message_id and log_offset < self._store.log.start:
-            for copy in map(Record, self._store.search(HALF_TOPIC, message_id)):
-                if copy.source != 0 and copy.log_offset in self.pending:
-                    return self.pending[copy.log_offset]
+        """By the id, for a receipt of Apache's, a copy by an older build, or one that is not read yet."""
+        store = self._store
+        if log_offset >= store.log.start:
+            data = store.live_record(log_offset, even_unstable=True)
+            if data is None or (original := Record(data)).topic != HALF_TOPIC:
+                return None
+            message_id = original.properties()[Property.UNIQ_KEY]
+        copies = [each for each in recent(store, HALF_TOPIC, message_id) if each.source != 0]
+        for copy in reversed(copies):
+            first = first_place(copy)
+            is_named = copy.source == log_offset or (first is not None and first.log_offset == log_offset)
+            may_be = log_offset < store.log.start and (first is None or store.log.is_foreign(log_offset))
+            if (is_named or may_be) and (half := self.find(copy.log_offset)):
+                return half
         return None
 
     def _taken_over_from(self, log_offset: int, queue_offset: int) -> Half | None:
@@ -178,7 +202,7 @@ class Transactions:
         if original is None or original.topic != APACHE_HALF_TOPIC or original.queue_offset != queue_offset:
             return None
         message_id = original.properties().get(Property.UNIQ_KEY, original.offset_id())
-        for copy in map(Record, self._store.search(HALF_TOPIC, message_id)):
+        for copy in recent(self._store, HALF_TOPIC, message_id):
             if copy.born_time == original.born_time and copy.log_offset in self.pending:
                 return self.pending[copy.log_offset]
         return None
@@ -188,15 +212,24 @@ class Transactions:
         record = self._store.parked_record(half.log_offset)
         if record is not None:
             draft = Draft.of(record)
+            if not half.topic:
+                self._describe(half, record, draft.properties)
+                self._halves.note_origins(half)
             if self._topics.destination(draft.real_topic, half.log_offset) is not None:
                 return record, draft
         self._roll_back(half)
         return None
 
+    def _describe(self, half: Half, record: Record, properties: dict[str, str]) -> None:
+        half.topic, half.immunity_ms = sys.intern(properties[Property.REAL_TOPIC]), self._immunity(properties)
+        half.previous_log_offset = record.source
+        if record.source != 0 and (first := first_place(record)) is not None:
+            half.first_log_offset, half.first_queue_offset = first.log_offset, first.queue_offset
+
     def _roll_back(self, half: Half) -> None:
         marker = Message(b"", b"", sys_flag=SysFlag.COMMIT, source=half.log_offset)
         self._store.append(self._store.queues.get(ROLLBACK_TOPIC, 0), marker)
-        del self.pending[half.log_offset]
+        self._halves.remove(half)
 
     def _commit(self, half: Half, draft: Draft) -> None:
         queue = self._topics.get(draft.real_topic).queue_for_parked(draft.real_queue_id)
@@ -207,33 +240,78 @@ class Transactions:
             self._timers.park(draft, queue, due)
         else:
             self._store.put(queue, draft.message())
-        del self.pending[half.log_offset]
+        self._halves.remove(half)
 
     def check_due(self) -> bool:
         """Ask producers about some of the transactions whose time has come. True if more have."""
+        store, agenda = self._store, self._agenda
+        has_more = self._review()
         now = self._clock.now()
-        for group in [group for group in self._unaskable if group in self._clients.producers]:
-            for log_offset in self._unaskable.pop(group):
-                heapq.heappush(self._agenda, (now, log_offset))
-                self._unaskable_count -= 1
+        for log_offset in agenda.take_askable(self._clients.producers):
+            has_more = True
+            if (half := self.pending.get(log_offset)) is not None:
+                half.next_check = min(half.next_check, now)
+                agenda.add(half)
         for _ in range(_STEP_COUNT):
-            if not self._agenda or self._agenda[0][0] > now:
-                return False
-            half = self.pending.get(self._agenda[0][1])
-            if half is None:
-                heapq.heappop(self._agenda)
-            elif half.next_check > now:
-                heapq.heapreplace(self._agenda, (half.next_check, half.log_offset))
-            elif (
-                half.group not in self._clients.producers
-                and half.checks < self._settings.transaction_check_max
-            ):
-                heapq.heappop(self._agenda)
-                self._unaskable.setdefault(half.group, []).append(half.log_offset)
-                self._unaskable_count += 1
-            else:
-                self._check(half, now)
+            if (overdue := agenda.take_past_deadline(self._clock.monotonic())) is not None:
+                if (half := self.pending.get(overdue)) is not None and self._began_in_future(half, now):
+                    half.next_check = now
+                    agenda.add(half)
+                continue
+            first = agenda.first_due(now)
+            if first is None:
+                return has_more
+            half = self.pending.get(first[1])
+            is_due = half is not None and half.next_check <= now
+            is_unaskable = False
+            if half is not None and is_due:
+                has_checks_left = half.checks < self._settings.transaction_check_max
+                is_unaskable = has_checks_left and half.group not in self._clients.producers
+                if not is_unaskable:
+                    self._check(half, now)
+            agenda.remove_first()
+            if half is not None and half.log_offset in self.pending:
+                (agenda.await_producer if is_unaskable else agenda.add)(half)
+            if store.budget.is_spent():
+                break
         return True
+
+    def _review(self) -> bool:
+        """Plan some halves afresh, after a start, a deletion or a setback. True if more wait."""
+        setback = self.setbacks.count()
+        if self._must_review or setback != self._setback:
+            self._must_review, self._setback = False, setback
+            self._agenda.clear()
+            self._unreviewed = list(reversed(self.pending))
+        for _ in range(min(_REVIEWED_PER_STEP, len(self._unreviewed))):
+            if (half := self.pending.get(self._unreviewed[-1])) is not None:
+                self._plan(half)
+            self._unreviewed.pop()
+            if self._store.budget.is_spent():
+                break
+        if not self._unreviewed:
+            self._has_unread = False
+        return len(self._unreviewed) > 0
+
+    def _plan(self, half: Half) -> None:
+        if not half.topic and self._load(half) is None:
+            return
+        if self._topics.destination(half.topic, half.log_offset) is None:
+            self._roll_back(half)
+            return
+        self._agenda.add(half)
+        self._plan_deadline(half)
+
+    def _plan_deadline(self, half: Half) -> None:
+        if self._began_in_future(half, self._clock.now()):
+            setback_at = self._clock.monotonic() - self.setbacks.least_age_ms()
+            self._agenda.add_deadline(half, setback_at + self._wait_ms(half))
+
+    def _wait_ms(self, half: Half) -> int:
+        return self._settings.transaction_check_interval if half.checks else half.immunity_ms
+
+    def _began_in_future(self, half: Half, now: int) -> bool:
+        return half.next_check - self._wait_ms(half) > now + TOLERANCE_MS
 
     def _check(self, half: Half, now: int) -> None:
         self._store.admit(0)  # A commit would be refused just now, so asking would use up a check in vain.
@@ -242,7 +320,7 @@ class Transactions:
             return
         record, draft = parked
         if half.checks >= self._settings.transaction_check_max:
-            self._abandon(half, draft)
+            self._abandon(half, record, draft)
             return
         peers = self._clients.producers_for(half.group, draft.real_topic)
         if not peers:
@@ -259,11 +337,12 @@ class Transactions:
         else:
             half.next_check = now + 100
 
-    def _abandon(self, half: Half, draft: Draft) -> None:
+    def _abandon(self, half: Half, record: Record, draft: Draft) -> None:
         topic = self._topics.ensure(ABANDONED_TOPIC, 1, Perm.READ)
         _mark_settling(draft, half)
-        self._store.put(topic.queue(0), draft.message())
-        del self.pending[half.log_offset]
+        with giving_up_on(self._store, record):
+            self._store.put(topic.queue(0), draft.message())
+        self._halves.remove(half)
         log.warning(
             "the transaction %s of group %s has no outcome after %d checks, and is kept in the topic %s",
             quoted(draft.properties[Property.UNIQ_KEY]),
@@ -274,44 +353,78 @@ class Transactions:
 
     def preserve(self, before: int) -> bool:
         """Copy on some of the half messages before this log offset. True once all are."""
-        for _ in range(_STEP_COUNT):
-            half = next(iter(self.pending.values()), None)
-            if half is None or half.log_offset >= before:
+        store = self._store
+        log_limit = store.log.end + _STEP_BYTES
+        # Taken together, since finding a dict's first item means passing over all that were deleted.
+        oldest = list(itertools.islice(self.pending.values(), _STEP_COUNT))
+        for half in oldest:
+            if half.log_offset >= before:
                 return True
             if (parked := self._load(half)) is not None:
-                draft = parked[1]
-                _mark_settling(draft, half)
-                with giving_up_on(self._store, parked[0]):
-                    log_offset = self._store.append(self.queue, draft.message())
-                    self._add(Half(log_offset, half.group, self.queue.end - 1, half.next_check, half.checks))
-                del self.pending[half.log_offset]
-        return False
+                self._carry(half, *parked)
+            if store.log.end > log_limit or store.budget.is_spent():
+                break
+        return len(self.pending) == 0
+
+    def _carry(self, half: Half, record: Record, draft: Draft) -> None:
+        store, queue = self._store, self.queue
+        _mark_settling(draft, half)
+        copy = None
+        with giving_up_on(store, record):
+            log_offset = store.append(queue, draft.as_copy_of(record, store, queue))
+            copy = Half(log_offset, half.group, queue.end - 1, 0, half.checks, half.topic, half.immunity_ms)
+        self._halves.remove(half)
+        if copy is not None:
+            self._add(_in_place_of(half, copy))
+            self._plan_deadline(copy)
 
     def apply_checked(self, change: HalfChecked) -> None:
         half = self.pending.get(change.log_offset)
         if half is not None:
+            self._halves.note_checked(half)
             half.checks = change.checks
             half.next_check = self._clock.now() + self._settings.transaction_check_interval
 
     def replay(self, record: Record) -> None:
         """Apply a record that settles a half message, or is one, or both."""
-        settled = self.pending.pop(record.source, None)
-        if record.topic == HALF_TOPIC:
-            properties = record.properties()
-            first_check = settled.next_check if settled else record.store_time + self._immunity(properties)
-            checks = int(properties.get(Property.CHECK_TIMES, "0"))
-            group = properties[Property.PRODUCER_GROUP]
-            self._add(Half(record.log_offset, group, record.queue_offset, first_check, checks))
+        settled = self.pending.get(record.source)
+        if settled is not None:
+            self._halves.remove(settled)
+        if record.topic != HALF_TOPIC:
+            return
+        properties = record.properties()
+        checks = int(properties.get(Property.CHECK_TIMES, "0"))
+        half = Half(record.log_offset, properties[Property.PRODUCER_GROUP], record.queue_offset, 0, checks)
+        if settled is not None:
+            _in_place_of(settled, half)
+        self._describe(half, record, properties)
+        if settled is None:
+            half.next_check = (first_place(record) or own_place(record)).store_time + half.immunity_ms
+        self._add(half)
 
     def state(self) -> list[HalfState]:
-        return [
-            (half.log_offset, half.group, half.queue_offset, half.next_check, half.checks)
-            for half in self.pending.values()
-        ]
+        return [half.state() for half in self.pending.values()]
+
+    def state_of(self, log_offset: int) -> HalfState | None:
+        half = self.pending.get(log_offset)
+        return None if half is None else half.state()
+
+    def take_changed(self) -> dict[int, bool]:
+        """The log offsets whose state has changed since the last call, and whether each is new since."""
+        return self._halves.take_changed()
 
     def restore(self, states: list[HalfState]) -> None:
-        self.pending = {state[0]: Half(*state) for state in states}
-        self._plan_afresh()
+        for state in states:
+            self._halves.add(Half(*state))
+        self._must_review, self._has_unread = True, len(self.pending) > 0
+
+
+def _in_place_of(half: Half, copy: Half) -> Half:
+    copy.next_check, copy.previous_log_offset = half.next_check, half.log_offset
+    is_original = half.first_log_offset == 0
+    copy.first_log_offset = half.log_offset if is_original else half.first_log_offset
+    copy.first_queue_offset = half.queue_offset if is_original else half.first_queue_offset
+    return copy
 
 
 def _mark_settling(draft: Draft, half: Half) -> None:

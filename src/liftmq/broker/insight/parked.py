@@ -6,8 +6,10 @@ import logging
 from collections.abc import Iterator
 from typing import Final
 
+from liftmq.broker.drafts import first_place
 from liftmq.broker.insight.records import Copy, Records
 from liftmq.broker.jobs import Job
+from liftmq.broker.key_lookups import recent
 from liftmq.broker.timers import TIMER_TOPIC, position_of
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal, quoted
@@ -50,7 +52,8 @@ def timers(records: Records, topic: str | None, after: int, limit: int) -> Job[S
                 break
             after, examined = key, examined + 1
             copy = None if is_recalled else records.at(position_of(key))
-            if copy and topic in (None, copy.topic, copy.place) and broker.timers.is_pending(copy.record):
+            is_wanted = copy is not None and topic in (None, copy.topic, copy.place)
+            if copy and is_wanted and (yield from broker.timers.check_pending(copy.record)):
                 share.items.append(records.summary(copy))
                 share.cursors.append(str(key))
         yield
@@ -75,23 +78,36 @@ def halves(records: Records, topic: str | None, after: int, limit: int) -> Job[S
 
 
 def cancel(records: Records, position: int, message_id: str) -> None:
+    timers = records.broker.timers
+    if position <= timers.carried_through:
+        position = _latest_copy(records, position, message_id)
     copy = _named(records, position, message_id)
-    if copy.record.topic != TIMER_TOPIC or not records.broker.timers.is_pending(copy.record):
+    if copy.record.topic != TIMER_TOPIC or not timers.is_pending(copy.record):
         raise Refusal(Status.ILLEGAL_OPERATION, "the message is not waiting: it has fired or been cancelled")
-    records.broker.timers.cancel(position, copy.due)
+    timers.cancel(copy.place, position, copy.due)
     log.info("an operator cancelled the timer %s for the topic %s", quoted(copy.id), copy.place)
 
 
 def resolve(records: Records, position: int, message_id: str, commit: bool) -> None:
-    copy = _named(records, position, message_id)
     transactions = records.broker.transactions
-    half = transactions.pending.get(position)
+    half = transactions.find(position)
+    position = position if half is None else half.log_offset
+    copy = _named(records, position, message_id)
     if half is None:
         raise Refusal(Status.ILLEGAL_OPERATION, "the message awaits no outcome: the first outcome stands")
     transactions.end(
         half.group, position, half.queue_offset, SysFlag.COMMIT if commit else SysFlag.ROLLBACK, ""
     )
     log.info("an operator %s the transaction %s", "committed" if commit else "rolled back", quoted(copy.id))
+
+
+def _latest_copy(records: Records, position: int, message_id: str) -> int:
+    """Retention may have copied a timer on since the page was made."""
+    for copy in reversed(list(recent(records.store, TIMER_TOPIC, message_id))):
+        first = first_place(copy)
+        if copy.source == position or (first is not None and first.log_offset == position):
+            position = copy.log_offset
+    return position
 
 
 def _named(records: Records, position: int, message_id: str) -> Copy:

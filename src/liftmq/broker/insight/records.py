@@ -8,6 +8,7 @@ from typing import Final
 
 from liftmq.broker.access_rules import Account, Right
 from liftmq.broker.broker import Broker
+from liftmq.broker.drafts import first_place
 from liftmq.broker.timers import TIMER_TOPIC
 from liftmq.broker.transactions import HALF_TOPIC
 from liftmq.protocol.admin_bodies import TOOLS_GROUP
@@ -38,7 +39,15 @@ class Copy:
 
     @cached_property
     def properties(self) -> dict[str, str]:
-        return self.record.properties()
+        properties = self.record.properties()
+        properties.pop(Property.FIRST_PLACE, None)
+        return properties
+
+    @property
+    def store_time(self) -> int:
+        """Of retention's copy, that of the original."""
+        first = first_place(self.record) if self.record.topic in PARKING else None
+        return self.record.store_time if first is None else first.store_time
 
     @property
     def id(self) -> str:
@@ -154,7 +163,7 @@ class Records:
             tag=properties.get(Property.TAGS, "")[:_PREVIEW] or None,
             keys=[key[:_PREVIEW] for key in properties.get(Property.KEYS, "").split(" ") if key][:_MAX_KEYS],
             retries=record.reconsume_times,
-            stored_at=time_of(record.store_time),
+            stored_at=time_of(copy.store_time),
             size=len(record.body),
             preview=_preview(record),
             group=copy.group,

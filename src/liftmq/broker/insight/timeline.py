@@ -6,7 +6,8 @@ from typing import Final
 from liftmq.broker.insight.delivery import delivery_of
 from liftmq.broker.insight.records import Copy, Records
 from liftmq.broker.jobs import Job
-from liftmq.broker.timers import RECALL_TOPIC, TIMER_TOPIC
+from liftmq.broker.key_lookups import recent
+from liftmq.broker.timers import RECALL_TOPIC, TIMER_TOPIC, is_after_delivery
 from liftmq.broker.transactions import HALF_TOPIC
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.insight import Event, EventKind, Fate, MessageState, Timeline, time_of
@@ -57,8 +58,8 @@ class Story:
         return sorted(copies, key=lambda each: each.position)
 
     def _recall_of(self, timer: Copy) -> Record | None:
-        found = self._broker.store.search(RECALL_TOPIC, str(timer.position), even_unstable=True)
-        return next(map(Record, found), None)
+        recall = next(recent(self._broker.store, RECALL_TOPIC, str(timer.position)), None)
+        return None if recall is None or is_after_delivery(recall) else recall
 
     @property
     def state(self) -> MessageState:
@@ -151,4 +152,4 @@ class Story:
 def _event(kind: EventKind, copy: Copy, group: str | None = None) -> Event:
     """A retry's count is that of the attempts that have failed."""
     attempt = copy.record.reconsume_times if group is not None else 0
-    return Event(kind, time_of(copy.record.store_time), group, attempt=attempt or None)
+    return Event(kind, time_of(copy.store_time), group, attempt=attempt or None)

@@ -1,0 +1,60 @@
+"""Keeps one topic or group from using up a bound that all of them share."""
+
+from typing import Final
+
+_DAY_MS: Final = 86_400_000
+_DELETED: Final = ""
+
+
+def has_room(own: int, total: int, bound: int) -> bool:
+    """Each may hold as many as are still free, so one alone gets half and always leaves room for the next."""
+    return own < bound - total
+
+
+class TimerShares:
+    """How many of the schedule's keys each topic has, by the day on which they are due.
+
+    A key does not name its topic, so one that goes without a delivery, as a recalled one does, counts until
+    its day is over. That can matter only once the schedule is half full.
+    """
+
+    def __init__(self, days: dict[int, dict[str, int]]) -> None:
+        self._days = days
+        self._first_day = 0
+
+    def add(self, topic: str, due: int) -> None:
+        counts = self._days.setdefault(due // _DAY_MS, {})
+        counts[topic] = counts.get(topic, 0) + 1
+
+    def remove(self, topic: str, due: int) -> None:
+        counts = self._days.get(due // _DAY_MS)
+        if counts is not None and topic in counts:
+            counts[topic] -= 1
+            if counts[topic] == 0:
+                del counts[topic]
+
+    def remove_deleted(self, due: int) -> None:
+        self.remove(_DELETED, due)
+
+    def drop_topic(self, topic: str) -> None:
+        """Its keys stay in the schedule until their time, and count against nobody."""
+        for counts in self._days.values():
+            if topic in counts:
+                counts[_DELETED] = counts.get(_DELETED, 0) + counts.pop(topic)
+
+    def forget_before(self, due: int) -> None:
+        if due // _DAY_MS != self._first_day:
+            self._first_day = due // _DAY_MS
+            self._days = {day: counts for day, counts in self._days.items() if day >= self._first_day}
+
+    def has_room(self, topic: str, key_count: int, bound: int) -> bool:
+        if has_room(key_count, key_count, bound):
+            return True
+        total = max(key_count - self._count(_DELETED), 0)
+        return has_room(min(self._count(topic), total), total, bound)
+
+    def _count(self, topic: str) -> int:
+        return sum(counts.get(topic, 0) for counts in self._days.values())
+
+    def state(self) -> dict[int, dict[str, int]]:
+        return {day: dict(counts) for day, counts in self._days.items()}
