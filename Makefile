@@ -14,7 +14,7 @@ SET_UP := mkdir -p build && $(if $(shell command -v flock),flock build/lock) $(M
 # src/ on the path would hide the compiled install.
 unexport PYTHONPATH
 
-.PHONY: help run test test-compiled test-install lint interop soak bench bench-scale bench-console wheel dev compiled is-compiled clean FORCE
+.PHONY: help run test test-compiled test-install test-pythons lint interop soak bench bench-scale bench-console wheel dev compiled is-compiled clean FORCE
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 16
@@ -30,6 +30,9 @@ test-compiled: is-compiled ## Run them compiled, with those that need PostgreSQL
 
 test-install: dev wheel ## Install from a wheel, from git and with no compiler, outside the checkout
 	$(DEV)/python -m pytest tests/install $(ARGS)
+
+test-pythons: dev ## Install, serve and restart on conda-forge's oldest supported and newest CPython (needs micromamba)
+	$(DEV)/python -m pytest tests/install/pythons.py $(ARGS)
 
 lint: dev ## Check style, types and layers
 	$(DEV)/ruff check .
@@ -76,14 +79,14 @@ $(DEV)/pip $(COMPILED)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("liftmq needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
-.venv/.installed: pyproject.toml setup.py | $(DEV)/pip
+.venv/.installed: pyproject.toml setup.py $(wildcard bin/*) | $(DEV)/pip
 	@echo "Setting up .venv"
 	$(DEV)/python $(PIP) install --quiet --editable '.[test,lint]'
 	touch $@
 
 # Rewritten only when a source is changed, added or removed, which timestamps alone would not show.
 build/sources: FORCE
-	find pyproject.toml setup.py src/liftmq -type f ! -name '*.pyc' -exec cksum {} + | sort > $@.new
+	find pyproject.toml setup.py bin src/liftmq -type f ! -name '*.pyc' -exec cksum {} + | sort > $@.new
 	if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 
 dist/.built: build/sources | $(COMPILED)/pip

@@ -75,7 +75,7 @@ def test_pages_of_ten_thousand_topics_are_worked_out_in_slices(rig, monkeypatch)
         while rig.client.connection.is_deferred:
             rig.front.finish_turn()
         one_more, sent = other.post(Command(Request.LIST_TOPICS, {})), other.post(send_request(names[0]))
-        for _ in range(3):
+        while sent not in [reply.opaque for reply in other.all_replies()]:
             rig.front.finish_turn()
         refused(other.reply_to(one_more), Status.SYSTEM_BUSY)
         assert other.reply_to(sent).code == Status.SUCCESS
