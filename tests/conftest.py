@@ -4,6 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from liftmq.broker.sql92 import compile_sql92
 from tests.support.masters import Masters
 from tests.support.rig import Rig
 
@@ -14,6 +15,10 @@ settings.load_profile("untimed")
 # A background job or nohup starts with these ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+# The first SQL92 filter waits some turns for its parser, and no test should depend on being that one.
+compile_sql92("TRUE")
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ import secrets
 import socket
 from collections.abc import Callable
 
+from liftmq import garbage
 from liftmq.broker.access import AccessControl
 from liftmq.broker.broker import TICK_INTERVAL, Broker
 from liftmq.clock import Clock
@@ -173,6 +174,7 @@ class _Site:
 
     async def _open_again(self, rewind: Rewind | None) -> None:
         await self._opened.aclose()
+        garbage.collect_frozen()
         while not self._is_closing.is_set():
             try:
                 await self.open(rewind)

@@ -7,6 +7,7 @@ import pytest
 
 from liftmq.broker import jobs
 from liftmq.broker.insight import backlogs, parked
+from liftmq.budget import SLICE_MS
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
@@ -68,7 +69,7 @@ def test_pages_of_ten_thousand_topics_are_worked_out_in_slices(rig, monkeypatch)
     other = rig.connect()
     other.send(names[1])
     with monkeypatch.context() as patch:
-        ticks = itertools.count(rig.clock.monotonic())
+        ticks = itertools.count(rig.clock.monotonic(), SLICE_MS - 1)
         patch.setattr(rig.clock, "monotonic", lambda: next(ticks))
         patch.setattr(jobs, "MAX_JOBS", 2)
         waiting = [rig.client.post(Command(Request.LIST_TOPICS, {"limit": "1"})) for _ in range(2)]

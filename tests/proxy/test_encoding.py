@@ -6,8 +6,9 @@ from librt.strings import BytesWriter
 
 from liftmq.protocol.hosts import pack_host
 from liftmq.protocol.properties import encode_properties
-from liftmq.protocol.record import Message, RecordWriter
+from liftmq.protocol.record import Message, Record, RecordWriter
 from liftmq.proxy import wire
+from liftmq.proxy.bodies import small_body
 from liftmq.proxy.encoding import write_number, write_text
 from liftmq.proxy.failures import OK
 from liftmq.proxy.intake import Parcel
@@ -67,5 +68,6 @@ def test_a_delivery_has_every_fact_of_its_record():
         dead_letter_of={"topic": "orders", "message_id": "first"},
     )
     expected = wire.Message(topic=topic, properties=[{"name": "é", "value": "中"}], facts=facts, body=b"body")
-    delivery = Outlet(topic, None).delivery(record.getvalue(), "handle", 2)
+    stored = Record(record.getvalue())
+    delivery = Outlet(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
     assert wire.Received.FromString(delivery) == wire.Received(message=expected)

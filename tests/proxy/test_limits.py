@@ -11,8 +11,9 @@ import pytest
 
 from liftmq import Producer
 from liftmq.broker import lease_picking, pops
+from liftmq.clock import Clock
 from liftmq.protocol.hosts import split_address
-from liftmq.proxy import http2, receiving, wire
+from liftmq.proxy import delivering, http2, wire
 from liftmq.proxy.service import SERVICE
 from liftmq.testing import EmbeddedServer
 from tests.support.grpc_calls import code_of, ok
@@ -179,7 +180,7 @@ def test_a_client_that_does_not_read_is_given_no_more_and_loses_what_it_had(
 
 
 def test_a_receive_is_bounded_once_decompressed_and_gives_the_rest_back(server, connect, topic, monkeypatch):
-    monkeypatch.setattr("liftmq.proxy.receiving.MAX_UNPACKED", MIB)
+    monkeypatch.setattr("liftmq.proxy.delivering.MAX_UNPACKED", MIB)
     with Producer(server.address, compression="zlib") as producer:
         for _ in range(3):
             producer.send(topic, bytes(600_000), order_key="one queue")
@@ -198,7 +199,14 @@ def tight(monkeypatch):
             yield server, client
 
 
-def test_gzip_bodies_count_as_what_they_unpack_to(tight, connect, topic):
+@pytest.fixture
+def in_one_turn(monkeypatch):
+    """Time stands still, so calls that arrive together are never spread over turns."""
+    now = Clock().monotonic()
+    monkeypatch.setattr(Clock, "monotonic", lambda _: now)
+
+
+def test_gzip_bodies_count_as_what_they_unpack_to(tight, in_one_turn, connect, topic):
     server, client = tight
     ok(connect(server.grpc_address).route(topic))
     facts = wire.Facts(message_id="id", encoding=wire.GZIP)
@@ -237,13 +245,15 @@ def test_more_acks_at_once_than_a_broker_takes_are_all_settled(server, raw, conn
     assert list(map(client.code, streams)) == [wire.OK, wire.OK, wire.INVALID_RECEIPT_HANDLE, wire.OK]
 
 
-def test_receives_that_come_at_once_hold_few_messages_at_once(server, raw, connect, topic, monkeypatch):
+def test_receives_that_come_at_once_hold_few_messages_at_once(
+    server, in_one_turn, raw, connect, topic, monkeypatch
+):
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
     monkeypatch.setattr("liftmq.proxy.links.MAX_UNSETTLED", 700_000)
     taken, filled = [], []
-    note, encode = lease_picking.LeasesGiven, receiving.encode_handle
+    note, encode = lease_picking.LeasesGiven, delivering.encode_handle
     monkeypatch.setattr(lease_picking, "LeasesGiven", lambda *given: taken.append(1) or note(*given))
-    monkeypatch.setattr(receiving, "encode_handle", lambda *given: filled.append(1) or encode(*given))
+    monkeypatch.setattr(delivering, "encode_handle", lambda *given: filled.append(1) or encode(*given))
     caller = connect(server.grpc_address)
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"
     for _ in range(12):
@@ -261,7 +271,7 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(server, raw, conne
 @pytest.mark.parametrize("language", ["JAVA", "NODE_JS"])
 def test_bodies_that_are_not_sent_unpacked_count_as_unpacked(server, connect, topic, monkeypatch, language):
     """Node.js is sent them packed again. For Java they are past the limit, and go as they are stored."""
-    monkeypatch.setattr("liftmq.proxy.receiving.MAX_UNPACKED", 500_000)
+    monkeypatch.setattr("liftmq.proxy.delivering.MAX_UNPACKED", 500_000)
     monkeypatch.setattr("liftmq.proxy.clients._NODE_MAX_REPLY", 100_000)
     if language == "JAVA":
         monkeypatch.setattr("liftmq.client.compression.MAX_UNPACKED", 500_000)

@@ -86,7 +86,7 @@ class Rig:
         registrar = Registrar(self.settings, "127.0.0.1:10911", self.broker.topics.configs)
         self.replica = Replica(self.broker, "127.0.0.1:10911")
         requests = BrokerRequests(self.broker, registrar, self.replica)
-        self.insight = requests.insight
+        self.insight, self.handlers = requests.insight, requests.handlers
         self._soon = []
         durability = StoreDurability(self.broker.assurance, self.broker.finish_turn)
         self.front = Front(

@@ -1,17 +1,18 @@
 """A subscription's expression, turned once into a test of stored records."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Generator
 from typing import Final
 
 from mypy_extensions import i64
 
-from liftmq.broker.sql92 import MAX_LENGTH, Sql92Error, compile_sql92
+from liftmq.broker.sql92 import MAX_LENGTH, Predicate, Sql92Error, compile_in_steps
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.errors import Refusal, Unfinished, quoted
 from liftmq.protocol.properties import has_tag_among, hash_text, parse_properties
 from liftmq.protocol.record import properties_start
 from liftmq.store.selection import Selector
+
+_MAX_BEGUN: Final = 16
 
 
 class Filter(Selector):
@@ -40,7 +41,7 @@ class _TagFilter(Filter):
 
 
 class _SqlFilter(Filter):
-    def __init__(self, matches: Callable[[dict[str, str]], bool], size: int) -> None:
+    def __init__(self, matches: Predicate, size: int) -> None:
         super().__init__(size)
         self.is_costly = True
         self._matches = matches
@@ -57,6 +58,9 @@ def tags_of(expression: str) -> frozenset[str]:
 
 
 def filter_for(kind: str | None, expression: str | None, allow_sql: bool) -> Filter:
+    """Raises Unfinished for a long SQL92 filter, until it has been called often enough to compile it."""
+    if expression == "*" and kind == "TAG":
+        return EVERYTHING
     if expression is not None and len(expression) > MAX_LENGTH:
         raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, f"a filter has at most {MAX_LENGTH} characters")
     is_sql = kind == "SQL92"
@@ -65,7 +69,7 @@ def filter_for(kind: str | None, expression: str | None, allow_sql: bool) -> Fil
     if is_sql and not allow_sql:
         raise Refusal(Status.SYSTEM_ERROR, "SQL92 filters are off: set enablePropertyFilter=true")
     text = expression or ""
-    compiled = _cached_short(is_sql, text) if len(text) <= 1024 else _cached_long(is_sql, text)
+    compiled = (_SHORT if len(text) <= 1024 else _LONG).get(is_sql, text)
     if isinstance(compiled, str):
         raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, compiled)
     return compiled
@@ -76,19 +80,45 @@ def _tag_filter(expression: str) -> Filter:
     return _TagFilter(tags, len(expression)) if tags else EVERYTHING
 
 
-def _sql_filter(expression: str) -> Filter | str:
-    """The error's text is a result too, so that a client that repeats a bad expression costs little."""
-    try:
-        matches = compile_sql92(expression)
-    except Sql92Error as error:
-        return str(error)
-    return _SqlFilter(matches, max(len(expression), 1))
+class _Cache:
+    """An error's text is a result too, so that a client that repeats a bad expression costs little."""
 
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._done: dict[tuple[bool, str], Filter | str] = {}  # The least recently used is first.
+        self._begun: dict[str, Generator[None, None, Predicate]] = {}
 
-def _filter(is_sql: bool, expression: str) -> Filter | str:
-    return _sql_filter(expression) if is_sql else _tag_filter(expression)
+    def get(self, is_sql: bool, expression: str) -> Filter | str:
+        key = (is_sql, expression)
+        found = self._done.pop(key, None)
+        if found is None:
+            found = self._compile_a_little(expression) if is_sql else _tag_filter(expression)
+        self._keep(key, found)
+        return found
+
+    def _keep(self, key: tuple[bool, str], result: Filter | str) -> None:
+        if len(self._done) >= self._size:
+            del self._done[next(iter(self._done))]
+        self._done[key] = result
+
+    def _compile_a_little(self, expression: str) -> Filter | str:
+        if expression not in self._begun and len(self._begun) >= _MAX_BEGUN:
+            oldest = next(iter(self._begun))  # Its client may have left, so others finish it.
+            self._keep((True, oldest), self._step(oldest))
+        return self._step(expression)
+
+    def _step(self, expression: str) -> Filter | str:
+        steps = self._begun.pop(expression, None) or compile_in_steps(expression)
+        try:
+            steps.send(None)
+        except StopIteration as finished:
+            return _SqlFilter(finished.value, len(expression))
+        except Sql92Error as error:
+            return str(error)
+        self._begun[expression] = steps
+        raise Unfinished(Status.FLOW_CONTROL, "the filter is still being compiled: try again")
 
 
 # Two caches, so that long expressions cannot take much memory.
-_cached_short: Final = functools.lru_cache(maxsize=2048)(_filter)
-_cached_long: Final = functools.lru_cache(maxsize=64)(_filter)
+_SHORT: Final = _Cache(2048)
+_LONG: Final = _Cache(64)

@@ -16,6 +16,7 @@ MAX_HOLD: Final = 60_000
 MAX_HELD: Final = 500_000
 # In characters, each of which takes some 50 bytes as a filter. Pulls that share a filter count it once.
 MAX_HELD_FILTERS_SIZE: Final = 4 * 1024 * 1024
+_SWEPT_PER_STEP: Final = 10_000
 
 
 class HeldPulls:
@@ -26,7 +27,9 @@ class HeldPulls:
         self._clock = clock
         self._filter_users: dict[Filter, int] = {}
         self._filters_size = 0
-        self._held: dict[Queue, list[Pull]] = {}
+        self._held: dict[Queue, deque[Pull]] = {}
+        self._unswept: list[Queue] = []
+        self._left_in_queue = -1  # Of the last unswept queue's pulls, once its sweep has begun.
         self._woken: deque[Pull] = deque()
         self._blocked: list[Pull] = []
 
@@ -55,7 +58,10 @@ class HeldPulls:
                 self._filters_size -= wanted.size
 
     def _wait(self, pull: Pull) -> None:
-        self._held.setdefault(pull.queue, []).append(pull)
+        pulls = self._held.get(pull.queue)
+        if pulls is None:
+            pulls = self._held[pull.queue] = deque()
+        pulls.append(pull)
 
     def wake(self, queue: Queue) -> None:
         pulls = self._held.pop(queue, None)
@@ -98,17 +104,33 @@ class HeldPulls:
         self._woken.extend(self._blocked)
         self._blocked.clear()
 
-    def wake_expired(self) -> None:
+    def wake_expired(self) -> bool:
+        """Look at some of the held pulls. True until it has been through them all."""
         now = self._clock.monotonic()
-        for queue, pulls in list(self._held.items()):
-            waiting: list[Pull] = []
-            for pull in pulls:
-                is_over = pull.deadline <= now or queue.is_dropped or pull.is_abandoned()
-                if is_over:
-                    self._woken.append(pull)
-                else:
-                    waiting.append(pull)
-            if waiting:
-                self._held[queue] = waiting
+        if len(self._unswept) == 0:
+            self._unswept = list(self._held)
+        allowed = _SWEPT_PER_STEP
+        while len(self._unswept) > 0 and allowed > 0:
+            queue = self._unswept[-1]
+            pulls = self._held.get(queue)
+            held = 0 if pulls is None else len(pulls)
+            left = held if self._left_in_queue < 0 else min(self._left_in_queue, held)
+            count = min(left, allowed)
+            if pulls is not None:
+                self._sweep(queue, pulls, count, now)
+            allowed -= count + 1
+            self._left_in_queue = left - count
+            if self._left_in_queue == 0:
+                self._left_in_queue = -1
+                self._unswept.pop()
+        return len(self._unswept) > 0
+
+    def _sweep(self, queue: Queue, pulls: deque[Pull], count: int, now: int) -> None:
+        for _ in range(count):
+            pull = pulls.popleft()
+            if pull.deadline <= now or queue.is_dropped or pull.is_abandoned():
+                self._woken.append(pull)
             else:
-                del self._held[queue]
+                pulls.append(pull)
+        if len(pulls) == 0:
+            del self._held[queue]

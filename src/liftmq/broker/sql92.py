@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING, Final
 
@@ -14,10 +15,14 @@ if TYPE_CHECKING:
 
     from liftmq.broker.sql92_terms import Term
 
-__all__ = ["MAX_LENGTH", "MAX_PARENTHESES", "Sql92Error", "compile_sql92"]
+__all__ = ["MAX_LENGTH", "MAX_PARENTHESES", "Predicate", "Sql92Error", "compile_in_steps", "compile_sql92"]
 
 MAX_LENGTH: Final = 65_536
 MAX_PARENTHESES: Final = 100
+MAX_CONTAINS: Final = 256  # Each may have to read a property of 32 KiB.
+_TOKENS_PER_STEP: Final = 200
+
+Predicate = Callable[[Mapping[str, str]], bool]
 
 # Every rule or alias that is not inlined names a method of TermBuilder.
 _GRAMMAR: Final = r"""
@@ -80,14 +85,28 @@ _HINTS: Final = {
 }
 
 
-def compile_sql92(expression: str) -> Callable[[Mapping[str, str]], bool]:
+def compile_sql92(expression: str) -> Predicate:
     """Return a predicate that says whether `expression` is TRUE for a message's properties.
 
     Raises Sql92Error for a bad expression. The predicate never raises.
     """
+    _parser().result()
+    steps = compile_in_steps(expression)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        predicate: Predicate = finished.value
+        return predicate
+
+
+def compile_in_steps(expression: str) -> Generator[None, None, Predicate]:
+    """The same, yielding every few milliseconds."""
     if len(expression) > MAX_LENGTH:
         raise refusal(MAX_LENGTH, f"the expression is longer than {MAX_LENGTH} characters")
-    evaluate = as_condition(_parse(expression))
+    while not _parser().done():
+        yield
+    evaluate = as_condition((yield from _parse(expression)))
 
     def matches(properties: Mapping[str, str]) -> bool:
         try:
@@ -99,20 +118,33 @@ def compile_sql92(expression: str) -> Callable[[Mapping[str, str]], bool]:
 
 
 @cache
-def _parser() -> Lark:
+def _parser() -> Future[Lark]:
+    """Made on a thread at first use, since that takes longer than a turn of the loop may."""
+    maker = ThreadPoolExecutor(1, "liftmq-sql92")
+    made = maker.submit(_make_parser)
+    maker.shutdown(wait=False)
+    return made
+
+
+def _make_parser() -> Lark:
     from lark import Lark
 
     # The builder runs as each rule is reduced, so parsing needs no tree and no recursion.
     return Lark(_GRAMMAR, start="any_of", parser="lalr", lexer="basic", transformer=TermBuilder())
 
 
-def _parse(expression: str) -> Term:
+def _parse(expression: str) -> Generator[None, None, Term]:
     from lark import UnexpectedCharacters, UnexpectedToken
 
-    parser = _parser().parse_interactive(expression)
-    open_parentheses = 0
+    parser = _parser().result().parse_interactive(expression)
+    open_parentheses = searches = 0
     try:
-        for token in parser.iter_parse():
+        for count, token in enumerate(parser.iter_parse(), 1):
+            if count % _TOKENS_PER_STEP == 0:
+                yield
+            searches += token.type == "CONTAINS"
+            if searches > MAX_CONTAINS:
+                raise refusal(token.start_pos or 0, f"a filter has CONTAINS at most {MAX_CONTAINS} times")
             open_parentheses += (token == "(") - (token == ")")
             if open_parentheses > MAX_PARENTHESES:
                 raise refusal(token.start_pos or 0, f"parentheses nest deeper than {MAX_PARENTHESES}")

@@ -1,6 +1,7 @@
 """SQL92 filters: how a property's text is read as a number or a boolean."""
 
 import re
+from functools import lru_cache
 from typing import Final
 
 INT32_LIMIT: Final = 2**31
@@ -12,6 +13,8 @@ _DOUBLE: Final = re.compile(
     r"([+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)[fFdD]?|([+-]?Infinity)"
 )
 _BLANKS: Final = "".join(map(chr, range(0x21)))
+# Thousands of terms may read one long property, which must not take time for each.
+_REMEMBERED: Final = 256
 
 
 class NotANumberError(Exception):
@@ -26,6 +29,7 @@ def read_int64(text: str) -> int:
     return _read_integer(text, INT64_LIMIT)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def read_double(text: str) -> float:
     match = _DOUBLE.fullmatch(text.strip(_BLANKS))
     if match is None:
@@ -34,9 +38,10 @@ def read_double(text: str) -> float:
 
 
 def read_boolean(text: str) -> bool:
-    return text.lower() == "true"
+    return len(text) == 4 and text.lower() == "true"
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def _read_integer(text: str, limit: int) -> int:
     match = _INTEGER.fullmatch(text)
     if match is None:

@@ -1,5 +1,6 @@
 """The body codecs that RocketMQ's clients share."""
 
+import mmap
 import zlib
 from typing import Final, Literal
 
@@ -11,6 +12,7 @@ Compression = Literal["zlib", "lz4", "zstd"]
 CODECS: Final = {"zlib": SysFlag.ZLIB, "lz4": SysFlag.LZ4, "zstd": SysFlag.ZSTD}
 COMPRESS_FROM: Final = 4096
 MAX_UNPACKED: Final = 128 * 1024 * 1024
+PIECE: Final = 512 * 1024
 
 
 def compress(body: bytes, codec: str) -> tuple[bytes, int]:
@@ -31,40 +33,49 @@ def compress(body: bytes, codec: str) -> tuple[bytes, int]:
 
 
 def decompress(body: bytes, sys_flag: int) -> bytes:
+    return b"".join(unpack(body, sys_flag, MAX_UNPACKED)) if sys_flag & SysFlag.COMPRESSED else body
+
+
+def unpack(body: bytes, sys_flag: int, limit: int) -> list[bytes]:
+    """The plain body, in pieces of up to PIECE bytes. Unpacking stops at `limit`."""
     if not sys_flag & SysFlag.COMPRESSED:
-        return body
+        return [body[at : at + PIECE] for at in range(0, len(body), PIECE)]
     codec = sys_flag & SysFlag.CODEC_MASK
     if codec in (0, SysFlag.ZLIB):
-        unpacked = _inflate(body)
+        pieces = _inflate(body, limit)
     elif codec in (SysFlag.LZ4, SysFlag.ZSTD):
-        unpacked = _unframe(body, codec)
+        pieces = _unframe(body, codec, limit)
     else:
         raise MalformedError(f"the body is compressed with codec {codec >> 8}, which is unknown")
-    if unpacked is None:
-        raise MalformedError(f"the compressed body is damaged, or unpacks to over {MAX_UNPACKED} bytes")
-    return unpacked
+    if pieces is None:
+        raise MalformedError(f"the compressed body is damaged, or unpacks to over {limit} bytes")
+    return pieces
 
 
-def _inflate(body: bytes) -> bytes | None:
+def _inflate(body: bytes, limit: int) -> list[bytes] | None:
     stream = zlib.decompressobj()
-    try:
-        unpacked = stream.decompress(body, MAX_UNPACKED)
-    except zlib.error:
-        return None
-    return unpacked if stream.eof else None
+    pieces: list[bytes] = []
+    while not stream.eof and limit > 0:
+        try:
+            piece = stream.decompress(body, min(PIECE, limit))
+        except zlib.error:
+            return None
+        if not piece:
+            break
+        pieces.append(piece)
+        body, limit = stream.unconsumed_tail, limit - len(piece)
+    return pieces if stream.eof else None
 
 
-def _unframe(body: bytes, codec: int) -> bytes | None:
+def _unframe(body: bytes, codec: int, limit: int) -> list[bytes] | None:
     import cramjam
 
-    unpack = cramjam.lz4.decompress_into if codec == SysFlag.LZ4 else cramjam.zstd.decompress_into
+    unpack_into = cramjam.lz4.decompress_into if codec == SysFlag.LZ4 else cramjam.zstd.decompress_into
     # A frame need not say how long it is, and only a fixed buffer bounds the library's output.
-    size = len(body) + 1024
-    while size < MAX_UNPACKED:
-        size = min(size * 8, MAX_UNPACKED)
-        buffer = bytearray(size)
+    # A mapping takes memory only where it is written.
+    with mmap.mmap(-1, limit, access=mmap.ACCESS_COPY) as buffer:
         try:
-            return bytes(memoryview(buffer)[: unpack(body, buffer)])
+            size = unpack_into(body, buffer)
         except (cramjam.DecompressionError, OSError):
-            pass
-    return None
+            return None
+        return [buffer[at : min(at + PIECE, size)] for at in range(0, size, PIECE)]

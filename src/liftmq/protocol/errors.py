@@ -12,6 +12,10 @@ class Refusal(LiftmqError):
         self.remark = remark
 
 
+class Unfinished(Refusal):
+    """A request needs more time than one turn has. It has changed nothing, and asking again goes on."""
+
+
 class MalformedError(LiftmqError):
     """Bytes do not follow their format."""
 

@@ -27,6 +27,8 @@ from liftmq.protocol.scanning import HeaderScanner, Scanned
 MAX_FRAME: Final = 16 * 1024 * 1024
 # The longest is the reply to a full batch, with an id for each message.
 MAX_HEADER: Final = 4 * 1024 * 1024
+# The longest filter fits, with every character escaped.
+MAX_REQUEST_HEADER: Final = 512 * 1024
 
 _BINARY: Final = 1
 _REPLY_MEMBERS: Final = b',"flag":%d,"language":"PYTHON","version":%d,"opaque":' % (
@@ -42,7 +44,13 @@ _LANGUAGES: Final = [
 class FrameReader:
     """Turns a connection's bytes into commands. After a MalformedError the connection is beyond repair."""
 
-    def __init__(self, max_frame: int = MAX_FRAME, scanners: list[HeaderScanner] | None = None) -> None:
+    def __init__(
+        self,
+        max_frame: int = MAX_FRAME,
+        scanners: list[HeaderScanner] | None = None,
+        max_header: int = MAX_HEADER,
+    ) -> None:
+        self._max_header = max_header
         self._scanners = scanners or []
         self._max_frame = max_frame
         self._data = b""
@@ -91,8 +99,8 @@ class FrameReader:
             raise MalformedError(f"a frame of {length} bytes is over the limit of {self._max_frame}")
         if encoding < 0 or encoding > _BINARY or header_length > length - 4:
             raise MalformedError("the bytes are not a Remoting frame")
-        if header_length > MAX_HEADER:
-            raise MalformedError(f"a header of {header_length} bytes is over the limit of {MAX_HEADER}")
+        if header_length > self._max_header:
+            raise MalformedError(f"a header of {header_length} bytes is over the limit of {self._max_header}")
         if left < length + 4:
             self._needed = length + 4
             self._keep_only_unread()

@@ -23,10 +23,15 @@ def write_number(out: BytesWriter, field: i64, number: i64) -> None:
     _write_varint(out, number)
 
 
+def write_length(out: BytesWriter, field: i64, size: i64) -> None:
+    """The start of a field whose `size` bytes follow."""
+    _write_varint(out, field << 3 | 2)
+    _write_varint(out, size)
+
+
 def write_bytes(out: BytesWriter, field: i64, data: bytes) -> None:
     """Also for a message that is encoded already."""
-    _write_varint(out, field << 3 | 2)
-    _write_varint(out, len(data))
+    write_length(out, field, len(data))
     out.write(data)
 
 

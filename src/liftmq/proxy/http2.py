@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
@@ -15,6 +16,7 @@ from liftmq.clock import Clock
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.hosts import NO_HOST, pack_host
 from liftmq.proxy.headers import OPENING, SUCCESS, Fields, GrpcStatus, Headers, trailers_of
+from liftmq.proxy.pacer import Pacer
 from liftmq.remoting.connection import WRITE_HIGH_WATER, Tls, TlsSession, tls_session_for
 from liftmq.remoting.front import IDLE_LIMIT, MAX_BUFFERED
 
@@ -39,6 +41,12 @@ _LIMITS: Final = ngh2.Configuration(
 log = logging.getLogger(__name__)
 
 OnMessage = Callable[["Call", bytes], None]
+
+
+def _write_prefixed(out: BytesWriter, start: bytes, size: int) -> None:
+    out.append(0)
+    write_i32_be(out, size)
+    out.write(start)
 
 
 class Call:
@@ -91,22 +99,29 @@ class Call:
         self.end_work()
 
     def write(self, messages: list[bytes]) -> None:
+        out = BytesWriter()
+        for message in messages:
+            _write_prefixed(out, message, len(message))
+        self.write_bytes(out.getvalue())
+
+    def begin_message(self, start: bytes, more: int) -> None:
+        """Of a long message, whose `more` other bytes follow through `write_bytes`."""
+        out = BytesWriter()
+        _write_prefixed(out, start, len(start) + more)
+        self.write_bytes(out.getvalue())
+
+    def write_bytes(self, data: bytes) -> None:
         if self.is_over:
             return
         connection = self.connection
-        out = BytesWriter()
-        for message in messages:
-            out.append(0)
-            write_i32_be(out, len(message))
-            out.write(message)
         try:
             if not self._is_opened:
                 self._is_opened = True
                 connection.h2.send_response(self._id, OPENING)
-            connection.h2.send_data(self._id, out.getvalue())
+            connection.h2.send_data(self._id, data)
         except ngh2.NGH2Error:  # The client has reset the stream, which an event is about to say.
             self.is_over = True
-        connection.schedule(len(out))
+        connection.schedule(len(data))
 
     def fail(self, status: GrpcStatus, text: str) -> None:
         self.end(trailers_of(status, text))
@@ -193,7 +208,10 @@ class Connection:
         self.accounts: dict[str, Account] = {}  # Under access control, all that it has used, by key.
         self.unfinished = 0  # Bytes of open calls' headers, and of requests that are not yet whole.
         self._served = 0
-        self._requests: list[tuple[Call, bytes]] = []
+        self._input = b""
+        self._parsed = 0
+        self._requests: deque[tuple[Call, bytes]] = deque()
+        self._is_deferred = False  # It waits for a turn with time for the rest of what it has read.
         self._tls: TlsSession | None = None
         self._has_spoken = False
         self._is_heard = False  # HTTP/2 has arrived, so any TLS handshake is over and ours may leave.
@@ -226,21 +244,45 @@ class Connection:
                 self._has_spoken = True
                 self._tls = tls_session_for(data, self.front.tls)
             plain = data if self._tls is None else self._tls.decrypt(data)
-            self._is_heard = self._is_heard or len(plain) > 0
-            for at in range(0, len(plain), _SLICE):
-                if not self.closed:
-                    self.h2.receive_data(plain[at : at + _SLICE])
-                    self._handle_events()
         except MalformedError as error:
             self.drop(str(error))
+            return
+        self._is_heard = self._is_heard or len(plain) > 0
+        self._input, self._parsed = self._input[self._parsed :] + plain, 0
+        self.schedule(len(data))
+        if not self._is_deferred:
+            self._work()
+
+    def _work(self) -> None:
+        """Requests come last, so that a cancellation in the same read is known by then."""
+        pacer = self.front.input_pacer
+        while not pacer.is_spent():
+            if self._parsed < len(self._input) and not self.closed:
+                self._parse_slice()
+            elif len(self._requests) > 0:
+                call, request = self._requests.popleft()
+                self.front.methods[call.headers.path](call, request)
+            else:
+                self._input, self._parsed = b"", 0
+                return
+        self._is_deferred = True
+        pacer.defer(self._resume)
+        self._pace()
+
+    def _resume(self) -> None:
+        self._is_deferred = False
+        self._work()
+        self._pace()
+        self.schedule(0)
+
+    def _parse_slice(self) -> None:
+        start = self._parsed
+        self._parsed += _SLICE
+        try:
+            self.h2.receive_data(self._input[start : self._parsed])
+            self._handle_events()
         except ngh2.NGH2Error as error:
             self.drop(f"it does not speak gRPC within the limits ({error})")
-        else:
-            self.schedule(len(data))
-        # Only now, so that a request whose cancellation came in the same read is known to be cancelled.
-        requests, self._requests = self._requests, []
-        for call, request in requests:
-            self.front.methods[call.headers.path](call, request)
 
     def _keep_request(self, call: Call, request: bytes) -> None:
         call.on_message = None
@@ -321,7 +363,7 @@ class Connection:
             self._pace()
 
     def _pace(self) -> None:
-        must_wait = self._is_write_paused or self._served > MAX_SERVED
+        must_wait = self._is_deferred or self._is_write_paused or self._served > MAX_SERVED
         if must_wait != self._is_read_paused and not self._transport.is_closing():
             self._is_read_paused = must_wait
             if must_wait:
@@ -403,6 +445,9 @@ class Front:
         self.max_held = max(MAX_HELD, 2 * max_message)
         self.max_total = max(MAX_BUFFERED, 2 * self.max_held)
         self.loop = asyncio.get_running_loop()
+        # Input and tasks have a slice each, so that neither starves the other.
+        self.input_pacer = Pacer(self.loop, clock)
+        self.pacer = Pacer(self.loop, clock)
         self.drops = LimitedLog(log, clock)
         self.connections: set[Connection] = set()
         self.call_count = 0

@@ -49,6 +49,7 @@ class Awaited:
     async def _serve(self, call: Call, data: bytes) -> None:
         request = None
         try:
+            await call.connection.front.pacer.wait_for_time()
             request = self._parse(data)
             reply = await self._handler(call, self._clients.caller(call), request)
             call.answer(reply.SerializeToString())

@@ -1,24 +1,20 @@
 """From a stored record to a gRPC message."""
 
-import gzip
-import hashlib
 from functools import lru_cache
 from typing import Final
 
 from librt.strings import BytesWriter
 
-from liftmq.client.compression import MAX_UNPACKED, decompress
-from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.hosts import host_address
 from liftmq.protocol.names import DLQ_PREFIX
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Record
 from liftmq.proxy import wire
-from liftmq.proxy.encoding import write_bytes, write_number, write_pair, write_text, write_time
+from liftmq.proxy.bodies import Body
+from liftmq.proxy.encoding import write_bytes, write_length, write_number, write_pair, write_text, write_time
 from liftmq.proxy.intake import BORN_HOST, KEY_SEPARATOR, RESERVED, TRACE_CONTEXT, WHOLE_KEYS
 
 _LAST_MILLI: Final = 253_402_300_799_999  # The SDKs refuse a time after the year 9999.
-_ROOM_FOR_FACTS: Final = 48 * 1024
 
 _address: Final = lru_cache(maxsize=1024)(host_address)
 
@@ -33,25 +29,21 @@ def _in_range(millis: int) -> int:
 
 
 class Outlet:
-    """Encodes the messages of one reply."""
+    """Encodes the messages of one reply, each up to its body's bytes, which the caller writes after it."""
 
-    def __init__(self, topic: wire.Name, max_size: int | None) -> None:
-        """`topic` is the one that was asked for: a retry is stored under another.
-
-        A body is compressed if its message might otherwise exceed `max_size`.
-        """
-        self.unpacked = 0  # The bytes that the bodies have unpacked to.
+    def __init__(self, topic: wire.Name) -> None:
+        """`topic` is the one that was asked for: a retry is stored under another."""
         self._topic: bytes = topic.SerializeToString()
-        self._max_size = max_size
 
-    def delivery(self, data: bytes, handle: str, attempt: int) -> bytes:
-        """A Received that holds the record `data`."""
-        part = BytesWriter()
-        write_bytes(part, 2, self.message(Record(data), handle, attempt))
+    def delivery_head(self, record: Record, body: Body, handle: str, attempt: int) -> bytes:
+        """Of a Received."""
+        head, part = self.message_head(record, body, handle, attempt), BytesWriter()
+        write_length(part, 2, len(head) + body.size)
+        part.write(head)
         return part.getvalue()
 
-    def message(self, record: Record, handle: str = "", attempt: int = 0) -> bytes:
-        """A Message."""
+    def message_head(self, record: Record, body: Body, handle: str = "", attempt: int = 0) -> bytes:
+        """Of a Message."""
         message, facts = BytesWriter(), BytesWriter()
         write_bytes(message, 1, self._topic)
         properties = record.properties()
@@ -63,25 +55,10 @@ class Outlet:
         if handle:
             write_text(facts, 12, handle)
             write_number(facts, 16, attempt)
-        body = self._body(facts, record)
+        _write_body_facts(facts, body.encoding, body.md5)
         write_bytes(message, 3, facts.getvalue())
-        write_bytes(message, 4, body)
+        write_length(message, 4, body.size)
         return message.getvalue()
-
-    def _body(self, facts: BytesWriter, record: Record) -> bytes:
-        """A plain body with an upper-case MD5 is the one form that every SDK reads."""
-        try:
-            body = decompress(record.body, record.sys_flag)
-        except MalformedError:  # With a digest that cannot match, an SDK takes it for corrupt.
-            self.unpacked += MAX_UNPACKED  # Finding that out may have taken as much.
-            _write_body_facts(facts, wire.IDENTITY, "0" * 32)
-            return record.body
-        self.unpacked += len(body)
-        encoding = wire.IDENTITY
-        if self._max_size is not None and len(body) > self._max_size - _ROOM_FOR_FACTS:
-            body, encoding = gzip.compress(body, 1), wire.GZIP
-        _write_body_facts(facts, encoding, hashlib.md5(body, usedforsecurity=False).hexdigest().upper())
-        return body
 
 
 def id_of(record: Record, properties: dict[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -39,35 +40,47 @@ class ProxyPort:
     @contextlib.asynccontextmanager
     async def serving(self, own: Broker | None = None) -> AsyncIterator[None]:
         """`own` is the broker in this process, if there is one."""
-
-        def accept() -> asyncio.Protocol:
-            if self.proxy is None:
-                from liftmq.proxy.service import Proxy
-
-                self.proxy = Proxy(self._settings, own, self._access, self._tls, self._clock)
-            return self.proxy.listener.accept()
-
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(accept, sock=self._socket.dup(), backlog=BACKLOG)
-        ticking = asyncio.create_task(self._keep_ticking())
+        running = asyncio.create_task(self._run(own))
         try:
             yield
         finally:
-            server.close()
-            ticking.cancel()
-            await asyncio.wait([ticking])
+            running.cancel()
+            await asyncio.wait([running])
             proxy, self.proxy = self.proxy, None
             if proxy is not None:
                 await proxy.stop()
 
-    async def _keep_ticking(self) -> None:
+    async def _run(self, own: Broker | None) -> None:
+        loop = asyncio.get_running_loop()
+        await self._wait_for_client()
+        if self._access is not None:
+            self._access.tick()
+        # On the loop, loading it would keep the broker's other clients waiting.
+        await asyncio.to_thread(importlib.import_module, "liftmq.proxy.service")
+        from liftmq.proxy.service import Proxy
+
+        self.proxy = proxy = Proxy(self._settings, own, self._access, self._tls, self._clock)
+        server = await loop.create_server(proxy.listener.accept, sock=self._socket.dup(), backlog=BACKLOG)
+        try:
+            await self._keep_ticking(proxy)
+        finally:
+            server.close()
+
+    async def _wait_for_client(self) -> None:
+        loop, has_come = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket.fileno(), has_come.set)
+        try:
+            await has_come.wait()
+        finally:
+            loop.remove_reader(self._socket.fileno())
+
+    async def _keep_ticking(self, proxy: "Proxy") -> None:
         access = self._access
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                if access is not None and access.tick() and self.proxy is not None:
-                    self.proxy.dismiss_revoked(access)
-                if self.proxy is not None:
-                    self.proxy.tick()
+                if access is not None and access.tick():
+                    proxy.dismiss_revoked(access)
+                proxy.tick()
             except Exception:  # One bad tick must not end renewals for good.
                 log.exception("the proxy's background work failed")

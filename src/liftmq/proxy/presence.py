@@ -9,9 +9,11 @@ from liftmq.protocol.errors import Refusal
 from liftmq.protocol.proxying import MAX_ANNOUNCED, Guest
 from liftmq.protocol.record import Record
 from liftmq.proxy import wire
+from liftmq.proxy.bodies import Body, large_body, small_body
 from liftmq.proxy.brokers import Brokers
 from liftmq.proxy.cache import Spawn
 from liftmq.proxy.clients import Client, Clients
+from liftmq.proxy.delivering import MAX_UNPACKED
 from liftmq.proxy.directory import Directory
 from liftmq.proxy.failures import OK
 from liftmq.proxy.outlet import Outlet
@@ -27,6 +29,7 @@ class Presence:
         self._brokers = brokers
         self._directory = directory
         self._spawn = spawn
+        self._is_unpacking = False
         self._told: dict[Client, set[str]] = {}  # The brokers that know each.
         self._untold: dict[str, dict[Client, None]] = {}  # By broker. Each of these has a task.
 
@@ -89,9 +92,28 @@ class Presence:
             return False
         if not client.may_publish(half.topic):
             return False
-        signal = wire.Signal(status=OK)
-        signal.check.transaction_id = transaction_id(broker_name, half.log_offset, half.queue_offset)
-        outlet = Outlet(wire.Name(name=half.topic), client.max_reply)
-        signal.check.message.ParseFromString(outlet.message(half))
-        client.stream.write([signal.SerializeToString()])
+        body = small_body(half, client.max_reply)
+        if body is not None:
+            _write_check(client, broker_name, half, body)
+        elif self._is_unpacking:  # The broker asks again shortly.
+            return False
+        else:
+            self._is_unpacking = True
+            self._spawn(self._pass_large_check(client, broker_name, half))
         return True
+
+    async def _pass_large_check(self, client: Client, broker_name: str, half: Record) -> None:
+        try:
+            body = await asyncio.to_thread(large_body, half, client.max_reply, MAX_UNPACKED)
+        finally:
+            self._is_unpacking = False
+        _write_check(client, broker_name, half, body)
+
+
+def _write_check(client: Client, broker_name: str, half: Record, body: Body) -> None:
+    signal = wire.Signal(status=OK)
+    signal.check.transaction_id = transaction_id(broker_name, half.log_offset, half.queue_offset)
+    head = Outlet(wire.Name(name=half.topic)).message_head(half, body)
+    signal.check.message.ParseFromString(b"".join([head, *body.pieces]))
+    if client.stream is not None:
+        client.stream.write([signal.SerializeToString()])

@@ -8,43 +8,43 @@ from liftmq.broker.access_rules import Right
 from liftmq.broker.filters import filter_for
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import Refusal
-from liftmq.protocol.leases import MAX_INVISIBLE, Ask, Receipt, Received
-from liftmq.protocol.record import Record
+from liftmq.protocol.errors import Refusal, Unfinished
+from liftmq.protocol.leases import MAX_INVISIBLE, Ask, Received
 from liftmq.proxy import wire
 from liftmq.proxy.brokers import Brokers
 from liftmq.proxy.clients import Client, Clients, Wish
+from liftmq.proxy.delivering import MIN_INVISIBLE, Delivering, congestion
 from liftmq.proxy.directory import Directory, Topic, is_passing
-from liftmq.proxy.failures import OK, Failure, group_name, status_of, topic_name
-from liftmq.proxy.handles import encode_handle
+from liftmq.proxy.failures import Failure, group_name, status_of, topic_name
 from liftmq.proxy.http2 import Call
 from liftmq.proxy.intake import millis
-from liftmq.proxy.outlet import Outlet, id_of, set_time
-from liftmq.proxy.renewals import LEASE, MAX_RENEWED, Place, Renewals
+from liftmq.proxy.outlet import set_time
+from liftmq.proxy.pacer import Pacer
+from liftmq.proxy.renewals import LEASE, MAX_RENEWED, Renewals
 from liftmq.proxy.routing import echoed
 from liftmq.proxy.watches import Watch, Watches, ask_about, end_wait
 
 MAX_COUNT: Final = 32
-MIN_INVISIBLE: Final = 10_000
 MAX_WAIT: Final = 60_000
 # What push consumers are told to wait. It is short because Java's shutdown waits for open receives.
 PUSH_WAIT: Final = 5000
-# The broker bounds a receive's messages as stored, and this bounds them once decompressed.
-MAX_UNPACKED: Final = 8 * 1024 * 1024
 # A waiting receive keeps its request, in which an empty entry takes 25 times its bytes on the wire.
 _MAX_QUEUE_ENTRIES: Final = 256
 
-_FOUND: Final = wire.Received(status=OK).SerializeToString()
 _NOTHING: Final = wire.Received(status=status_of(Failure(wire.MESSAGE_NOT_FOUND, "no new message")))
 
 
-def wish_of(wanted: wire.Filter) -> Wish:
+async def wish_of(wanted: wire.Filter, pacer: Pacer) -> Wish:
     kind = "SQL92" if wanted.language == wire.Filter.SQL else "TAG"
-    try:
-        filter_for(kind, wanted.expression, allow_sql=True)
-    except Refusal as refusal:
-        raise Failure(wire.ILLEGAL_FILTER_EXPRESSION, refusal.remark) from None
-    return kind, wanted.expression or "*"
+    while True:
+        try:
+            filter_for(kind, wanted.expression, allow_sql=True)
+        except Unfinished:
+            await pacer.wait_for_time()
+        except Refusal as refusal:
+            raise Failure(wire.ILLEGAL_FILTER_EXPRESSION, refusal.remark) from None
+        else:
+            return kind, wanted.expression or "*"
 
 
 def invisible_time(duration: wire.Time, least: int) -> int:
@@ -87,6 +87,7 @@ class Receiving:
         self._directory = directory
         self._watches = watches
         self._renewals = renewals
+        self._delivering = Delivering(renewals)
         self._clock = clock
         self._waiters: set[asyncio.Future[None]] = set()
         self._is_stopping = False
@@ -106,7 +107,7 @@ class Receiving:
             echoed(request.queue.topic),
         )
         self._clients.require(client, name, Right.SUB, group)
-        wish = wish_of(request.filter)
+        wish = await wish_of(request.filter, call.connection.front.pacer)
         invisible = LEASE if request.renews else invisible_time(request.invisible, MIN_INVISIBLE)
         if len(request.queue.broker.endpoints.addresses) + len(request.queue.kinds) > _MAX_QUEUE_ENTRIES:
             raise Failure(wire.BAD_REQUEST, "the queue lists more addresses than any route does")
@@ -136,7 +137,9 @@ class Receiving:
             call.end()
         if ask.attempt_id and name in client.wishes:
             client.attempts[name] = (ask.attempt_id, found[0])
-        self._hand_over(call, client, (found[0], group, name), echo, found[1], request.renews)
+        await self._delivering.hand_over(
+            call, client, (found[0], group, name), echo, found[1], request.renews
+        )
         last = wire.Received()
         set_time(last.sent, self._clock.now())
         return last
@@ -152,10 +155,13 @@ class Receiving:
 
     async def _find(self, call: Call, watch: Watch, ask: Ask, deadline: float) -> tuple[str, Received] | None:
         while not (call.is_over or self._is_stopping):
+            if call.connection.front.pacer.is_spent():
+                await call.connection.front.pacer.wait_for_time()
+                continue
             topic = self._directory.topics.peek(ask.topic) or await self._directory.topics.get(ask.topic)
             watch.names = _readable(topic)
             if call.connection.is_congested:
-                raise _congestion()
+                raise congestion()
             watch.probe()
             if (name := watch.next_ready()) is not None:
                 if (received := await self._take(watch, name, ask, topic)) is not None:
@@ -195,47 +201,6 @@ class Receiving:
         finally:
             self._waiters.discard(waiter)
             call.on_close = None
-
-    def _hand_over(
-        self, call: Call, client: Client, place: Place, topic: wire.Name, received: Received, renews: bool
-    ) -> None:
-        expires = 0 if renews else received.until
-        receipts = [
-            Receipt(each.queue_id, each.offset, received.ticket, expires) for each in received.deliveries
-        ]
-        if call.connection.is_congested:  # Its other receives were answered while this one took.
-            self._renewals.give_back(place, receipts)
-            raise _congestion()
-        parts = [_FOUND]
-        max_reply = client.max_reply
-        outlet = Outlet(topic, max_reply)
-        for delivery, receipt in zip(received.deliveries, receipts, strict=True):
-            if outlet.unpacked >= MAX_UNPACKED or call.is_over:
-                break
-            encoded = outlet.delivery(delivery.record, encode_handle(place[0], receipt), delivery.attempt)
-            if max_reply is not None and len(encoded) > max_reply:
-                if len(parts) > 1:  # Behind others of its message group it would never use up an attempt.
-                    break
-                # Its SDK would drop the whole reply, and ask for the same again.
-                self._renewals.give_back(place, [receipt], MIN_INVISIBLE, "retry")
-                self._renewals.give_back(place, [each for each in receipts if each != receipt])
-                record = Record(delivery.record)
-                message_id = id_of(record, record.properties())
-                text = f"the message {message_id} is over the {max_reply} bytes that this SDK reads"
-                raise Failure(wire.MESSAGE_BODY_TOO_LARGE, text)
-            parts.append(encoded)
-        given = receipts[: len(parts) - 1]
-        self._renewals.give_back(place, receipts[len(given) :])
-        if not given:
-            return
-        if renews:
-            self._renewals.add(client, call.connection, place, given)
-        call.on_close = lambda is_complete: None if is_complete else self._renewals.give_back(place, given)
-        call.write(parts)
-
-
-def _congestion() -> Failure:
-    return Failure(wire.TOO_MANY_REQUESTS, "the connection has too many unread replies")
 
 
 def _readable(topic: Topic) -> list[str]:

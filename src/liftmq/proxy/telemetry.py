@@ -122,9 +122,10 @@ class Telemetry:
         consuming = settings.consuming
         group = group_name(consuming.group)
         wishes: dict[str, Wish] = {}
+        pacer = call.connection.front.pacer
         for each in consuming.wishes[:MAX_TOPICS]:
-            wishes[topic_name(each.topic)] = wish_of(each.filter)
-            await asyncio.sleep(0)  # Compiling a filter takes a while.
+            wishes[topic_name(each.topic)] = await wish_of(each.filter, pacer)
+            await pacer.wait_for_time()
         config = await self._config(call, client, group, list(wishes))
         client.is_push = settings.role == wire.PUSH_CONSUMER
         if not call.is_over:

@@ -16,7 +16,7 @@ from liftmq.clock import Clock
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.frames import FrameReader, write_frame
+from liftmq.protocol.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
 from liftmq.protocol.hosts import NO_HOST, pack_host
 from liftmq.protocol.scanning import HeaderScanner
 from liftmq.remoting.sockets import unacknowledged
@@ -139,7 +139,8 @@ class Connection:
         self.accounts: dict[str, Account] = {}  # All that it has used, by key.
         self._front = front
         self._transport = transport
-        self._reader = FrameReader(front.max_frame, front.scanners)
+        self._reader = FrameReader(front.max_frame, front.scanners, MAX_REQUEST_HEADER)
+        self._repeated: Command | None = None
         self.out = BytesWriter()
         self._is_out_large = False
         self._unstable: list[UnstableReply] = []
@@ -176,18 +177,23 @@ class Connection:
         self.last_active = self._front.clock.monotonic()
         self._handle_requests()
 
+    def repeat_later(self, request: Command) -> None:
+        """Dispatch it again in a later turn, ahead of the requests that came after it."""
+        self._repeated = request
+
     def _handle_requests(self) -> None:
         front = self._front
         sends = 0
         self.is_quick = True
         while not self.is_ending and not self._must_wait():
             try:
-                command = self._reader.next()
+                command = self._reader.next() if self._repeated is None else self._repeated
             except MalformedError as error:
                 self._refuse_input(str(error))
                 return
             if command is None:
                 break
+            self._repeated = None
             if command.is_response:
                 self._take_answer(command)
             else:
@@ -198,8 +204,8 @@ class Connection:
                 continue
             sends = 0
             now = front.clock.monotonic()
-            if front.budget.is_spent_at(now):
-                self.is_quick = now - self.last_active <= 1
+            if front.budget.is_spent_at(now) or self._repeated is not None:
+                self.is_quick = now - self.last_active <= 1 and self._repeated is None
                 if not self.is_ending:
                     self._defer()
                 break

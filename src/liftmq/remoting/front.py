@@ -11,7 +11,7 @@ from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.protocol.codes import Status
 from liftmq.protocol.command import Command
-from liftmq.protocol.errors import MalformedError, Refusal
+from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.frames import MAX_FRAME
 from liftmq.protocol.pull_header import PullScanner
 from liftmq.protocol.send_header import SendScanner
@@ -103,6 +103,9 @@ class Front(Dispatcher):
                 self._log_unserved(connection, request.code)
                 raise Refusal(Status.REQUEST_CODE_NOT_SUPPORTED, f"request type {request.code} not supported")
             reply = handler(connection, request)
+        except Unfinished:
+            connection.repeat_later(request)
+            return
         except Exception as error:
             reply = request.refuse(as_refusal(error, request))
         if reply is None or request.is_one_way:
@@ -183,7 +186,9 @@ class Front(Dispatcher):
 
     def _resume(self, deferred: deque[Connection]) -> None:
         self.budget.renew()
-        while len(deferred) > 0 and not self.is_short and not self.budget.is_spent():
+        for _ in range(len(deferred)):
+            if self.is_short or self.budget.is_spent():
+                break
             deferred.popleft().resume()
 
     def closed(self, connection: Connection) -> None:

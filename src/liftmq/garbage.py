@@ -1,0 +1,32 @@
+"""Keeps the garbage collector's pauses short, however many offsets and leases a server holds."""
+
+import gc
+from typing import Final
+
+_OLDEST: Final = 2
+# The collector takes some milliseconds to search this many objects.
+_MOST_SEARCHED: Final = 40_000
+
+
+def keep_pauses_short() -> None:
+    """For a process of liftmq's own: it changes how the whole interpreter collects.
+
+    A full search takes time for each live object. So once many have outlived one, they are frozen: left out
+    of later searches, and still freed when their last reference goes.
+    """
+    gc.freeze()  # What start-up has made stays for good.
+    # A turn's short-lived objects should not set off a search, and older ones should not pile up for one.
+    gc.set_threshold(10_000, 1, 1)
+    gc.callbacks.append(_freeze_survivors)
+
+
+def collect_frozen() -> None:
+    """Takes long, so it is for a moment when nothing is served. A closed broker is one large cycle."""
+    if _freeze_survivors in gc.callbacks:
+        gc.unfreeze()
+        gc.collect()
+
+
+def _freeze_survivors(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop" and info["generation"] == _OLDEST and len(gc.get_objects(_OLDEST)) > _MOST_SEARCHED:
+        gc.freeze()
