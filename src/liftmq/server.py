@@ -199,7 +199,8 @@ class _Site:
             undo.callback(workers.close)
             self.broker = broker = Broker(settings, self._host, clock, Disk(), workers, rewind=rewind)
             undo.callback(broker.close)
-            registrar = Registrar(settings, self.address, broker.topics.configs)
+            topics, store_id = broker.topics, broker.keeper.identity.store_id
+            registrar = Registrar(settings, self.address, topics.configs, topics.pins, store_id)
             broker.topics.on_change = registrar.changed
             replica = Replica(broker, self.address)
             requests = BrokerRequests(broker, registrar, replica)
