@@ -13,6 +13,7 @@ from liftmq.broker.lease_outcomes import LeaseOutcomes
 from liftmq.broker.leases import Leases
 from liftmq.broker.locks import Locks
 from liftmq.broker.offsets import Offsets
+from liftmq.broker.parked_state import TimersState
 from liftmq.broker.pop_waits import PopWaits
 from liftmq.broker.request_modes import RequestModes
 from liftmq.broker.timers import TIMER_TOPIC, Timers
@@ -30,6 +31,7 @@ class _State(msgspec.Struct):
     halves: list[HalfState]
     timers_carried_through: int
     timers_superseded: int
+    timers: TimersState | None = None
 
 
 @dataclass
@@ -72,6 +74,8 @@ class StateMachine:
                 self.growths.forget(name)
                 self.leases.drop_topic(name)
                 self.request_modes.drop_topic(name)
+                self.timers.drop_topic(name)
+                self.transactions.drop_topic()
                 self.pop_waits.wake_topic(name)
             case journal.QueueReached(topic, queue_id, end):
                 queue = self.store.queues.get(topic, queue_id)
@@ -114,6 +118,7 @@ class StateMachine:
             self.transactions.state(),
             self.timers.carried_through,
             self.timers.superseded,
+            self.timers.state(),
         )
         return msgspec.msgpack.encode(state)
 
@@ -122,8 +127,9 @@ class StateMachine:
         for change in state.changes:
             self.apply(change)
         self.transactions.restore(state.halves)
-        self.timers.carried_through = state.timers_carried_through
-        self.timers.superseded = state.timers_superseded
+        self.timers.restore(
+            state.timers or TimersState(state.timers_carried_through, state.timers_superseded)
+        )
 
     def replay(self, record: Record) -> None:
         if record.topic == journal.JOURNAL_TOPIC:
