@@ -142,10 +142,13 @@ def _signature(function, skipped=0):
 
 
 def commands(root):
-    project = tomllib.loads(Path(root, "pyproject.toml").read_text())["project"]
+    tables = tomllib.loads(Path(root, "pyproject.toml").read_text())
+    project = tables["project"]
+    files = [Path(root, each) for each in tables["tool"]["setuptools"].get("script-files", ())]
+    scripts = {each.name: f"liftmq.cli.rocketmq:{each.name}" for each in files if each.is_file()}
     for name, target in project["entry-points"]["pytest11"].items():
         yield f"pytest-plugin {name}", {target}
-    for script, target in project["scripts"].items():
+    for script, target in (scripts | project["scripts"]).items():
         # RocketMQ's scripts have long flags with one dash, which are rewritten before they are parsed.
         short = ["-pc", "-pm", "-bc"]
         with (
