@@ -13,6 +13,7 @@ from pathlib import PurePath
 from typing import Protocol
 
 from liftmq.store.descriptors import descriptor_shares, is_out_of_descriptors
+from liftmq.store.nowait import read_without_waiting
 
 _WARM_PIECE = 64 * 1024
 
@@ -41,7 +42,7 @@ class File:
             self._stop_reading_ahead()
             buffer = bytearray(size)
             try:
-                done = os.preadv(self._descriptor, [buffer], position, os.RWF_NOWAIT)
+                done = read_without_waiting(self._descriptor, buffer, position)
             except BlockingIOError:
                 return None
             except (OSError, NotImplementedError):
