@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Self, Unpack
 
 from liftmq.client import forks
+from liftmq.client.channel import log
 from liftmq.client.errors import UsageError
 from liftmq.client.message import Message, Reply
 from liftmq.client.producing.core import ProducerBase, ProducerCore
@@ -19,6 +20,22 @@ class Producer(ProducerBase):
     """Sends messages. It connects on first use, and belongs to that event loop while the loop lasts."""
 
     _running: ProducerCore | None = None
+    _is_unused = False  # It has connected for the checker's sake, so it does not belong to that loop yet.
+
+    def _prepare(self) -> None:
+        if self._settings.checker is None:
+            return
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            log.warning(
+                "the producer of %s was made outside an event loop, so its checker is not asked until "
+                "`await producer.start()` or its first send",
+                self._settings.group,
+            )
+        else:
+            self._core().await_checks()
+            self._is_unused = True
 
     async def start(self) -> None:
         """Connect now, to learn at once of a wrong address and to be there for transaction checks."""
@@ -31,6 +48,8 @@ class Producer(ProducerBase):
             forks.abandon(core)
         elif core is not None and core.loop.is_closed():
             core.batcher.abandon()
+        elif core is not None and core.loop is not asyncio.get_running_loop() and self._is_unused:
+            asyncio.run_coroutine_threadsafe(core.close(), core.loop)
         elif core is not None:
             await core.close()
 
@@ -114,13 +133,15 @@ class Producer(ProducerBase):
         await self._core().reply(request, body, properties)
 
     def _core(self) -> ProducerCore:
-        core = self._running
+        core, is_unused, self._is_unused = self._running, self._is_unused, False
         if core is not None and core.loop is asyncio.get_running_loop():
             return core
         if self._closed:
             raise UsageError("the producer is closed")
         if core is not None and core.pid != os.getpid():
             forks.abandon(core)
+        elif core is not None and not core.loop.is_closed() and is_unused:
+            asyncio.run_coroutine_threadsafe(core.close(), core.loop)
         elif core is not None and not core.loop.is_closed():
             raise UsageError("the producer belongs to another event loop: liftmq.Producer serves any thread")
         elif core is not None:

@@ -1,5 +1,6 @@
 """The producer for ordinary code: the asyncio one's core, on a thread of its own."""
 
+import functools
 import os
 import threading
 import weakref
@@ -81,19 +82,38 @@ class Producer(ProducerBase):
 
     def _prepare(self) -> None:
         self._running: _Running | None = None
+        self._unused: _Running | None = None  # Connected for the checker's sake, before any call.
         self._finalizer: Callable[[], object] = lambda: None
         # A lock that another thread holds during a fork stays held in the child, so each process has its own.
         self._locks: dict[int, threading.Lock] = {}
+        if self._settings.checker is not None:
+            unused = self._unused = self._begin_running()
+            unused.runner.soon(ProducerCore.await_checks, unused.core)
+            _watch_forks()
+            _self_started.add(self)
+
+    def _stop_if_unused(self) -> None:
+        """A server that forks its workers must not run their checker, blind to their open blocks."""
+        with self._lock():
+            if self._unused is None:
+                return
+            self._unused = None
+            self._finalizer()
+        log.warning(
+            "this process is forking, so the checker of %s is not asked in it or in a child "
+            "until that one calls producer.start() or sends",
+            self._settings.group,
+        )
 
     def start(self) -> None:
-        """Connect now, to learn at once of a wrong address and to be there for transaction checks."""
+        """Connect now, to learn at once of a wrong address and, after a fork, to be there for checks."""
         running = self._current()
         running.runner.call(running.core.start())
 
     def close(self) -> None:
         """Wait for the outcome of everything submitted, and disconnect."""
         with self._lock():
-            self._running, self._closed = None, True
+            self._running, self._unused, self._closed = None, None, True
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -205,9 +225,28 @@ class Producer(ProducerBase):
             if self._closed:
                 raise UsageError("the producer is closed")
             if self._running is running:
-                self._finalizer()
-                self._running = running = _Running(self._settings, self._composer)
-                # Sends what is still buffered if the producer is dropped, or the program ends, unclosed.
-                self._finalizer = weakref.finalize(self, running.close)
+                running = self._running = self._unused or self._begin_running()
+                self._unused = None
                 return running
         return self._current()
+
+    def _begin_running(self) -> _Running:
+        self._finalizer()
+        running = _Running(self._settings, self._composer)
+        # Sends what is still buffered if the producer is dropped, or the program ends, unclosed.
+        self._finalizer = weakref.finalize(self, running.close)
+        return running
+
+
+_self_started: "weakref.WeakSet[Producer]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_stop_unused_producers)
+
+
+def _stop_unused_producers() -> None:
+    while _self_started:
+        _self_started.pop()._stop_if_unused()

@@ -18,7 +18,7 @@ from liftmq.client.producing.options import Batching, Body, MessageOptions, Rece
 from liftmq.client.producing.outgoing import Composer, Outgoing
 from liftmq.client.producing.sender import Sender, as_send_error
 from liftmq.client.producing.transactions import Checker, Transaction, Transactions
-from liftmq.client.session import Session, Target
+from liftmq.client.session import Backoff, Session, Target
 from liftmq.client.times import check_count, seconds
 from liftmq.protocol.bodies import Heartbeat, MessageQueue, ProducerData
 from liftmq.protocol.codes import Request, Status, SysFlag
@@ -122,6 +122,18 @@ class ProducerCore:
             raise UsageError("the producer is closed")
         if (failure := starting.result()) is not None:
             raise failure
+
+    def await_checks(self) -> None:
+        """Connect in the background, for as long as it takes: a broker asks only a producer that it knows."""
+        self._session.spawn(self._keep_trying_to_start())
+
+    async def _keep_trying_to_start(self) -> None:
+        backoff = Backoff()
+        while not self.started:
+            failure = await self._start()
+            self._session.report("connect for transaction checks", failure)
+            if failure is not None:
+                await asyncio.sleep(backoff.next())
 
     async def start_for(self, message: Outgoing) -> None:
         try:
@@ -246,8 +258,9 @@ class ProducerCore:
             await self._session.start()
         except ClientError as error:
             return error
-        self.started = True
-        self._session.spawn(self._keep_routes())
+        if not self.started:
+            self.started = True
+            self._session.spawn(self._keep_routes())
         return None
 
     async def _master(self, broker_name: str, topic: str, deadline: float) -> str:
