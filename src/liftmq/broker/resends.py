@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from liftmq.broker.drafts import Place, first_place
+from liftmq.broker.jobs import Job
 from liftmq.broker.key_lookups import recent
 from liftmq.broker.receipts import Receipt, recall_handle
 from liftmq.broker.timers import TIMER_TOPIC
@@ -24,6 +25,31 @@ class Resends:
         self._store = store
         self._transactions = transactions
         self._clock = clock
+        self._news: dict[object, list[bytes]] = {}  # For each batch that has paused: the ids stored since.
+
+    def note_new(self, message_id: bytes) -> None:
+        for ids in self._news.values():
+            ids.append(message_id)
+
+    def first_receipts(self, topic: Topic, messages: list[Message]) -> Job[dict[bytes, Receipt | None]]:
+        """By id. They still hold when it returns, whatever was sent during its pauses."""
+        firsts: dict[bytes, Receipt | None] = {}
+        by_id: dict[bytes, Message] = {}
+        batch = object()
+        news = self._news[batch] = []
+        try:
+            for message in messages:
+                message_id = message.outline.unique_key()
+                by_id[message_id], firsts[message_id] = message, self.first_receipt(topic, message)
+                yield
+            while news:
+                message_id = news.pop()
+                if message_id in firsts and firsts[message_id] is None:
+                    firsts[message_id] = self.first_receipt(topic, by_id[message_id])
+                    yield
+        finally:
+            del self._news[batch]
+        return firsts
 
     def first_receipt(self, topic: Topic, message: Message) -> Receipt | None:
         """The answer to an earlier send of this id to this topic, within the topic's window."""
@@ -40,7 +66,6 @@ class Resends:
                 # A sender may try a transaction again after rolling it back.
                 is_pending = self._transactions.find(record.log_offset) is not None
                 if holder != HALF_TOPIC or is_pending or record.log_offset in committed:
-                    self.dropped += 1
                     return self._receipt(record, place, message_id)
         return None
 

@@ -6,6 +6,8 @@ from typing import Final
 from liftmq.broker.drafts import Draft
 from liftmq.broker.funnel import Funnel
 from liftmq.broker.groups import Groups
+from liftmq.broker.jobs import Job
+from liftmq.broker.key_lookups import at_once
 from liftmq.broker.receipts import Receipt, recall_handle
 from liftmq.broker.resends import Resends
 from liftmq.broker.retries import Retries
@@ -24,6 +26,10 @@ from liftmq.store.store import Store
 MAX_MESSAGE_ID: Final = 128
 # What a record may gain on its way through delays and retries: a longer topic and more properties.
 _GROWTH: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
+# Batches with more messages than these take too long for one turn.
+_LONG_BATCH: Final = 4096
+_LONG_BATCH_WITH_RESEND_WINDOW: Final = 512
+_CHECKED_PER_STEP: Final = 512
 _UNSUPPORTED: Final = (
     (Property.PRIORITY, "priorities"),
     (Property.LITE_TOPIC, "lite topics"),
@@ -71,7 +77,9 @@ class Sending:
         if topic.resend_window > 0:
             first = self._resends.first_receipt(topic, message)
             if first is not None:
+                self._resends.dropped += 1
                 return first
+            self._resends.note_new(message.outline.unique_key())
         if len(self.funnels) > 0 and topic.name in self.funnels and not self._is_to_be_parked(message):
             queue = self.funnels[topic.name].queue_for(topic, queue)
         if message.outline.has_directive or topic.is_retry:
@@ -101,17 +109,48 @@ class Sending:
 
     def send_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Receipt:
         """All of them, side by side in one queue, or none."""
+        if topic.resend_window > 0:
+            return at_once(self.sending_batch(topic, queue_id, messages))
+        queue = self._queue_for_batch(topic, queue_id, messages)
+        return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
+
+    def is_long(self, topic: Topic, messages: list[Message]) -> bool:
+        return len(messages) > (_LONG_BATCH_WITH_RESEND_WINDOW if topic.resend_window > 0 else _LONG_BATCH)
+
+    def sending_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Job[Receipt]:
+        """`send_batch` with pauses. All that can fail comes before the one step that stores."""
+        queue_id = self._writable_queue(topic, queue_id).queue_id
+        self._queue_for_batch(topic, queue_id, messages)
+        body_bytes = 0
+        for start in range(0, len(messages), _CHECKED_PER_STEP):
+            yield
+            body_bytes += self._check_entries(messages, start, min(start + _CHECKED_PER_STEP, len(messages)))
+        firsts: dict[bytes, Receipt | None] = {}
+        if topic.resend_window > 0:
+            firsts = yield from self._resends.first_receipts(topic, messages)
+        if self._topics.find(topic.name) is not topic:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic.name} has just been deleted")
+        queue = self._queue_for_batch(topic, queue_id, messages)
+        if len(firsts) == 0:
+            return self._store_batch(topic, queue, messages, body_bytes)
+        return self._store_unless_resent(topic, queue, messages, firsts, body_bytes)
+
+    def _queue_for_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Queue:
         queue = self._writable_queue(topic, queue_id)
         if topic.is_retry:
             raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot go to a retry topic")
         if len(messages) == 0:
             raise Refusal(Status.MESSAGE_ILLEGAL, "the batch is empty")
         if len(self.funnels) > 0 and topic.name in self.funnels:
-            queue = self.funnels[topic.name].queue_for(topic, queue)
-        store = self._store
-        index = body_bytes = 0
+            return self.funnels[topic.name].queue_for(topic, queue)
+        return queue
+
+    def _check_entries(self, messages: list[Message], index: int, end: int) -> int:
+        """Returns the size of their bodies."""
+        body_bytes = 0
         try:
-            for message in messages:
+            while index < end:
+                message = messages[index]
                 self._check(message, False)
                 if message.outline.has_directive:
                     messages[index] = self._plain(message)
@@ -119,34 +158,44 @@ class Sending:
                 index += 1
         except Refusal as refusal:
             raise Refusal(refusal.status, f"entry {index + 1} of the batch: {refusal.remark}") from None
-        if topic.resend_window > 0:
-            receipts = self._store_unless_resent(topic, queue, messages)
-            receipt = Receipt(receipts[0].queue_id, receipts[0].queue_offset, receipts[0].log_offset, b"")
-            offsets = [each.log_offset for each in receipts]
-        else:
-            offsets = store.put_all(queue, messages)
-            receipt = Receipt(queue.queue_id, queue.end - len(messages), offsets[0], b"")
+        return body_bytes
+
+    def _store_batch(self, topic: Topic, queue: Queue, messages: list[Message], body_bytes: int) -> Receipt:
+        offsets = self._store.put_all(queue, messages)
+        receipt = Receipt(queue.queue_id, queue.end - len(messages), offsets[0], b"")
         receipt.batch_offsets = offsets[1:]
         topic.bytes_in += body_bytes
         return receipt
 
-    def _store_unless_resent(self, topic: Topic, queue: Queue, messages: list[Message]) -> list[Receipt]:
+    def _store_unless_resent(
+        self,
+        topic: Topic,
+        queue: Queue,
+        messages: list[Message],
+        firsts: dict[bytes, Receipt | None],
+        body_bytes: int,
+    ) -> Receipt:
         """A crash can leave the start of a batch stored, and then its resend adds the rest."""
-        receipts: dict[bytes, Receipt] = {}
+        ids = [message.outline.unique_key() for message in messages]
+        log_offsets: dict[bytes, int] = {}
         missing: dict[bytes, Message] = {}
-        for message in messages:  # Every look-up comes before the first append, since one may fail.
-            message_id = message.outline.unique_key()
-            if message_id in receipts or message_id in missing:
-                self._resends.dropped += 1
-            elif (first := self._resends.first_receipt(topic, message)) is not None:
-                receipts[message_id] = first
-            else:
-                missing[message_id] = message
+        for index, message_id in enumerate(ids):
+            first = firsts[message_id]
+            if first is not None:
+                log_offsets[message_id] = first.log_offset
+            elif message_id not in missing:
+                missing[message_id] = messages[index]
         queue_offset = queue.end
-        log_offsets = self._store.put_all(queue, list(missing.values()))
+        stored = self._store.put_all(queue, list(missing.values()))
         for index, message_id in enumerate(missing):
-            receipts[message_id] = Receipt(queue.queue_id, queue_offset + index, log_offsets[index], b"")
-        return [receipts[message.outline.unique_key()] for message in messages]
+            log_offsets[message_id] = stored[index]
+            self._resends.note_new(message_id)
+        self._resends.dropped += len(messages) - len(missing)
+        first = firsts[ids[0]] or Receipt(queue.queue_id, queue_offset, stored[0], b"")
+        receipt = Receipt(first.queue_id, first.queue_offset, first.log_offset, b"")
+        receipt.batch_offsets = [log_offsets[message_id] for message_id in ids[1:]]
+        topic.bytes_in += body_bytes
+        return receipt
 
     def _plain(self, message: Message) -> Message:
         """The message as a batch may hold it."""
