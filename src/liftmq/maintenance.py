@@ -55,6 +55,9 @@ class StoppedStore:
             "pending_delayed_messages": len(found.delayed),
             "pending_timer_messages": len(found.timers),
             "pending_half_messages": len(found.halves),
+            "pops_in_flight": sum(len(each.pops) for each in found.popped),
+            "unread_pop_retries": found.unread_pop_retries(),
+            "consume_modes": len(found.modes),
         }
 
 

@@ -1,55 +1,13 @@
 """Moving in, on a small store made here in Apache's formats. tests/interop has real ones."""
 
-import json
-import struct
-import zlib
 from random import Random
 
 import pytest
 
-from liftmq.errors import StartError
 from liftmq.protocol.codes import Request, SysFlag
-from liftmq.protocol.properties import encode_properties
 from tests.faults.disk import Crash, SimulatedDisk
-from tests.support.rig import DAY, SEGMENT
-
-HOST = bytes([127, 0, 0, 1, 0, 0, 0, 9])
-
-
-class ApacheStore:
-    def __init__(self, rig):
-        self.rig, self.root = rig, str(rig.settings.store_path_root_dir)
-        self.log = b""
-        self.queues = {}
-
-    def add(self, topic, body, **properties):
-        entries = self.queues.setdefault(topic, [])
-        encoded = encode_properties({name: str(value) for name, value in properties.items()})
-        size, offset = 91 + len(body) + len(topic) + len(encoded), len(self.log)
-        checksum, now = zlib.crc32(body) & 0x7FFFFFFF, self.rig.clock.now()
-        self.log += struct.pack(">iIIiiqqi", size, 0xDAA320A7, checksum, 0, 0, len(entries), offset, 0)
-        self.log += struct.pack(">q8sq8siqi", 1, HOST, now, HOST, 0, 0, len(body)) + body
-        self.log += bytes([len(topic)]) + topic.encode() + struct.pack(">h", len(encoded)) + encoded
-        entries.append(struct.pack(">qiq", offset, size, 0))
-        return offset
-
-    def park(self, topic, body, **properties):
-        return self.add(topic, body, REAL_TOPIC="orders", REAL_QID=0, UNIQ_KEY=body.decode(), **properties)
-
-    def write(self):
-        topic = {"topicName": "orders", "readQueueNums": 1, "writeQueueNums": 1}
-        files = {
-            "lock": b"lock",
-            f"commitlog/{0:020d}": self.log.ljust(SEGMENT, b"\0"),
-            "config/topics.json": json.dumps({"topicConfigTable": {"orders": topic}}).encode(),
-            "config/consumerOffset.json": b"",
-            "config/consumerOffset.json.bak": b'{"offsetTable":{"orders@readers":{0:1}}}',
-        }
-        for name, entries in self.queues.items():
-            files[f"consumequeue/{name}/0/{0:020d}"] = b"".join(entries).ljust(400, b"\0")
-        for name, data in files.items():
-            self.rig.disk.ensure_folder(f"{self.root}/{name}".rpartition("/")[0])
-            self.rig.disk.replace_file(f"{self.root}/{name}", data)
+from tests.support.apache_store import ApacheStore
+from tests.support.rig import DAY
 
 
 @pytest.fixture
@@ -57,6 +15,8 @@ def apache(make_rig):
     def make(seed=0):
         store = ApacheStore(make_rig(disk=SimulatedDisk(Random(seed)), started=False))
         later = store.rig.clock.now() + DAY
+        store.files["config/consumerOffset.json"] = b""
+        store.files["config/consumerOffset.json.bak"] = b'{"offsetTable":{"orders@readers":{0:1}}}'
         store.add("orders", b"plain", KEYS="k")
         store.park("SCHEDULE_TOPIC_XXXX", b"level, delivered", DELAY=1)
         store.park("orders", b"level, delivered", DELAY=1)
@@ -135,13 +95,17 @@ def test_a_message_without_an_id_can_be_retried(apache):
     assert store.rig.client.bodies("%DLQ%readers") == [b"plain"]
 
 
-def test_unsettled_pop_leases_are_refused(apache):
+def test_timers_that_were_kept_in_rocksdb_arrive_once(apache):
     store = apache()
-    store.add("rmq_sys_wheel_timer", b"{}", REAL_TOPIC="rmq_sys_REVIVE_LOG_DefaultCluster", TIMER_OUT_MS=5)
+    now = store.rig.clock.now()
+    store.park("rmq_sys_wheel_timer", b"fired", TIMER_OUT_MS=now)
+    store.add("orders", b"fired", UNIQ_KEY="fired", TIMER_OUT_MS=now)
+    store.park("rmq_sys_wheel_timer", b"rolled", TIMER_OUT_MS=now + DAY)
+    store.park("rmq_sys_wheel_timer", b"rolled", TIMER_OUT_MS=now + DAY, TIMER_ROLL_LABEL="R")
     store.write()
-    with pytest.raises(StartError, match="1 pop leases"):
-        store.rig.start()
-    assert not store.rig.disk.exists(f"{store.root}/liftmq")
+    store.rig.start()
+    store.rig.advance(2 * DAY)
+    assert [store.rig.client.bodies("orders").count(each) for each in (b"fired", b"rolled")] == [1, 1]
 
 
 def test_with_no_queue_files_a_damaged_record_is_not_taken_for_the_end(apache):

@@ -21,7 +21,7 @@ ORDINARY = {"expired": 1, "orders": 4, "bulk": 2, "reborn": 2, "read-only": 1, "
 QUEUES = ORDINARY | {"delayed": 2, "timed": 2, "settled": 2, RETRIES: 1}
 GROUPS = {
     "billing": {"retryMaxTimes": 5, "retryQueueNums": 1, "consumeBroadcastEnable": False},
-    "paused": {"consumeEnable": False, "whichBrokerWhenConsumeSlowly": 2},
+    "paused": {"consumeEnable": False, "notifyConsumerIdsChangedEnable": False},
 }
 OFFSETS = {
     ("billing", "orders", 0): 40,

@@ -6,6 +6,9 @@ import socket
 import subprocess
 import sys
 
+from liftmq.config.load import Sources, load_broker
+from liftmq.config.settings import BrokerSettings, keys_of
+from liftmq.testing import EmbeddedServer
 from tests.faults.link import Link
 from tests.support import apache, jars
 from tests.support.processes import LOOPBACK, LiftmqNamesrv, ServerProcess, free_port, write_conf
@@ -62,7 +65,7 @@ class Site:
         self.root = home / "store"
         self.namesrv = LiftmqNamesrv(home / "namesrv")
         self.address = self.namesrv.address
-        self.port = free_port()
+        self.port, self.grpc_port = free_port(), free_port()
         own = {"namesrvAddr": self.address, "listenPort": self.port, "storePathRootDir": self.root}
         own |= _SETTINGS_5 if major == "5" else {}
         self.conf = write_conf(home / "broker.conf", _SETTINGS | own | settings)
@@ -76,18 +79,26 @@ class Site:
             libraries = jars.classpath(f"org.apache.rocketmq:rocketmq-broker:{VERSIONS[major]}")
             self._main = [jars.compile_java(PROGRAMS.glob("broker4/*.java"), libraries), "LoopbackBroker"]
 
-    def apache(self):
+    def apache(self, with_proxy=False):
+        main = [*self._main, "-c", self.conf]
+        if with_proxy:
+            lenient = {"enableTopicMessageTypeCheck": False, "minInvisibleTimeMillsForRecv": 1000}
+            main = apache.proxy_main(self.home, self.address, self.grpc_port, **lenient)
         options = ["-Xmx400m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", *jars.JAVA_OPENS]
         options += [f"-D{name}={self.home}" for name in ("user.home", "rocketmq.home.dir")]
         options += [f"-Djdk.net.hosts.file={self.home / 'hosts'}"]
         options += ["-Drmq.logback.configurationFile=rmq.broker.logback.xml"]
-        return ServerProcess(
-            ["java", *options, "-cp", *self._main, "-c", self.conf], self.home / "apache.out"
-        )
+        return ServerProcess(["java", *options, "-cp", *main], self.home / "apache.out")
 
     def liftmq(self):
         mqbroker = os.path.join(os.path.dirname(sys.executable), "mqbroker")
         return ServerProcess([mqbroker, "-c", self.conf], self.home / "liftmq.log")
+
+    def embedded(self, **more):
+        """liftmq in this process, where its clock can be moved."""
+        loaded = load_broker(Sources(file=self.conf)).settings
+        settings = {name: getattr(loaded, name) for name in keys_of(BrokerSettings)} | {"namesrv_addr": ()}
+        return EmbeddedServer(**settings | more)
 
     def run(self, *words):
         command = [sys.executable, "-m", "liftmq", *words, "-c", self.conf]

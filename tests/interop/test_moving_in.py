@@ -8,10 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from liftmq.config.load import Sources, load_broker
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.record import decode_records
-from liftmq.testing import EmbeddedServer
 from tests.faults.link import Link, succeeded
 from tests.support.processes import LOOPBACK, free_port, wait_until, write_conf
 from tests.support.rig import log_offset_of
@@ -193,9 +191,7 @@ def test_what_was_pending_arrives_once_and_what_was_settled_never_again(old):
             succeeded(link.end_transaction(check, SysFlag.COMMIT if is_commit else SysFlag.ROLLBACK))
 
     committed = {"settled": history.undecided.keys() - {"undecided-0"}}
-    settings = vars(load_broker(Sources(file=old.site.conf)).settings) | {"namesrv_addr": ()}
-    del settings["conf_dir"]
-    with EmbeddedServer(**settings) as server, Link(server.broker_address) as link:
+    with old.site.embedded() as server, Link(server.broker_address) as link:
         link.heartbeat("producer", producer="producers")
         for hours, far in [(19, {}), (32, history.far)]:
             server.advance(hours * 3600)

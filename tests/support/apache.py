@@ -112,7 +112,12 @@ def server_classpath(home, replicated=False):
 
 
 def _with_proxy(home, namesrv_address, grpc_port, jvm_options):
-    """Local mode, for the broker whose settings are in `home`."""
+    classpath, *arguments = proxy_main(home, namesrv_address, grpc_port)
+    return _java(home, classpath, "proxy", jvm_options, arguments)
+
+
+def proxy_main(home, namesrv_address, grpc_port, **more):
+    """The classpath and arguments for local mode, with the broker whose settings are in `home`."""
     libraries = jars.classpath(f"org.apache.rocketmq:rocketmq-proxy:{VERSION}")
     classpath = jars.compile_java([_PROXY_LAUNCHER, home / "NoReplication.java"], libraries)
     settings = {
@@ -124,9 +129,8 @@ def _with_proxy(home, namesrv_address, grpc_port, jvm_options):
         "grpcServerPort": grpc_port,
         "enablePrintJstack": False,
     }
-    (home / "rmq-proxy.json").write_text(json.dumps(settings))
-    arguments = ["LoopbackProxy", "-pc", home / "rmq-proxy.json"]
-    return _java(home, f"{home / 'extension'}{os.pathsep}{classpath}", "proxy", jvm_options, arguments)
+    (home / "rmq-proxy.json").write_text(json.dumps(settings | more))
+    return [f"{home / 'extension'}{os.pathsep}{classpath}", "LoopbackProxy", "-pc", home / "rmq-proxy.json"]
 
 
 def _server(home, classpath, role, settings, jvm_options):

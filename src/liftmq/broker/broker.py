@@ -18,6 +18,7 @@ from liftmq.broker.leases import Leases
 from liftmq.broker.locks import Locks
 from liftmq.broker.lookup import Lookup
 from liftmq.broker.moving import arrival, departure
+from liftmq.broker.moving.pop_retries import PopRetries
 from liftmq.broker.offsets import Offsets
 from liftmq.broker.pop_waits import PopWaits
 from liftmq.broker.pops import Pops
@@ -171,6 +172,18 @@ class Broker:
         )
         self.pop_waits = PopWaits(self.pops, leases, clock, store.budget)
         self.request_modes = RequestModes(settings, topics, groups, self.journal)
+        self.pop_retries = PopRetries(
+            store,
+            topics,
+            groups,
+            self.offsets,
+            leases,
+            timers,
+            self.journal,
+            clock,
+            self._claim,
+            self.keeper.identity,
+        )
         self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, leases)
         outcomes.on_freed = self.pop_waits.wake_group
         self.jobs = Jobs(store.budget)
@@ -210,6 +223,7 @@ class Broker:
         turn.every(500, self.offsets.save, on_master_only=True)
         turn.every(500, self.pops.save_skipped, on_master_only=True)
         turn.every(5000, self.locks.release_expired, on_master_only=True)
+        turn.every(1000, self.pop_retries.carry_some, on_master_only=True)
         return turn
 
     def _wake(self, queue: Queue) -> None:

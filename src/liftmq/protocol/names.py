@@ -37,8 +37,9 @@ def is_topic_name(name: str) -> bool:
 
 
 def is_stored_topic_name(name: str) -> bool:
-    """Apache's broker makes longer names than it accepts, for retries."""
-    return len(name) <= 255 and _NAME.fullmatch(name) is not None
+    """Apache's broker makes longer names than it accepts, for retries, and may put a plus in those."""
+    plain = name.replace("+", "_", 1) if name.startswith(RETRY_PREFIX) else name
+    return len(name) <= 255 and _NAME.fullmatch(plain) is not None
 
 
 def check_topic_name(name: str) -> None:

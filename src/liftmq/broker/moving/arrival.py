@@ -5,12 +5,19 @@ same point in the log, so a crash on the way neither loses nor doubles anything.
 """
 
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from liftmq.broker import journal
 from liftmq.broker.drafts import Draft, giving_up_on
+from liftmq.broker.lease_book import UNORDERED
+from liftmq.broker.lease_picking import order_key
 from liftmq.broker.moving import departure
+from liftmq.broker.moving.apache_files import pop_retry_readings
 from liftmq.broker.moving.pending import Parked
+from liftmq.broker.moving.pops_in_flight import PoppedQueue, as_leases
 from liftmq.broker.moving.survey import Survey, survey, unfinished_survey, was_left_by_apache
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import StartError
@@ -58,20 +65,20 @@ def prepare(
 def settle(broker: "Broker", claim: Claim, found: Survey) -> None:
     """After recovery has read the log up to where Apache's broker left it."""
     _take_settings(broker, found)
-    for parked in (*found.delayed, *found.timers, *found.halves):
-        _park(broker, parked)
+    for _ in _take_messages(broker, found):
         if broker.store.unsaved_entries > MAX_UNSAVED_ENTRIES // 2:
             broker.keeper.checkpoint()
     broker.keeper.checkpoint()
-    departure.retire_apache_state(broker, claim)
+    departure.retire_apache_state(broker, claim, found.log_end)
     claim.disk.remove(claim.layout.arrival)
     claim.disk.sync_folder(claim.layout.own)
     log.warning(
-        "took over %d records, with %d delayed, %d timer and %d half messages pending",
+        "took over %d records, with %d delayed, %d timer and %d half messages pending, and %d pops in flight",
         found.record_count,
         len(found.delayed),
         len(found.timers),
         len(found.halves),
+        sum(len(each.pops) for each in found.popped),
     )
 
 
@@ -92,8 +99,40 @@ def _take_settings(broker: "Broker", found: Survey) -> None:
     changes += [journal.GroupDeleted(name, False) for name in broker.groups.table if name not in names]
     changes += [journal.GroupSet(config) for config in found.groups]
     changes += [journal.OffsetSet(*offset) for offset in found.offsets]
+    changes += [journal.RequestModeSet(*mode) for mode in found.modes]
     changes += [journal.QueueReached(*end) for end in found.queue_ends]
     broker.journal.record(*changes)
+
+
+def _take_messages(broker: "Broker", found: Survey) -> Iterator[None]:
+    for popped in found.popped:
+        if any(group == popped.group for group, _ in pop_retry_readings(popped.topic)):
+            yield from broker.pop_retries.carry_popped(popped)
+        else:
+            _lease(broker, popped)
+            yield
+    for parked in (*found.delayed, *found.timers, *found.halves):
+        _park(broker, parked)
+        yield
+    yield from broker.pop_retries.carry()
+
+
+def _lease(broker: "Broker", popped: PoppedQueue) -> None:
+    """Each pop becomes a lease that ends when the pop would have."""
+    queue = broker.store.queues.get(popped.topic, popped.queue_id)
+    pops, keys = [], []
+    for pop in popped.pops:
+        record = broker.pop_retries.record_at(queue, pop.offset)
+        if record is not None and not broker.pop_retries.is_revived(popped, pop, record):
+            pops.append(pop)
+            keys.append(
+                order_key(broker.store.log.read(record.log_offset, record.size))
+                if pop.is_ordered
+                else UNORDERED
+            )
+    # After a power cut, the offset may be ahead of the log.
+    kept = msgspec.structs.replace(popped, end=min(popped.end, queue.end), pops=pops)
+    broker.journal.record(*as_leases(kept, keys))
 
 
 def _park(broker: "Broker", parked: Parked) -> None:

@@ -1,4 +1,4 @@
-"""Works out from Apache's log which of its delayed, timer and half messages still await their moment.
+"""Works out from Apache's log which of its delayed, timer and half messages, and its pops, are still open.
 
 Apache saves its progress apart from the log and seconds late, so after a kill only the log tells the truth.
 """
@@ -9,15 +9,26 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from liftmq.broker.moving.apache_files import HALF_TOPIC, LEVEL_TOPIC, OUTCOME_TOPIC, TIMER_TOPIC
+from liftmq.broker.moving.apache_files import (
+    FIRST_POP_TIME,
+    HALF_TOPIC,
+    LEVEL_TOPIC,
+    OUTCOME_TOPIC,
+    REVIVE_PREFIX,
+    TIMER_TOPIC,
+    GroupOffsets,
+    is_rolled,
+)
+from liftmq.broker.moving.pops_in_flight import Checkpoints
 from liftmq.protocol.codes import SysFlag
-from liftmq.protocol.names import ABANDONED_TOPIC
+from liftmq.protocol.names import ABANDONED_TOPIC, RETRY_PREFIX
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Record
 from liftmq.store.store import END_OF_TIME
 
 _PARKED_MARK = Property.REAL_TOPIC.encode() + b"\x01"
-_POP_PREFIX = "rmq_sys_REVIVE_LOG_"
+_TIMER_MARK = Property.DUE.encode() + b"\x01"
+_POP_PREFIXES = (REVIVE_PREFIX, RETRY_PREFIX)
 _ROCKSDB_PREFIX = "RMQ_SYS_ROCKSDB_"
 # Apache rounds a timer's time down to a second, and fires it once that second is over.
 _TIMER_TICK = 1000
@@ -70,12 +81,13 @@ def _digest(key: object) -> bytes:
 
 
 class Pending:
-    def __init__(self, delays: tuple[int, ...]) -> None:
+    def __init__(self, delays: tuple[int, ...], offsets: GroupOffsets) -> None:
         self.uses_rocksdb = False
+        self.checkpoints = Checkpoints(offsets)
+        self.pop_retry_queues: set[tuple[str, int]] = set()
         self._delays = delays
         self._levels = _Waiting()
         self._timers = _Waiting()
-        self._leases = _Waiting()
         self._recalled: set[bytes] = set()
         # Each check stores a half message again, and an outcome may name any one of its copies.
         self._halves: dict[_Key, list[_Copy]] = {}
@@ -92,14 +104,23 @@ class Pending:
                 self._settle(self._half_at_queue_offset.get(int(number)))
         elif record.sys_flag & SysFlag.TRANSACTION_MASK == SysFlag.COMMIT:
             self._settle(self._half_at_log_offset.get(record.source))
-        if _PARKED_MARK not in record.encoded_properties:
+        encoded = record.encoded_properties
+        if not (_PARKED_MARK in encoded or _TIMER_MARK in encoded or record.topic.startswith(_POP_PREFIXES)):
             return
         properties = record.properties()
-        identity = (
-            properties.get(Property.REAL_TOPIC, ""),
-            properties.get(Property.UNIQ_KEY, ""),
-            record.born_time,
-        )
+        # A timer that was kept in RocksDB no longer names its topic once it is delivered.
+        real_topic = properties.get(Property.REAL_TOPIC, record.topic)
+        if real_topic.startswith(REVIVE_PREFIX):
+            self.checkpoints.note(record, properties)
+            return
+        if FIRST_POP_TIME in properties:
+            is_parked = record.topic in (LEVEL_TOPIC, TIMER_TOPIC)
+            self.pop_retry_queues.add(
+                (real_topic, _number(properties, Property.REAL_QUEUE_ID))
+                if is_parked
+                else (record.topic, record.queue_id)
+            )
+        identity = (real_topic, properties.get(Property.UNIQ_KEY, ""), record.born_time)
         level_key = (*identity, record.reconsume_times)
         timer_key = (identity[0], identity[1], _number(properties, Property.DUE))
         if record.topic == LEVEL_TOPIC:
@@ -111,11 +132,10 @@ class Pending:
             self._note_half(record, properties, identity)
         elif record.topic == ABANDONED_TOPIC:
             self._settle(identity)
-        elif record.topic == identity[0] and not self._timers_for(record.topic).take_oldest(timer_key):
+        elif (
+            record.topic == real_topic and not self._timers.take_oldest(timer_key) and _PARKED_MARK in encoded
+        ):
             self._levels.take_oldest(level_key)
-
-    def _timers_for(self, topic: str) -> _Waiting:
-        return self._leases if topic.startswith(_POP_PREFIX) else self._timers
 
     def _note_timer(self, record: Record, properties: dict[str, str], key: tuple[str, str, int]) -> None:
         topic, _, tick = key
@@ -123,12 +143,10 @@ class Pending:
         if recalled is not None:
             self._recalled.add(_digest((topic, recalled.removeprefix(f"{topic}+"), tick)))
             return
-        if "TIMER_ROLL_TIMES" in properties:  # A distant timer is stored again every two days.
-            self._timers_for(topic).take_oldest(key)
+        if is_rolled(properties):
+            self._timers.take_oldest(key)
         exact = _number(properties, Property.DELIVER_AT)
-        self._timers_for(topic).add(
-            key, record, exact if tick <= exact <= tick + _TIMER_TICK else tick + _TIMER_TICK
-        )
+        self._timers.add(key, record, exact if tick <= exact <= tick + _TIMER_TICK else tick + _TIMER_TICK)
 
     def _note_half(self, record: Record, properties: dict[str, str], key: _Key) -> None:
         first_copy = properties.get("TRAN_PREPARED_QUEUE_OFFSET", "")
@@ -165,9 +183,6 @@ class Pending:
         return sorted(
             Parked(log_offset, due) for log_offset, due, _, _ in self._timers.all_but(self._recalled)
         )
-
-    def pop_leases(self) -> int:
-        return sum(1 for _ in self._leases.all_but())
 
     def halves(self, next_offset: int) -> list[Parked]:
         newest = (copies[-1] for copies in self._halves.values())

@@ -1,15 +1,18 @@
 """Reads all that moving in needs from a store that Apache's broker had last, and changes nothing."""
 
+# msgspec copies an empty default for each instance.
+
 from collections import defaultdict
 
 import msgspec
 
 from liftmq.broker.identity import identity_from_files, lenient_segments
 from liftmq.broker.moving import apache_files as apache
+from liftmq.broker.moving import obstacles
 from liftmq.broker.moving.pending import Parked, Pending
+from liftmq.broker.moving.pops_in_flight import Place, PoppedQueue, popped_queues
 from liftmq.broker.topics import is_reserved
 from liftmq.config.settings import BrokerSettings
-from liftmq.protocol.admin_bodies import GroupTable
 from liftmq.protocol.bodies import GroupConfig, TopicConfig
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
@@ -40,10 +43,21 @@ class Survey(msgspec.Struct):
     delayed: list[Parked]
     timers: list[Parked]
     halves: list[Parked]
+    popped: list[PoppedQueue] = []
+    modes: list[tuple[str, str, bool]] = []  # Group, topic, and whether it pops.
 
     @property
     def log_end(self) -> int:
         return self.identity.foreign[-1][1]
+
+    def unread_pop_retries(self) -> int:
+        """At most, since groups may share a topic of them and some may have expired."""
+        ends = {(topic, queue_id): end for topic, queue_id, end in self.queue_ends}
+        return sum(
+            max(ends.get((topic, queue_id), 0) - offset, 0)
+            for group, topic, queue_id, offset in self.offsets
+            if group in dict(apache.pop_retry_readings(topic))
+        )
 
 
 def was_left_by_apache(claim: Claim, settings: BrokerSettings, known: Identity | None) -> bool:
@@ -77,15 +91,20 @@ def unfinished_survey(claim: Claim) -> Survey | None:
 
 def survey(claim: Claim, settings: BrokerSettings, known: Identity | None, progress: Progress) -> Survey:
     disk, layout = claim.disk, claim.layout
-    apache.refuse_other_kinds(disk, layout)
+    in_files = list(obstacles.in_files(disk, layout))
     topics = apache.read_config(disk, layout, apache.TOPICS_FILE, TopicTable)
     if topics is None:
+        obstacles.refuse(layout, in_files)  # Another kind of store has no such file either.
         what = f"{layout.apache_config}/{apache.TOPICS_FILE} is missing"
         raise apache.refusal(layout, what, "set storePathRootDir to the folder that goes with this log")
-    groups = apache.read_config(disk, layout, apache.GROUPS_FILE, GroupTable) or GroupTable()
-    offsets = apache.read_config(
-        disk, layout, apache.OFFSETS_FILE, apache.GroupOffsets
-    ) or apache.GroupOffsets({})
+    configs = [config for config in topics.topic_config_table.values() if _carries_over(config.topic_name)]
+    groups = (
+        apache.read_config(disk, layout, apache.GROUPS_FILE, apache.GroupSettings) or apache.GroupSettings()
+    )
+    obstacles.refuse(layout, [*in_files, *obstacles.in_settings(disk, layout, configs, groups)])
+    offsets = apache.read_offsets(disk, layout, settings.enable_lmq)
+    modes = apache.read_config(disk, layout, apache.MODES_FILE, apache.Modes) or apache.Modes()
+    ordered = apache.read_config(disk, layout, apache.ORDERED_POPS_FILE, apache.OrderedBatches)
     levels = apache.read_config(disk, layout, apache.LEVELS_FILE, apache.LevelOffsets) or apache.LevelOffsets(
         {}
     )
@@ -96,9 +115,10 @@ def survey(claim: Claim, settings: BrokerSettings, known: Identity | None, progr
     else:
         *foreign, (start, _) = earlier.identity.foreign
         identity = msgspec.structs.replace(earlier.identity, foreign=foreign)
-    scan = _Scan(claim, identity, start, max((span.log_end for span in spans.values()), default=0), settings)
+    pending = Pending(settings.message_delay_level, offsets)
+    scan = _Scan(claim, identity, start, max((span.log_end for span in spans.values()), default=0), pending)
     scan.run(progress)
-    _refuse_what_would_be_lost(claim, scan.pending)
+    obstacles.refuse(layout, obstacles.in_log(pending, settings.broker_name))
     deleted_before = _find_deletions(claim, scan, spans, set(topics.topic_config_table))
     ends = {key: span.end for key, span in spans.items()}
     for (topic, queue_id), (log_offset, end) in scan.last_records.items():
@@ -107,6 +127,13 @@ def survey(claim: Claim, settings: BrokerSettings, known: Identity | None, progr
     kept = {topic for topic, _ in ends}
     file_size = next((span.file_size for span in spans.values()), identity.queue_file_size)
     half_offsets = offsets.offset_table.get(f"{apache.HALF_TOPIC}@{apache.TRANSACTION_GROUP}", {})
+    topic_names, group_names = {each.topic_name for each in configs}, set(groups.subscription_group_table)
+    committed = {place: offset for place, offset in offsets.by_place().items() if _carries_over(place[1])}
+    popped = popped_queues(
+        pending.checkpoints.pops(deleted_before), ordered or apache.OrderedBatches(), committed
+    )
+    popped = [each for each in popped if each.group in group_names and each.topic in topic_names]
+    committed = _first_pop_retries(pending, committed, topic_names, group_names) | committed
     return Survey(
         msgspec.structs.replace(
             identity,
@@ -116,24 +143,40 @@ def survey(claim: Claim, settings: BrokerSettings, known: Identity | None, progr
         ),
         scan.record_count,
         scan.damaged,
-        [config for config in topics.topic_config_table.values() if _carries_over(config.topic_name)],
+        configs,
         list(groups.subscription_group_table.values()),
-        [
-            (key.partition("@")[2], key.partition("@")[0], queue_id, offset)
-            for key, queues in offsets.offset_table.items()
-            for queue_id, offset in queues.items()
-            if _carries_over(key.partition("@")[0]) and offset >= 0
-        ],
+        [(*place, offset) for place, offset in committed.items()],
         [
             (topic, queue_id, end)
             for (topic, queue_id), end in ends.items()
             if not topic.startswith(INTERNAL_PREFIX)
         ],
         [topic for topic in deleted_before if topic not in topics.topic_config_table and topic not in kept],
-        scan.pending.delayed(levels.offset_table),
-        scan.pending.timers(),
-        scan.pending.halves(half_offsets.get(0, 0)),
+        pending.delayed(levels.offset_table),
+        pending.timers(),
+        pending.halves(half_offsets.get(0, 0)),
+        popped,
+        [
+            (group, topic, setting.mode == "POP")
+            for topic, by_group in modes.message_request_mode_map.items()
+            for group, setting in by_group.items()
+        ],
     )
+
+
+def _first_pop_retries(
+    pending: Pending, committed: dict[Place, int], topics: set[str], groups: set[str]
+) -> dict[Place, int]:
+    """Retries are carried from their group's offset, which Apache's broker may not have made or saved."""
+    reading = {(group, topic) for group, topic, _ in committed}
+    found = {}
+    for name, queue_id in pending.pop_retry_queues:
+        possible = [
+            each for each in apache.pop_retry_readings(name) if each[0] in groups and each[1] in topics
+        ]
+        for group, _ in [each for each in possible if each in reading] or possible:
+            found[group, name, queue_id] = 0
+    return found
 
 
 def _carries_over(topic: str) -> bool:
@@ -144,9 +187,9 @@ class _Scan:
     """One pass over the stretch of the log that Apache's broker wrote."""
 
     def __init__(
-        self, claim: Claim, identity: Identity, start: int, queued_end: int, settings: BrokerSettings
+        self, claim: Claim, identity: Identity, start: int, queued_end: int, pending: Pending
     ) -> None:
-        self.pending = Pending(settings.message_delay_level)
+        self._pending = pending
         self.record_count = 0
         self.damaged: list[int] = []
         self.last_records: dict[tuple[str, int], tuple[int, int]] = {}  # Log offset and next queue offset.
@@ -178,21 +221,11 @@ class _Scan:
     def _note(self, record: Record) -> None:
         self.record_count += 1
         self.end = record.log_offset + record.size
-        self.pending.note(record)
+        self._pending.note(record)
         if is_stored_topic_name(record.topic) and not record.sys_flag & SysFlag.PREPARED:
             if record.queue_offset == 0 and (record.topic, record.queue_id) in self.last_records:
                 self.restarted.add(record.topic)
             self.last_records[record.topic, record.queue_id] = record.log_offset, record.queue_offset + 1
-
-
-def _refuse_what_would_be_lost(claim: Claim, pending: Pending) -> None:
-    if pending.uses_rocksdb:
-        what = "it keeps transactions in RocksDB, which liftmq cannot read"
-        raise apache.refusal(claim.layout, what, "drain it through Apache's broker")
-    if count := pending.pop_leases():
-        what = f"{count} pop leases or acknowledgements are not settled yet"
-        remedy = "stop the pop consumers, and let Apache's broker run until their invisible time has passed"
-        raise apache.refusal(claim.layout, what, remedy)
 
 
 def _find_deletions(

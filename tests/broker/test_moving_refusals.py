@@ -1,0 +1,114 @@
+"""What liftmq cannot carry stops the move by name, and the store stays as it was."""
+
+from pathlib import Path
+
+import pytest
+
+from liftmq.errors import StartError
+from tests.support.apache_store import ApacheStore
+
+ENTRIES = f"0/{0:020d}"
+
+
+def database(folder, rows=b"rows"):
+    return {
+        f"{folder}/CURRENT": b"MANIFEST-000005\n",
+        f"{folder}/LOG": b"opened",
+        f"{folder}/000004.log": rows,
+    }
+
+
+def topic(attributes):
+    config = {"topicName": "orders", "readQueueNums": 1, "writeQueueNums": 1, "attributes": attributes}
+    return {"config/topics.json": {"topicConfigTable": {"orders": config}}}
+
+
+def groups(table=None, **more):
+    return {"config/subscriptionGroup.json": {"subscriptionGroupTable": table or {}, **more}}
+
+
+REFUSED = {
+    "RocksDB pops": (database("kvStore"), "popConsumerKVServiceEnable", "exportPopRecord"),
+    "users": (database("config/users"), "ACL 2.0", "plain_acl.yml"),
+    "rules": (database("config/acls"), "ACL 2.0", "plain_acl.yml"),
+    "RocksDB settings": (database("config/rdb") | {"config/topics.json": None}, "config/rdb is a RocksDB"),
+    "RocksDB topics": (database("config/topics"), "config/topics is a RocksDB"),
+    "RocksDB queues": (database("consumequeue_rocksdb"), "consumequeue_rocksdb is a RocksDB"),
+    "tiers": ({"config/tieredStoreMetadata.json": b"{}"}, "tiered storage"),
+    "batch queues": ({f"batchconsumequeue/bulk/{ENTRIES}": b"x"}, "batch queues"),
+    "compacted log": ({f"compaction/compactionLog/kv/{ENTRIES}": b"x"}, "compacted topics"),
+    "light queues": ({f"consumequeue/%LMQ%$chat$one/{ENTRIES}": b"x"}, "light queues", "%LMQ%$chat$one"),
+    "odd name": ({f"consumequeue/a.b/{ENTRIES}": b"x"}, "names liftmq does not allow", "a.b"),
+    "static": (
+        {"config/topicQueueMapping.json": {"topicQueueMappingInfoMap": {"moved": {}}}},
+        "static topics ('moved')",
+    ),
+    "barred": (groups(forbiddenTable={"audit": {"orders": 4}}), "'audit' is barred from reading 'orders'"),
+    "compaction": (
+        topic({"cleanup.policy": "COMPACTION"}),
+        "topic 'orders'",
+        "cleanup.policy",
+        "updateTopic",
+    ),
+    "retention": (topic({"reserve.time": "8760"}), "reserve.time"),
+    "priority": (topic({"message.type": "PRIORITY"}), "PRIORITY"),
+    "lite group": (
+        groups({"chat": {"groupName": "chat", "attributes": {"lite.bind.topic": "orders"}}}),
+        "group 'chat'",
+        "lite.bind.topic",
+    ),
+    "two offset files": (
+        {"config/lmqConsumerOffset.json": {"offsetTable": {"orders@readers": {0: 1}}}},
+        "different offsets",
+        "enableLmq=true",
+    ),
+    "unknown file": ({"config/quotas.json": b"{}"}, "does not know what 'quotas.json'"),
+    "unknown folder": ({"archive/2030/part": b"x"}, "does not know what 'archive'"),
+    "several": (database("kvStore") | topic({"queue.type": "BatchCQ"}), "kvStore", "queue.type"),
+}
+
+HARMLESS = {
+    **database("rocksdbstore"),
+    **database("kvStore", rows=b""),
+    **database("config/users", rows=b""),
+    **topic({"message.type": "FIFO", "cleanup.policy": "DELETE"}),
+    **groups({"slow": {"groupName": "slow", "whichBrokerWhenConsumeSlowly": 2}}, forbiddenTable={"slow": {}}),
+    "config/topicQueueMapping.json": {"topicQueueMappingInfoMap": {}},
+    **dict.fromkeys(
+        ["config/topics.json.2024", "config/consumerFilter.json", "compaction/position-checkpoint"], b"{}"
+    ),
+    **dict.fromkeys(
+        ["timerwheel.12", "epochFileCheckpoint", "logs/broker.log", "broker.conf", ".keep"], b"x"
+    ),
+}
+
+
+@pytest.fixture
+def store(make_rig):
+    store = ApacheStore(make_rig(started=False))
+    store.add("orders", b"kept")
+    return store
+
+
+def contents(store):
+    return {path: path.is_file() and path.read_bytes() for path in Path(store.root).rglob("*")}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_it_is_refused_by_name_and_nothing_is_written(store, case):
+    store.files, *words = REFUSED[case]
+    store.write()
+    before = contents(store)
+    with pytest.raises(StartError) as refused:
+        store.rig.start()
+    assert all(word in str(refused.value) for word in words), refused.value
+    assert contents(store) == before
+
+
+def test_what_holds_nothing_of_value_is_no_obstacle(store, caplog):
+    store.files = HARMLESS
+    store.write()
+    Path(store.root, "empty/too").mkdir(parents=True)
+    store.rig.start()
+    assert store.rig.client.bodies("orders") == [b"kept"]
+    assert "group 'slow' keeps a setting that has no effect here: whichBroker" in caplog.text
