@@ -60,6 +60,8 @@ class Lookup:
 
     def by_offset(self, log_offset: int) -> bytes:
         """A delayed message, or a half message that awaits its outcome, appears under its own topic."""
+        if (half := self._transactions.find(log_offset)) is not None:  # Retention may have copied it on.
+            log_offset = half.log_offset
         data = self._store.live_record(log_offset)
         if data is not None:
             record = Record(data)

@@ -28,7 +28,9 @@ class BrokerRequests:
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
         peers: Peers = {}
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
-        sends = SendRequests(broker.sending, broker.topics, broker.store, AckFormat(broker.host, ack_fields))
+        sends = SendRequests(
+            broker.sending, broker.topics, broker.store, broker.jobs, AckFormat(broker.host, ack_fields)
+        )
         allow_sql = broker.settings.enable_property_filter
         clients = ClientRequests(broker, peers)
         self.growth = GrowthRequests(broker, sends)

@@ -149,6 +149,7 @@ class Connection:
         self._is_write_paused = False
         self._is_read_paused = False
         self._is_input_over = False
+        self._is_held = False
         self._output_ended_at: int | None = None
         self._next_opaque = 0
         self._asked: dict[int, tuple[int, Callable[[Command | None], None]]] = {}
@@ -228,7 +229,19 @@ class Connection:
             else:
                 self._transport.resume_reading()
 
+    def hold(self) -> None:
+        """Take no further request until `release`: the one in hand goes on in later turns."""
+        self._is_held = True
+        self.promised += 1
+
+    def release(self) -> None:
+        self._is_held = False
+        self.promised -= 1
+        self._front.schedule(self)
+
     def _must_wait(self) -> bool:
+        if self._is_held:
+            return True
         return self._front.is_short or self._is_write_paused or len(self._unstable) >= _MAX_UNSTABLE
 
     @property

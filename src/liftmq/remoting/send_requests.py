@@ -6,6 +6,7 @@ from librt.strings import BytesWriter, read_i8, write_i64_be
 from mypy_extensions import i64, mypyc_attr
 
 from liftmq.broker.funnel import Diverted
+from liftmq.broker.jobs import Job, Jobs
 from liftmq.broker.receipts import Receipt
 from liftmq.broker.sending import Sending
 from liftmq.broker.topics import Topic, Topics
@@ -20,6 +21,7 @@ from liftmq.protocol.record import Message
 from liftmq.protocol.send_fields import send_fields_of
 from liftmq.protocol.send_header import ScannedSend, read_send_header
 from liftmq.remoting.connection import Connection, Handler, UnstableReply
+from liftmq.remoting.front import as_refusal
 from liftmq.store.store import Store
 
 
@@ -115,7 +117,8 @@ class Ack(UnstableReply):
 
 
 class SendRequests:
-    def __init__(self, sending: Sending, topics: Topics, store: Store, form: AckFormat) -> None:
+    def __init__(self, sending: Sending, topics: Topics, store: Store, jobs: Jobs, form: AckFormat) -> None:
+        self._jobs = jobs
         self.on_diverted: Callable[[Connection, Command, Diverted], None] | None = None
         self._sending = sending
         self._topics = topics
@@ -124,22 +127,42 @@ class SendRequests:
 
     def handlers(self) -> dict[int, Handler]:
         return dict.fromkeys(
-            (Request.SEND_MESSAGE, Request.SEND_MESSAGE_V2, Request.SEND_BATCH_MESSAGE), self.send
+            (Request.SEND_MESSAGE, Request.SEND_MESSAGE_V2, Request.SEND_BATCH_MESSAGE), self._take
         )
 
-    def send(self, connection: Connection, request: Command) -> Command | None:
-        try:
-            ack = self.store(connection, request)
-        except Diverted as diverted:
-            if self.on_diverted is None:
-                raise
-            self.on_diverted(connection, with_fields(request), diverted)
-            return None
-        if not request.is_one_way:
-            connection.send_when_stable(ack)
+    def _take(self, connection: Connection, request: Command) -> Command | None:
+        self._send(connection, request, True)
         return None
 
+    def send(self, connection: Connection, request: Command) -> Command | None:
+        """For a request that has waited elsewhere: it is done before the next one is given."""
+        self._send(connection, request, False)
+        return None
+
+    def _send(self, connection: Connection, request: Command, may_pause: bool) -> None:
+        try:
+            receipt = self._store_or_start(connection, request, connection.born_host, may_pause)
+        except Diverted as diverted:
+            self._divert(connection, request, diverted)
+            return
+        if receipt is not None and not request.is_one_way:
+            connection.send_when_stable(Ack(self._store.log.end, self._form, request, receipt))
+
+    def _divert(self, connection: Connection, request: Command, diverted: Diverted) -> None:
+        if self.on_diverted is None:
+            raise diverted
+        self.on_diverted(connection, with_fields(request), diverted)
+
     def store(self, connection: Connection, request: Command, born_host: bytes | None = None) -> Ack:
+        host = connection.born_host if born_host is None else born_host
+        receipt = self._store_or_start(connection, request, host, False)
+        assert receipt is not None
+        return Ack(self._store.log.end, self._form, request, receipt)
+
+    def _store_or_start(
+        self, connection: Connection, request: Command, born_host: bytes, may_pause: bool
+    ) -> Receipt | None:
+        """None if it is a long batch, which is answered later."""
         header = request.header if isinstance(request, ScannedSend) else read_send_header(request)
         topic = self._topics.find(header.topic) or self._create_topic(header.topic, with_fields(request))
         message = Message(
@@ -148,17 +171,44 @@ class SendRequests:
             header.flag,
             header.sys_flag & SysFlag.BODY_MASK,
             header.born_time,
-            connection.born_host if born_host is None else born_host,
+            born_host,
             header.reconsume_times,
         )
         if header.is_batch:
-            receipt = self._sending.send_batch(topic, header.queue_id, self._unpack(message))
-        elif topic.is_retry:
+            messages = self._unpack(message)
+            if may_pause and self._sending.is_long(topic, messages):
+                self._start(
+                    connection, request, self._sending.sending_batch(topic, header.queue_id, messages)
+                )
+                return None
+            return self._sending.send_batch(topic, header.queue_id, messages)
+        if topic.is_retry:
             max_retries = with_fields(request).int32(send_fields_of(request.code).max_retries, -1)
-            receipt = self._sending.send(topic, header.queue_id, message, max_retries)
-        else:
-            receipt = self._sending.send(topic, header.queue_id, message)
-        return Ack(self._store.log.end, self._form, request, receipt)
+            return self._sending.send(topic, header.queue_id, message, max_retries)
+        return self._sending.send(topic, header.queue_id, message)
+
+    def _start(self, connection: Connection, request: Command, batch: Job[Receipt]) -> None:
+        """The connection's later requests wait, so that its sends keep their order."""
+
+        def done(outcome: Receipt | Exception) -> None:
+            connection.release()
+            try:
+                if isinstance(outcome, Diverted):
+                    self._divert(connection, request, outcome)
+                elif isinstance(outcome, Exception):
+                    raise outcome
+                elif not request.is_one_way:
+                    connection.send_when_stable(Ack(self._store.log.end, self._form, request, outcome))
+            except Exception as error:
+                if not request.is_one_way:
+                    connection.send(request.refuse(as_refusal(error, request)))
+
+        connection.hold()
+        try:
+            self._jobs.start(batch, done)
+        except Refusal:
+            connection.release()
+            raise
 
     def _create_topic(self, name: str, request: Command) -> Topic:
         names = send_fields_of(request.code)
