@@ -127,20 +127,29 @@ def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog)
     assert [each.lag for each in rig.broker.progress.standings("readers", "orders")] == [0]
 
 
-def test_an_ordered_message_that_retention_reaches_is_a_dead_letter(rig):
+@pytest.mark.parametrize(("ending", "dead"), [("ack", []), ("retry", [b"a1"]), ("timeout", [b"a1"])])
+def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails(rig, ending, dead):
     rig.broker.groups.update(GroupConfig("readers", consume_message_orderly=True))
     reader = Leaser(rig, invisible=12 * HOUR)
     send(rig, b"a1", b"a2")
-    reader.receive(1)
+    (held,) = reader.receive(1)
     assert reader.receive() == []
     rig.fill_segments(2)
     rig.advance(2 * HOUR, ticks=0)
     rig.fill_segments(1)
     send(rig, b"a3")
     rig.run_retention()
-    assert rig.broker.leases.tally.leases == 0
+    assert reader.receive() == []
+    if ending == "timeout":
+        rig.clock.advance(10 * HOUR)
+    else:
+        assert reader.settle(ending, held) == [True]
     assert bodies(reader.drain()) == [b"a3"]
-    assert rig.client.bodies("%DLQ%readers") == [b"a1"]
+    assert rig.broker.leases.tally.leases == 0
+    rig.clock.advance(10 * HOUR)
+    rig.broker.timers.fire_due()
+    rig.settle()
+    assert rig.client.bodies("%DLQ%readers") == dead
 
 
 def test_a_receive_is_answered_only_once_its_leases_are_stable(rig):

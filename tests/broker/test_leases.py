@@ -252,8 +252,7 @@ def test_renewals_take_no_more_memory_than_their_leases(rig, reader):
     held = reader.receive(64)
     for step in range(100):
         reader.settle("renew", *held, delay=HOUR + step)
-    book = rig.broker.leases.book("readers", "orders", 0)
-    assert sum(len(offsets) for _, offsets in book._expiries) < 8 * len(held)
+    assert rig.broker.leases.expiries.size < 8 * len(held)
     rig.advance(HOUR + 100)
     assert len(reader.receive(64)) == 64
 

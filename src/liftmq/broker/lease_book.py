@@ -1,4 +1,7 @@
-"""One group's leases in one queue. Only journal changes alter them, so a replay arrives at the same."""
+"""One group's leases in one queue. Only journal changes alter them, so a replay arrives at the same.
+
+All times here are lease time: see `LeaseClock`.
+"""
 
 import heapq
 from collections import deque
@@ -10,8 +13,9 @@ from liftmq.broker.journal import LeaseRow
 from liftmq.broker.offsets import Cursor, Seen
 from liftmq.store.queues import Queue
 
-NEVER: Final = 2**63 - 1
 UNORDERED: Final = -1
+# Leases that one step of a long task may go through.
+STEP: Final = 1024
 
 # A lease's states. The numbers are in the log.
 WAITING: Final = 0  # Found, and not handed out.
@@ -22,53 +26,150 @@ ACKED: Final = 3  # It counts only once those before it in its line are acknowle
 
 @mypyc_attr(acyclic=True)
 class Lease:
-    __slots__ = ("attempts", "key", "offset", "state", "ticket", "until")
+    __slots__ = ("attempts", "copy", "key", "offset", "state", "ticket", "until", "voided", "watch")
 
     def __init__(self, offset: int, key: int, attempts: int) -> None:
         self.offset = offset
         self.key = key  # Of its message group, if it is received in order.
         self.attempts = attempts
+        self.voided = 0  # Deliveries that are not among its attempts, because one before it failed.
         self.state = WAITING
         self.ticket = 0
         self.until = 0
+        self.watch = 0  # The number of its entry in `Expiries`, for as long as it hides its message.
+        self.copy = 0  # The log offset of the copy that retention has parked.
+
+
+def rows_of(leases: list[Lease], set_back_ms: int) -> list[LeaseRow]:
+    return [
+        (each.offset, each.key, each.attempts, each.state, each.ticket, each.until - set_back_ms)
+        for each in leases
+    ]
+
+
+def voided_of(leases: list[Lease]) -> list[int]:
+    for lease in leases:
+        if lease.voided > 0:
+            return [each.voided for each in leases]
+    return []
+
+
+def lease_from(row: LeaseRow, set_back_ms: int) -> Lease:
+    offset, key, attempts, state, ticket, until = row
+    lease = Lease(offset, key, attempts)
+    lease.state, lease.ticket, lease.until = state, ticket, until + set_back_ms
+    return lease
 
 
 class Tally:
+    """How much of the broker's bounds is taken, by one group or by all."""
+
     def __init__(self) -> None:
         self.leases = 0
-        self.last_ticket = 0
+        self.books = 0
+
+
+class Expiries:
+    """When each of a broker's leases runs out.
+
+    Entries of settled and moved leases stay until they far outnumber the leases. The heap is then set aside,
+    and each new entry brings over a few that still hold, so no call goes through them all.
+    """
+
+    def __init__(self, total: Tally) -> None:
+        self.size = 0  # How many leases the entries name.
+        self.freed: dict[Desk, None] = {}  # Where a waiting receive may now find something.
+        self.lapsed: dict[Lease, Book] = {}  # Leases on copies that have run out.
+        self._total = total
+        self._heap: list[tuple[int, int, Book, list[Lease]]] = []
+        self._aside: list[tuple[int, int, Book, list[Lease]]] = []
+        self._last_number = 0
+
+    def add(self, book: "Book", leases: list[Lease], until: int) -> None:
+        if len(leases) == 0:
+            return
+        self._last_number += 1
+        for lease in leases:
+            lease.watch = self._last_number
+        heapq.heappush(self._heap, (until, self._last_number, book, leases))
+        self.size += len(leases)
+        if len(self._aside) == 0 and self.size > 3 * self._total.leases + 64:
+            self._aside, self._heap = self._heap, []
+        if len(self._aside) > 0:
+            self._bring_over(4 * len(leases))
+
+    def _bring_over(self, quota: int) -> None:
+        while quota > 0 and len(self._aside) > 0:
+            until, number, book, leases = self._aside.pop()  # A heap without its last entry is still one.
+            kept = [each for each in leases if each.watch == number and not book.is_closed]
+            quota -= len(leases)
+            self.size -= len(leases) - len(kept)
+            if len(kept) > 0:
+                heapq.heappush(self._heap, (until, number, book, kept))
+
+    def collect(self, now: int) -> bool:
+        """Make due some of what has run out. True if there is more."""
+        quota = STEP
+        for heap in (self._aside, self._heap):
+            while len(heap) > 0 and heap[0][0] <= now:
+                if quota <= 0:
+                    return True
+                _, number, book, leases = heapq.heappop(heap)
+                quota -= len(leases) + 1
+                self.size -= len(leases)
+                for lease in leases:
+                    if lease.watch == number and not book.is_closed:
+                        self._run_out(book, lease)
+        return False
+
+    def _run_out(self, book: "Book", lease: Lease) -> None:
+        if lease.copy != 0:
+            lease.watch = 0
+            self.lapsed[lease] = book
+        else:
+            book.make_due(lease)
+            self.freed[book.desk] = None
 
 
 class Desk:
     """A group's books in one topic, by the queue id that receipts carry."""
 
-    def __init__(self, group: str, topic: str, tally: Tally) -> None:
+    def __init__(self, group: str, topic: str, share: Tally, total: Tally, expiries: Expiries) -> None:
         self.group = group
         self.topic = topic
-        self.tally = tally
+        self.share = share  # The group's, over all its topics.
+        self.total = total
+        self.expiries = expiries
         self.books: dict[int, Book] = {}
         self.size = 0
-        self.next_expiry = NEVER  # No lease runs out before this.
+        self.copy_count = 0
+        self.is_closed = False
         self.turn = 0
-
-    def collect(self, now: int) -> None:
-        """Make due what has run out."""
-        if self.next_expiry <= now:
-            self.next_expiry = min([book.collect(now) for book in self.books.values()], default=NEVER)
+        self.opened = 0  # The topic's queues before this id have had their books opened.
+        # While a group that is new to the topic opens them: its start setting, and the stable log's end then.
+        self.arrival: tuple[int, int] | None = None
 
     def count(self, added: int) -> None:
         self.size += added
-        self.tally.leases += added
+        self.share.leases += added
+        self.total.leases += added
+
+    def count_books(self, added: int) -> None:
+        self.share.books += added
+        self.total.books += added
 
 
 class Book:
-    """Each offset before `next` is in `leases`, or is done with."""
+    """Each offset before `next` is in `leases`, is in `copies`, or is done with."""
 
-    def __init__(self, desk: Desk, queue_id: int, queue: Queue, cursor: Cursor | None, start: int) -> None:
+    def __init__(
+        self, desk: Desk, queue_id: int, queue: Queue, cursor: Cursor | None, start: int, after_ticket: int
+    ) -> None:
         self.desk = desk
         self.queue_id = queue_id
         self.queue = queue
         self.cursor = cursor  # None in the retry topic, whose queues the group's topics share.
+        self.after_ticket = after_ticket  # Receipts up to this one are from before a reset or a deletion.
         self.next = start
         self.ahead = start  # The filter has ruled out all from `next` to here, which the log has yet to say.
         self.floor = start
@@ -78,13 +179,41 @@ class Book:
         self.lines: dict[int, deque[Lease]] = {}
         # Offsets that may be ready to hand out. Of a line, only the first is ever here.
         self.due: dict[int, None] = {}
-        self._expiries: list[tuple[int, list[int]]] = []
-        self._watched = 0  # How many offsets those hold.
+        self.copies: dict[int, Lease] = {}  # Those whose messages retention has parked as timers.
+        self.copied_keys: dict[int, int] = {}  # How many of them each key has.
+        self.copied_before = 0
+        # Of `leases`: those that are ACKED, those that are not and have had attempts, and those still OUT.
+        self.acked = 0
+        self.tried = 0
+        self.in_flight = 0
 
     @property
     def is_current(self) -> bool:
         """False once a consumer that pulls has moved the group's offset."""
         return self.cursor is None or self.cursor.committed == self.floor
+
+    @property
+    def is_closed(self) -> bool:
+        return self.desk.is_closed or self.desk.books.get(self.queue_id) is not self
+
+    def _count(self, lease: Lease, sign: int) -> None:
+        if lease.state == ACKED:
+            self.acked += sign
+        elif lease.attempts > 0:
+            self.tried += sign
+
+    def _unwatch(self, lease: Lease) -> None:
+        """Call it before the lease's state changes."""
+        if lease.watch != 0:
+            lease.watch = 0
+            if lease.state == OUT:
+                self.in_flight -= 1
+
+    def _watch(self, leases: list[Lease], until: int) -> None:
+        for lease in leases:
+            if lease.state == OUT:
+                self.in_flight += 1
+        self.desk.expiries.add(self, leases, until)
 
     def add_found(self, end: int, offsets: list[int], keys: list[int], attempts: list[int]) -> None:
         for index, offset in enumerate(offsets):
@@ -94,6 +223,7 @@ class Book:
 
     def _add(self, lease: Lease) -> None:
         self.leases[lease.offset] = lease
+        self._count(lease, 1)
         if lease.key == UNORDERED:
             if lease.state == WAITING:
                 self.due[lease.offset] = None
@@ -105,28 +235,36 @@ class Book:
         line.append(lease)
 
     def hand_out(self, offsets: list[int], ticket: int, until: int) -> None:
+        given: list[Lease] = []
         for offset in offsets:
             lease = self.leases.get(offset)
             if lease is not None:
                 if lease.key != UNORDERED and self.lines[lease.key][0] is lease:
                     self._start_line_again(lease)
                 self.due.pop(offset, None)
+                self._unwatch(lease)
+                self._count(lease, -1)
                 lease.attempts += 1
                 lease.state, lease.ticket, lease.until = OUT, ticket, until
-        self._watch(until, offsets)
+                self._count(lease, 1)
+                given.append(lease)
+        self._watch(given, until)
 
     def _start_line_again(self, first: Lease) -> None:
         """Those behind it have not failed, so they are as new, and follow it once more."""
         for lease in self.handed_out_of(first.key)[1:]:
+            self._unwatch(lease)
+            self._count(lease, -1)
+            lease.voided += lease.attempts
             lease.state, lease.ticket, lease.until, lease.attempts = WAITING, 0, 0, 0
 
-    def is_line_hidden(self, key: int, now: int) -> bool:
+    def is_line_hidden(self, key: int) -> bool:
         for lease in self.lines[key]:
             if lease.state == WAITING:
                 break
-            if lease.until > now and lease.state != ACKED:
+            if lease.watch != 0:
                 return True
-        return False
+        return key in self.copied_keys
 
     def handed_out_of(self, key: int) -> list[Lease]:
         found: list[Lease] = []
@@ -137,9 +275,12 @@ class Book:
         return found
 
     def move(self, offsets: list[int], until: int, is_returned: bool, is_counted: bool) -> None:
-        for offset in offsets:
+        moved: list[Lease] = []
+        for offset in dict.fromkeys(offsets):
             lease = self.leases.get(offset)
             if lease is not None and lease.state in (OUT, RETURNED):
+                self._unwatch(lease)
+                self._count(lease, -1)
                 if not is_counted and lease.state == OUT:
                     lease.attempts -= 1
                 if is_returned:
@@ -147,21 +288,31 @@ class Book:
                 if lease.key == UNORDERED:
                     self.due.pop(offset, None)
                 lease.until = until
-        self._watch(until, offsets)
+                self._count(lease, 1)
+                moved.append(lease)
+        self._watch(moved, until)
+
+    def make_due(self, lease: Lease) -> None:
+        self._unwatch(lease)
+        self.due[lease.offset if lease.key == UNORDERED else self.lines[lease.key][0].offset] = None
 
     def settle(self, offsets: list[int]) -> None:
         before = len(self.leases)
         for offset in offsets:
             lease = self.leases.get(offset)
             if lease is None:
+                self._remove_copy(offset)
                 continue
+            self._unwatch(lease)
             if lease.key == UNORDERED:
-                self._remove(offset)
+                self._remove(lease)
                 continue
+            self._count(lease, -1)
             lease.state = ACKED
+            self._count(lease, 1)
             line = self.lines[lease.key]
             while len(line) > 0 and line[0].state == ACKED:
-                self._remove(line.popleft().offset)
+                self._remove(line.popleft())
             if len(line) > 0:
                 self.due[line[0].offset] = None
             else:
@@ -169,12 +320,48 @@ class Book:
         self.desk.count(len(self.leases) - before)
         self._move_to(self.next)
 
-    def _remove(self, offset: int) -> None:
-        del self.leases[offset]
-        self.due.pop(offset, None)
+    def _remove(self, lease: Lease) -> None:
+        del self.leases[lease.offset]
+        self._count(lease, -1)
+        self.due.pop(lease.offset, None)
+
+    def add_copy(self, lease: Lease) -> None:
+        """A book that has followed the log has a restated one already."""
+        if lease.offset in self.copies:
+            return
+        self.copies[lease.offset] = lease
+        self.copied_before = max(self.copied_before, lease.offset + 1)
+        if lease.key != UNORDERED:
+            self.copied_keys[lease.key] = self.copied_keys.get(lease.key, 0) + 1
+        self.desk.count(1)
+        self.desk.copy_count += 1
+        self.desk.expiries.add(self, [lease], lease.until)
+
+    def _remove_copy(self, offset: int) -> None:
+        lease = self.copies.pop(offset, None)
+        if lease is None:
+            return
+        lease.watch = 0
+        self.desk.expiries.lapsed.pop(lease, None)
+        self.desk.count(-1)
+        self.desk.copy_count -= 1
+        if lease.key != UNORDERED:
+            self.copied_keys[lease.key] -= 1
+            if self.copied_keys[lease.key] == 0:
+                del self.copied_keys[lease.key]
+            if lease.key in self.lines:
+                self.due[self.lines[lease.key][0].offset] = None
+
+    def leases_before(self, offset: int, limit: int) -> list[Lease]:
+        found: list[Lease] = []
+        for lease in self.leases.values():
+            if lease.offset >= offset or len(found) >= limit:
+                break
+            found.append(lease)
+        return found
 
     def cut(self, first: int) -> None:
-        self.settle([offset for offset in self.leases if offset < first])
+        self.settle([each.offset for each in self.leases_before(first, len(self.leases))])
         self._move_to(max(first, self.next))
 
     def _move_to(self, end: int) -> None:
@@ -186,48 +373,18 @@ class Book:
                 self.cursor.committed = floor
             self.floor = floor
 
-    def _watch(self, until: int, offsets: list[int]) -> None:
-        """Entries of settled and moved leases stay, until they far outnumber the leases."""
-        self._watched += len(offsets)
-        if self._watched > 3 * len(self.leases) + 64:
-            groups: dict[int, list[int]] = {}
-            for lease in self.leases.values():
-                if lease.state in (OUT, RETURNED):
-                    groups.setdefault(lease.until, []).append(lease.offset)
-            self._expiries = sorted(groups.items())
-            self._watched = sum(map(len, groups.values()))
-        elif len(offsets) > 0:
-            heapq.heappush(self._expiries, (until, offsets))
-        if len(self._expiries) > 0:
-            self.desk.next_expiry = min(self.desk.next_expiry, self._expiries[0][0])
-
-    def collect(self, now: int) -> int:
-        """Returns when to look again."""
-        while len(self._expiries) > 0 and self._expiries[0][0] <= now:
-            until, offsets = heapq.heappop(self._expiries)
-            self._watched -= len(offsets)
-            for offset in offsets:
-                lease = self.leases.get(offset)
-                if lease is not None and lease.until == until:
-                    lease.until = 0  # It stays over even if the calendar is set back.
-                    self.due[offset if lease.key == UNORDERED else self.lines[lease.key][0].offset] = None
-        return self._expiries[0][0] if len(self._expiries) > 0 else NEVER
-
-    def rows(self) -> list[LeaseRow]:
-        return [
-            (each.offset, each.key, each.attempts, each.state, each.ticket, each.until)
-            for each in self.leases.values()
-        ]
-
-    def restore(self, rows: list[LeaseRow]) -> None:
+    def restore(self, rows: list[LeaseRow], voided: list[int], set_back_ms: int) -> None:
         """A book that has followed the log has them already."""
-        for offset, key, attempts, state, ticket, until in rows:
-            if offset > next(reversed(self.leases), -1):
-                lease = Lease(offset, key, attempts)
-                lease.state, lease.ticket, lease.until = state, ticket, until
+        last = next(reversed(self.leases), -1)
+        hidden: dict[int, list[Lease]] = {}
+        for index, row in enumerate(rows):
+            if row[0] > last:
+                lease = lease_from(row, set_back_ms)
+                lease.voided = voided[index] if voided else 0
                 self._add(lease)
                 self.desk.count(1)
-                self.desk.tally.last_ticket = max(self.desk.tally.last_ticket, ticket)
-                self.floor = min(self.floor, offset)
-                if state in (OUT, RETURNED):
-                    self._watch(until, [offset])
+                self.floor = min(self.floor, lease.offset)
+                if lease.state in (OUT, RETURNED):
+                    hidden.setdefault(lease.until, []).append(lease)
+        for until, leases in hidden.items():
+            self._watch(leases, until)

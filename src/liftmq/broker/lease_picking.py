@@ -7,7 +7,7 @@ from typing import Final
 from librt.strings import read_i64_be
 
 from liftmq.broker.filters import Filter
-from liftmq.broker.journal import Change, LeasesFound, LeasesGiven
+from liftmq.broker.journal import Change, LeasesFound
 from liftmq.broker.lease_book import UNORDERED, Book, Desk, Lease
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
@@ -16,8 +16,10 @@ from liftmq.protocol.properties import Property, parse_properties
 from liftmq.protocol.record import Record, properties_of
 from liftmq.store.store import Store
 
-MAX_LEASES: Final = 500_000
-MAX_LEASES_PER_DESK = 100_000  # Not final, so that tests can lower it once compiled.
+# Not final, so that tests can lower them once compiled.
+MAX_LEASES = 500_000
+MAX_LEASES_PER_GROUP = 250_000
+MAX_LEASES_PER_DESK = 100_000
 # Messages that one receive looks at in a queue. It also keeps a change within the smallest segment.
 _STEP: Final = 128
 _STEP_BYTES: Final = 1024 * 1024
@@ -41,6 +43,7 @@ class Picking:
         self, store: Store, wanted: Filter, is_ordered: bool, max_count: int, max_bytes: int, max_retries: int
     ) -> None:
         self.deliveries: list[Delivery] = []
+        self.chosen: dict[Book, list[int]] = {}
         self.found: list[Change] = []
         self.spent: list[tuple[Book, Lease]] = []  # Out of attempts, or no longer readable.
         self.has_unexamined = False  # Another look could find more, with nothing else changed.
@@ -50,11 +53,10 @@ class Picking:
         self.is_cold = False  # Some queue's next messages are being loaded from the disk.
         self._store = store
         self._wanted = wanted
-        self._is_ordered = is_ordered
+        self.is_ordered = is_ordered
         self._count_left = max(max_count, 1)
         self._bytes_left = max_bytes
         self._max_retries = max_retries
-        self._chosen: dict[Book, list[int]] = {}
         self._sizes: dict[Book, int] = {}
         self._added = 0
 
@@ -62,20 +64,11 @@ class Picking:
     def is_full(self) -> bool:
         return self._count_left <= 0 or self._bytes_left <= 0
 
-    def given(self, ticket: int, until: int) -> list[Change]:
-        return [
-            LeasesGiven(book.desk.group, book.desk.topic, book.queue_id, offsets, ticket, until)
-            for book, offsets in self._chosen.items()
-        ]
-
     def count_delivered(self) -> None:
-        for book, offsets in self._chosen.items():
+        for book, offsets in self.chosen.items():
             if book.cursor is not None:
                 book.cursor.delivered += len(offsets)
                 book.cursor.delivered_bytes += self._sizes[book]
-
-    def offsets(self) -> dict[int, list[int]]:
-        return {book.queue_id: offsets for book, offsets in self._chosen.items()}
 
     def _choose(self, book: Book, offset: int, attempt: int, record: bytes) -> bool:
         """The first is taken whatever its size."""
@@ -83,18 +76,18 @@ class Picking:
             self._count_left = 0
             return False
         self.deliveries.append(Delivery(book.queue_id, offset, attempt, record))
-        self._chosen.setdefault(book, []).append(offset)
+        self.chosen.setdefault(book, []).append(offset)
         self._sizes[book] = self._sizes.get(book, 0) + len(record)
         self._count_left -= 1
         self._bytes_left -= len(record)
         return True
 
-    def pick_due(self, book: Book, now: int) -> None:
+    def pick_due(self, book: Book) -> None:
         for offset in list(itertools.islice(book.due, max(_STEP, self._count_left))):
             if self.is_full:
                 return
             first = book.leases[offset]
-            if first.key != UNORDERED and book.is_line_hidden(first.key, now):
+            if first.key != UNORDERED and book.is_line_hidden(first.key):
                 del book.due[offset]  # Whatever ends that lease puts it back.
                 self.has_unexamined |= len(book.due) > 0
                 continue
@@ -110,10 +103,8 @@ class Picking:
 
     def _room(self, desk: Desk, share: int) -> int:
         """How many more leases there may be, within one `share` of the bounds."""
-        return (
-            min(MAX_LEASES_PER_DESK // share - desk.size, MAX_LEASES // share - desk.tally.leases)
-            - self._added
-        )
+        room = min(MAX_LEASES_PER_DESK // share - desk.size, MAX_LEASES // share - desk.total.leases)
+        return min(room, MAX_LEASES_PER_GROUP // share - desk.share.leases) - self._added
 
     def pick_new(self, book: Book, limit: int) -> None:
         """From the offsets before `limit`."""
@@ -142,7 +133,7 @@ class Picking:
         if count <= 0:
             return True
         is_retry = book.queue_id < 0
-        is_ordered = self._is_ordered and not is_retry
+        is_ordered = self.is_ordered and not is_retry
         found = self._store.read(book.queue, start, count, size, wanted, may_defer=True)
         self.is_cold |= found.is_cold
         change.end = min(found.next_offset, limit)
@@ -157,7 +148,7 @@ class Picking:
             # Messages that only wait behind their group may use half, which leaves the rest to others.
             is_kept = (
                 self._room(desk, 2) > 0
-                if key in book.lines
+                if key in book.lines or key in book.copied_keys
                 else self._choose(book, offset, attempts + 1, record)
             )
             if not is_kept:
@@ -170,6 +161,14 @@ class Picking:
             if is_retry:
                 change.attempts.append(attempts)
         return start < change.end < limit
+
+
+def too_many_leases() -> Refusal:
+    return Refusal(
+        Status.FLOW_CONTROL,
+        f"too many messages are unacknowledged: a group has at most {MAX_LEASES_PER_DESK} in a topic "
+        f"and {MAX_LEASES_PER_GROUP} in all, and a broker {MAX_LEASES}",
+    )
 
 
 def stored(store: Store, book: Book, offset: int) -> bytes | None:

@@ -1,13 +1,16 @@
 """Receiving on lease, which RocketMQ calls pop: any number of consumers share a queue, message by message."""
 
+import itertools
 from typing import Final, NamedTuple
 
+from liftmq.broker.attempt_ids import Attempt, AttemptIds
 from liftmq.broker.filters import Filter, filter_for
 from liftmq.broker.groups import Groups
-from liftmq.broker.journal import Change, Journal, LeasesCut, LeasesFound, LeasesMoved, LeasesOpened
-from liftmq.broker.lease_book import OUT, Book, Desk
+from liftmq.broker.journal import Change, Journal, LeasesFound
+from liftmq.broker.lease_book import OUT, STEP, Book, Desk
+from liftmq.broker.lease_opening import Opening
 from liftmq.broker.lease_outcomes import LeaseOutcomes
-from liftmq.broker.lease_picking import MAX_LEASES, MAX_LEASES_PER_DESK, Picking, stored
+from liftmq.broker.lease_picking import Picking, stored, too_many_leases
 from liftmq.broker.leases import Leases, retry_queue_id
 from liftmq.broker.offsets import Offsets
 from liftmq.broker.pull import MAX_BYTES
@@ -17,28 +20,33 @@ from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.leases import (
-    ALL_QUEUES,
-    EARLIEST_IF_YOUNG,
-    MAX_INVISIBLE,
-    MAX_RECEIVED,
-    TICKETS_PER_MILLI,
-    Ask,
-    Delivery,
-    Received,
-)
+from liftmq.protocol.leases import ALL_QUEUES, MAX_INVISIBLE, MAX_RECEIVED, Ask, Delivery, Received
 from liftmq.protocol.names import retry_topic
-from liftmq.store.queues import Queue
 from liftmq.store.store import Store
 
-MAX_ATTEMPT_IDS: Final = 10_000
 MAX_ATTEMPT_ID: Final = 128
+# Reading the clock costs more than passing a queue that has nothing.
+_IDLE_PER_STEP: Final = 256
 
 
 class Look(NamedTuple):
     received: Received
-    has_unexamined: bool = False  # It stopped short, so another look could find more.
+    is_unfinished: bool = False  # It stopped short, so finding nothing does not mean that there is nothing.
     is_cold: bool = False  # More is being loaded from the disk, and its queue is woken then.
+
+
+class Scan:
+    """How far one receive has got in a round of its queues, which may take several turns."""
+
+    __slots__ = ("count", "has_unexamined", "is_at_limit", "is_cold", "left", "position")
+
+    def __init__(self) -> None:
+        self.begin(0, 0)
+
+    def begin(self, count: int, position: int) -> None:
+        self.count = self.left = count
+        self.position = position
+        self.has_unexamined = self.is_at_limit = self.is_cold = False
 
 
 class Pops:
@@ -59,15 +67,13 @@ class Pops:
         self._store = store
         self._topics = topics
         self._groups = groups
-        self._offsets = offsets
         self._pulls = pulls
         self._leases = leases
         self._outcomes = outcomes
         self._journal = journal
-        self._clock = clock
+        self._opening = Opening(store, offsets, leases, journal)
+        self._attempts = AttemptIds()
         self._skipping: dict[Book, None] = {}  # Those that are ahead of the log.
-        # By group, topic and attempt id: the ticket, and the offsets in each queue.
-        self._attempts: dict[tuple[str, str, str], tuple[int, dict[int, list[int]]]] = {}
 
     def filter_of(self, ask: Ask) -> Filter:
         """Refuses an ask that is out of bounds."""
@@ -79,136 +85,145 @@ class Pops:
             raise Refusal(Status.INVALID_PARAMETER, f"an attempt id has at most {MAX_ATTEMPT_ID} characters")
         return filter_for(ask.expression_type, ask.expression, self._allow_sql)
 
-    def look(self, ask: Ask, wanted: Filter) -> Look:
-        """What there is now. `PopWaits.receive` also waits."""
+    def look(self, ask: Ask, wanted: Filter, scan: Scan) -> Look:
+        """What there is now, as far as the turn's time allows. `PopWaits.receive` also goes on, and waits."""
         self._journal.require_writable()
-        queue_id = 0 if ask.queue_id == ALL_QUEUES else ask.queue_id
         config = self._groups.get_for_leases(ask.group, ask.topic)
-        self._pulls.readable_queue(ask.group, ask.topic, queue_id)
-        books = self._books(ask, self._topics.get(ask.topic))
-        if len(books) == 0:
-            return Look(Received([]))
-        desk, now = books[0].desk, self._clock.now()
-        repeated = self._repeat(ask, desk, now) if ask.attempt_id else None
+        self._pulls.readable_queue(ask.group, ask.topic, 0 if ask.queue_id == ALL_QUEUES else ask.queue_id)
+        topic = self._topics.get(ask.topic)
+        desk = self._leases.desk(ask.group, ask.topic)
+        if ask.queue_id == ALL_QUEUES and (0 if desk is None else desk.opened) < topic.read_count:
+            if not self._opening.open_some(ask, topic):
+                return Look(Received([]), is_unfinished=True)
+            desk = self._leases.desk(ask.group, ask.topic)
+        now = self._leases.clock.now_ms()
+        repeated = self._repeat(ask, desk, now) if ask.attempt_id and desk is not None else None
         if repeated is not None:
             return Look(repeated)
-        is_ordered = ask.ordered or config.consume_message_orderly
+        has_more_expired = self._outcomes.expire(now)
         picking = Picking(
             self._store,
             wanted,
-            is_ordered,
+            ask.ordered or config.consume_message_orderly,
             ask.max_count,
             min(ask.max_bytes, MAX_BYTES) if ask.max_bytes > 0 else MAX_BYTES,
             config.retry_max_times if ask.max_retries < 0 else ask.max_retries,
         )
-        desk.collect(now)
-        desk.turn = (desk.turn + 1) % len(books)
-        for book in books[desk.turn :] + books[: desk.turn]:
-            if len(book.due) > 0:
-                picking.pick_due(book, now)
-            if book.ahead < book.queue.visible and not picking.is_full:
-                limit = self._pulls.hold_back.limit(ask.group, book.queue, book.ahead, is_ordered)
-                if book.ahead < limit:
-                    picking.pick_new(book, limit)
-                if book.ahead > book.next:
-                    self._skipping[book] = None
-            if picking.is_full or picking.has_news:
-                break
+        self._go_round(ask, topic, desk, scan, picking)
         received = self._lease(ask, picking, now)
-        has_buried = self._outcomes.give_up(picking.spent)
-        if picking.is_at_limit and len(picking.deliveries) == 0 and not has_buried:
-            raise Refusal(
-                Status.FLOW_CONTROL,
-                f"too many messages are unacknowledged: a group has at most {MAX_LEASES_PER_DESK} "
-                f"in a topic, and a broker {MAX_LEASES}",
-            )
-        return Look(received, picking.has_unexamined or has_buried, picking.is_cold)
+        has_buried = self._outcomes.give_up(picking.spent, may_fail=len(received.deliveries) == 0)
+        scan.has_unexamined |= picking.has_unexamined or has_buried or has_more_expired
+        scan.is_at_limit |= picking.is_at_limit
+        scan.is_cold |= picking.is_cold
+        is_unfinished = scan.left > 0 or scan.has_unexamined
+        if scan.is_at_limit and len(picking.deliveries) == 0 and not is_unfinished:
+            raise too_many_leases()
+        return Look(received, is_unfinished, scan.is_cold)
+
+    def _go_round(self, ask: Ask, topic: Topic, desk: Desk | None, scan: Scan, picking: Picking) -> None:
+        """The topic's queues and then the retry topic's, each receive beginning one further on."""
+        is_all = ask.queue_id == ALL_QUEUES
+        own_count = topic.read_count if is_all else 1
+        retries = self._topics.find(retry_topic(ask.group)) if ask.with_retry_topic else None
+        count = own_count + (0 if retries is None or retries is topic else retries.read_count)
+        if scan.left == 0 or scan.count != count:
+            if desk is not None:
+                desk.turn += 1
+            scan.begin(count, 0 if desk is None else desk.turn)
+        books, budget = {} if desk is None else desk.books, self._store.budget
+        while scan.left > 0:
+            index = (scan.position - scan.left) % count
+            queue_id = retry_queue_id(index - own_count) if index >= own_count else index
+            if not is_all and queue_id >= 0:
+                queue_id = ask.queue_id
+            scan.left -= 1
+            book = books.get(queue_id)
+            if book is None or not book.is_current:
+                source = retries if retries is not None and queue_id < 0 else topic
+                book = self._opening.open(ask, queue_id, source, is_added=is_all or queue_id < 0)
+            elif len(book.due) == 0 and book.ahead >= book.queue.visible:
+                if scan.left % _IDLE_PER_STEP == 0 and budget.is_spent():
+                    return
+                continue
+            self._pick(book, picking)
+            if picking.is_full or picking.has_news or budget.is_spent():
+                return
+
+    def _pick(self, book: Book, picking: Picking) -> None:
+        queue = book.queue
+        if book.floor < queue.first:
+            self._journal.record(self._leases.cutting(book))
+            if book.floor < queue.first:
+                picking.has_unexamined = True
+                return
+        if len(book.due) > 0:
+            picking.pick_due(book)
+        if book.ahead < queue.visible and not picking.is_full:
+            limit = self._pulls.hold_back.limit(book.desk.group, queue, book.ahead, picking.is_ordered)
+            if book.ahead < limit:
+                picking.pick_new(book, limit)
+            if book.ahead > book.next:
+                self._skipping[book] = None
 
     def _lease(self, ask: Ask, picking: Picking, now: int) -> Received:
         if ask.max_count == 0 or len(picking.deliveries) == 0:
             self._journal.record(*picking.found)
             return Received([], has_more=len(picking.deliveries) > 0 or picking.has_news)
-        ticket = max(now * TICKETS_PER_MILLI, self._leases.tally.last_ticket + 1)
-        until = now + ask.invisible
-        self._journal.record(*picking.found, *picking.given(ticket, until))
+        leases = self._leases
+        ticket, until = leases.tickets.next(now), now + ask.invisible
+        given = [leases.giving(book, offsets, ticket, until) for book, offsets in picking.chosen.items()]
+        self._journal.record(*picking.found, *given)
         picking.count_delivered()
         if ask.attempt_id:
-            if len(self._attempts) >= MAX_ATTEMPT_IDS:
-                del self._attempts[next(iter(self._attempts))]
-            self._attempts[ask.group, ask.topic, ask.attempt_id] = (ticket, picking.offsets())
-        return Received(picking.deliveries, ticket, until)
+            by_queue = {book.queue_id: offsets for book, offsets in picking.chosen.items()}
+            self._attempts.add(ask, Attempt(ticket, by_queue))
+        return Received(picking.deliveries, ticket, leases.clock.to_calendar(until))
 
     def _repeat(self, ask: Ask, desk: Desk, now: int) -> Received | None:
-        """The consumer never got the answer to this attempt."""
-        ticket, by_queue = self._attempts.get((ask.group, ask.topic, ask.attempt_id), (0, {}))
+        """The consumer never got the answer to this attempt, and its leases still last."""
+        attempt = self._attempts.find(ask)
+        if attempt is None:
+            return None
         until = now + ask.invisible
         deliveries: list[Delivery] = []
         changes: list[Change] = []
-        for queue_id, offsets in by_queue.items():
+        for queue_id, offsets in attempt.offsets.items():
             book = desk.books.get(queue_id)
-            if book is None:
+            if book is None or not book.is_current:
                 continue
             held: list[int] = []
             for offset in offsets:
                 lease = book.leases.get(offset)
-                if lease is not None and lease.ticket == ticket and lease.state == OUT:
+                if lease and lease.ticket == attempt.ticket and lease.state == OUT and lease.until > now:
                     record = stored(self._store, book, offset)
                     if record is not None:
                         deliveries.append(Delivery(queue_id, offset, lease.attempts, record))
                         held.append(offset)
             if len(held) > 0:
-                changes.append(LeasesMoved(ask.group, ask.topic, queue_id, held, until))
+                changes.append(self._leases.moving(book, held, until))
         if len(deliveries) == 0:
             return None
         if ask.max_count == 0:
             return Received([], has_more=True)
         self._journal.record(*changes)
-        return Received(deliveries, ticket, until)
+        return Received(deliveries, attempt.ticket, self._leases.clock.to_calendar(until))
 
-    def _books(self, ask: Ask, topic: Topic) -> list[Book]:
-        """Each is opened first if it has to be, and cut to what retention has left."""
-        ids = list(range(topic.read_count)) if ask.queue_id == ALL_QUEUES else [ask.queue_id]
-        retries = self._topics.find(retry_topic(ask.group)) if ask.with_retry_topic else None
-        if retries is not None and retries is not topic:
-            ids += [retry_queue_id(each) for each in range(retries.read_count)]
-        desk = self._leases.desk(ask.group, ask.topic)
-        changes: list[Change] = []
-        for queue_id in ids:
-            book = None if desk is None else desk.books.get(queue_id)
-            if book is None or not book.is_current:
-                if retries is not None and queue_id < 0:
-                    start = self._start(ask, retries.queue(retry_queue_id(queue_id)), is_retry=True)
-                else:
-                    start = self._start(ask, topic.queue(queue_id), is_retry=False)
-                changes.append(LeasesOpened(ask.group, ask.topic, queue_id, start, is_fresh=True))
-            elif book.floor < book.queue.first:
-                changes.append(LeasesCut(ask.group, ask.topic, queue_id, book.queue.first))
-        if len(changes) > 0:
-            self._journal.record(*changes)
-            desk = self._leases.desk(ask.group, ask.topic)
-        return [] if desk is None else [desk.books[queue_id] for queue_id in ids]
+    def expire(self) -> bool:
+        """End some of the leases that have run out. True if there are more."""
+        return self._outcomes.expire(self._leases.clock.now_ms())
 
-    def _start(self, ask: Ask, queue: Queue, is_retry: bool) -> int:
-        """A queue that appears after the group has met the topic is read from its first message."""
-        committed = self._offsets.cursor(ask.group, queue.topic, queue.queue_id).committed
-        if committed >= 0:
-            return min(max(committed, queue.first), queue.visible)
-        cursors = self._offsets.table[queue.topic][ask.group].values()
-        if is_retry or (ask.queue_id == ALL_QUEUES and any(each.committed >= 0 for each in cursors)):
-            return queue.first
-        if ask.start == EARLIEST_IF_YOUNG:
-            return queue.visible if self._offsets.starting_point(ask.group, queue, True) is None else 0
-        return queue.visible if ask.start < 0 else self._store.offset_at_time(queue, ask.start)
-
-    def save_skipped(self) -> None:
-        """What filters rule out reaches the log now and then, and not once for each message."""
+    def save_skipped(self) -> bool:
+        """What filters rule out reaches the log now and then, not for each message. True if there is more."""
+        books = list(itertools.islice(self._skipping, STEP))
         self._journal.record(
             *[
                 LeasesFound(
                     book.desk.group, book.desk.topic, book.queue_id, book.next, book.ahead, [], [], []
                 )
-                for book in self._skipping
-                if book.ahead > book.next and book.desk.books.get(book.queue_id) is book
+                for book in books
+                if book.ahead > book.next and not book.is_closed
             ]
         )
-        self._skipping.clear()
+        for book in books:
+            del self._skipping[book]
+        return len(self._skipping) > 0

@@ -36,10 +36,16 @@ class RequestModes:
         self.table[change.group, change.topic] = change.is_pop
 
     def drop_topic(self, topic: str) -> None:
-        self.table = {key: is_pop for key, is_pop in self.table.items() if key[1] != topic}
+        for key in [key for key in self.table if key[1] == topic]:
+            del self.table[key]
 
     def drop_group(self, group: str) -> None:
-        self.table = {key: is_pop for key, is_pop in self.table.items() if key[0] != group}
+        for key in [key for key in self.table if key[0] == group]:
+            del self.table[key]
+
+    def state_of(self, group: str, topic: str) -> RequestModeSet | None:
+        is_pop = self.table.get((group, topic))
+        return None if is_pop is None else RequestModeSet(group, topic, is_pop)
 
     def state(self) -> list[Change]:
         return [RequestModeSet(group, topic, is_pop) for (group, topic), is_pop in self.table.items()]

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.leases import Ask, Received, Settlement
 from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.long_requests import answer_when_done
 from liftmq.remoting.pull_requests import MAX_HELD_PER_CONNECTION
 
 # From a reply that has only the request's number and encoding, to the whole reply.
@@ -77,6 +79,14 @@ class LeaseRequests:
     def receive(self, connection: Connection, request: Command) -> Command | None:
         return receive(self._broker, connection, request, leases.decode(request.body, Ask), _packed)
 
-    def settle(self, connection: Connection, request: Command) -> Command:
-        results = self._broker.lease_outcomes.settle(leases.decode(request.body, Settlement))
-        return request.reply(body=leases.encode(results))
+    def settle(self, connection: Connection, request: Command) -> Command | None:
+        outcomes, settlement = self._broker.lease_outcomes, leases.decode(request.body, Settlement)
+        if not outcomes.may_take_long(settlement):
+            return request.reply(body=leases.encode(outcomes.settle(settlement)))
+
+        def job() -> Job[Command]:
+            results = yield from outcomes.settle_in_steps(settlement)
+            return request.reply(body=leases.encode(results))
+
+        answer_when_done(self._broker, connection, request, job(), writes=True)
+        return None

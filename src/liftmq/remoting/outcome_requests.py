@@ -1,6 +1,7 @@
 """Requests that follow up on an earlier message: send-back, a transaction's outcome, recall and reply."""
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError, Refusal, quoted
@@ -9,6 +10,7 @@ from liftmq.protocol.properties import Property, encode_properties, parse_proper
 from liftmq.protocol.recall import RecallHandle
 from liftmq.protocol.send_fields import LONG_FIELDS, send_fields_of
 from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.long_requests import answer_when_done
 from liftmq.remoting.peers import RemotePeer
 from liftmq.remoting.send_requests import SendRequests
 
@@ -48,13 +50,17 @@ class OutcomeRequests:
         )
         return request.reply()
 
-    def recall(self, connection: Connection, request: Command) -> Command:
+    def recall(self, connection: Connection, request: Command) -> None:
         try:
             handle = RecallHandle.decode(request.text("recallHandle"))
         except MalformedError as error:
             raise Refusal(Status.ILLEGAL_OPERATION, str(error)) from None
-        self._broker.timers.recall(request.text("topic"), handle)
-        return request.reply({"msgId": handle.message_id})
+
+        def job() -> Job[Command]:
+            yield from self._broker.timers.recalling(request.text("topic"), handle)
+            return request.reply({"msgId": handle.message_id})
+
+        answer_when_done(self._broker, connection, request, job(), writes=True)
 
     def send_reply(self, connection: Connection, request: Command) -> None:
         """Stores the reply, and acknowledges it once the requester has taken it."""

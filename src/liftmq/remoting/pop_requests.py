@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Final
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
+from liftmq.broker.lease_book import Desk
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
@@ -19,6 +21,7 @@ from liftmq.protocol.leases import (
     TICKETS_PER_MILLI,
     Action,
     Ask,
+    Delivery,
     Receipt,
     Received,
     Settlement,
@@ -27,12 +30,18 @@ from liftmq.protocol.pop_bodies import AckBatch, AckRun
 from liftmq.protocol.record import with_reconsume_times
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.lease_requests import receive
+from liftmq.remoting.long_requests import answer_when_done
 
 MAX_BATCH_ACKS: Final = 4096
 
-_HANDLE: Final = re.compile(r"[0-9]+ ([0-9]{1,15}) -?[0-9]+ ([0-9]{1,3}) ")
+_HANDLE: Final = re.compile(r"[0-9]+ ([0-9]{1,15}) -?[0-9]+ ([0-9]{1,10}) ")
 _SET_BYTE: Final = re.compile(rb"[^\0]")
 _INIT_AT_MIN: Final = 0
+# Tickets are ahead of a calendar that has been set back, and a client judges by the pop time whether its
+# lease is over. So whole hours move from there into the revive queue, above the 999 that means "orderly".
+_HOUR_MS: Final = 3_600_000
+_PER_HOUR: Final = 1024
+_TOLERATED_MS: Final = 1000
 
 
 class PopRequests:
@@ -68,14 +77,12 @@ class PopRequests:
     def _popped(self, group: str, topic: str, reply: Command, received: Received) -> Command:
         desk = self._broker.leases.desk(group, topic)
         rest = sum(max(book.queue.visible - book.ahead, 0) for book in desk.books.values()) if desk else 0
-        fields = _handle_fields(received.ticket, received.until) | {"restNum": str(rest)}
-        if not received.deliveries:
+        fields = _handle_fields(received.ticket, received.until, self._broker.clock.now())
+        fields["restNum"] = str(rest)
+        if desk is None or not received.deliveries:
             return reply.reply(fields, status=Status.POLLING_TIMEOUT)
         # A client counts a batch ack's bits from the first message that it got of each queue.
-        records = [
-            each.record if each.attempt == 1 else with_reconsume_times(each.record, each.attempt - 1)
-            for each in sorted(received.deliveries)
-        ]
+        records = [_counted(desk, each) for each in sorted(received.deliveries)]
         return reply.reply(fields, b"".join(records), remark="FOUND")
 
     def ack(self, connection: Connection, request: Command) -> Command:
@@ -86,7 +93,8 @@ class PopRequests:
         """It is how a client reports a failure."""
         delay = request.int64("invisibleTime")
         ticket = self._settle(request, "release" if request.boolean("suspend") else "retry", delay)
-        return request.reply(_handle_fields(ticket, self._broker.clock.now() + delay))
+        now = self._broker.clock.now()
+        return request.reply(_handle_fields(ticket, now + delay, now))
 
     def _settle(self, request: Command, action: Action, delay: int) -> int:
         """Returns the ticket."""
@@ -103,28 +111,59 @@ class PopRequests:
             raise Refusal(Status.NO_MESSAGE, "the handle no longer holds the message")
         return ticket
 
-    def ack_batch(self, connection: Connection, request: Command) -> Command:
+    def ack_batch(self, connection: Connection, request: Command) -> Command | None:
         runs = fastjson.decode(request.body, AckBatch).acks
         every = ((index, receipt) for index, run in enumerate(runs) for receipt in _receipts(run))
         acks = list(itertools.islice(every, MAX_BATCH_ACKS + 1))
         if max(len(acks), len(runs)) > MAX_BATCH_ACKS:
             raise Refusal(Status.INVALID_PARAMETER, f"a batch acknowledges at most {MAX_BATCH_ACKS} messages")
-        stale = 0
-        for index, of_run in itertools.groupby(acks, key=lambda each: each[0]):
-            while receipts := [receipt for _, receipt in itertools.islice(of_run, MAX_RECEIVED)]:
-                settlement = Settlement(runs[index].group, runs[index].topic, "ack", receipts)
-                stale += self._broker.lease_outcomes.settle(settlement).count(False)
-        if stale:
-            raise Refusal(Status.NO_MESSAGE, f"{stale} of {len(acks)} handles no longer hold their messages")
+        by_place: dict[tuple[str, str], list[Receipt]] = {}
+        for index, receipt in acks:
+            by_place.setdefault((runs[index].group, runs[index].topic), []).append(receipt)
+        settlements = [
+            Settlement(group, topic, "ack", receipts[start : start + MAX_RECEIVED])
+            for (group, topic), receipts in by_place.items()
+            for start in range(0, len(receipts), MAX_RECEIVED)
+        ]
+        outcomes = self._broker.lease_outcomes
+        if len(settlements) == 1 and not outcomes.may_take_long(settlements[0]):
+            return _acked(request, outcomes.settle(settlements[0]))
+
+        def job() -> Job[Command]:
+            results: list[bool] = []
+            for settlement in settlements:
+                results += yield from outcomes.settle_in_steps(settlement)
+                yield
+            return _acked(request, results)
+
+        answer_when_done(self._broker, connection, request, job(), writes=True)
+        return None
+
+
+def _acked(request: Command, results: list[bool]) -> Command:
+    if all(results):
         return request.reply()
+    remark = f"{results.count(False)} of {len(results)} handles no longer hold their messages"
+    return request.refuse(Refusal(Status.NO_MESSAGE, remark))
+
+
+def _counted(desk: Desk, delivery: Delivery) -> bytes:
+    """Java counts every earlier delivery, also one that was void because a message before it failed."""
+    lease = desk.books[delivery.queue_id].leases[delivery.offset]
+    count = delivery.attempt - 1 + lease.voided
+    return delivery.record if count == 0 else with_reconsume_times(delivery.record, count)
 
 
 def _ticket(pop_time: int, revive_queue: int) -> int:
-    return pop_time * TICKETS_PER_MILLI + revive_queue
+    hours, rest = divmod(revive_queue, _PER_HOUR)
+    return (pop_time + hours * _HOUR_MS) * TICKETS_PER_MILLI + rest
 
 
-def _handle_fields(ticket: int, until: int) -> dict[str, str]:
+def _handle_fields(ticket: int, until: int, now: int) -> dict[str, str]:
     pop_time, revive_queue = divmod(ticket, TICKETS_PER_MILLI)
+    if pop_time > now + _TOLERATED_MS:
+        hours = -((now - pop_time) // _HOUR_MS)
+        pop_time, revive_queue = pop_time - hours * _HOUR_MS, revive_queue + hours * _PER_HOUR
     return {"popTime": str(pop_time), "invisibleTime": str(until - pop_time), "reviveQid": str(revive_queue)}
 
 
