@@ -8,7 +8,7 @@ from liftmq.version import is_compiled
 
 from .. import machine
 from ..model import BenchError
-from . import backlog, connections, mixed, queues, timers
+from . import backlog, connections, mixed, pauses, queues, timers
 
 # A trial takes its size, and yields the label and the text of each figure.
 TRIALS = {
@@ -16,6 +16,7 @@ TRIALS = {
     "queues": (queues.figures, 10_000, "queues"),
     "connections": (connections.figures, 5_000, "connections"),
     "timers": (timers.figures, 10_000_000, "timers"),
+    "pauses": (pauses.figures, 100, "% of the bounds"),
     "mixed": (mixed.figures, 1200, "s"),
 }
 
