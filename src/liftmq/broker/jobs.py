@@ -1,5 +1,6 @@
 """Long requests are generators that yield wherever the broker may get on with other work."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Final, TypeAlias, TypeVar
@@ -28,6 +29,13 @@ class Jobs:
         if len(self._waiting) >= MAX_JOBS:
             raise Refusal(Status.SYSTEM_BUSY, f"the broker is already working on {MAX_JOBS} long requests")
         self._run(job, done)
+
+    async def run(self, job: Job[T]) -> T:
+        outcome: asyncio.Future[T | Exception] = asyncio.get_running_loop().create_future()
+        self.start(job, lambda result: None if outcome.cancelled() else outcome.set_result(result))
+        if isinstance(result := await outcome, Exception):
+            raise result
+        return result
 
     def step(self) -> None:
         if self._waiting:

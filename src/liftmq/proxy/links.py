@@ -208,7 +208,7 @@ class LocalLink:
         await self._settled()
 
     async def recall(self, topic: str, handle: str) -> None:
-        self._broker.timers.recall(topic, RecallHandle.decode(handle))
+        await self._broker.jobs.run(self._broker.timers.recalling(topic, RecallHandle.decode(handle)))
         await self._settled()
 
     async def open_topic(self, opening: TopicOpening) -> TopicConfig:
