@@ -118,12 +118,29 @@ def _attributes(cls):
     return found
 
 
+def _uncompiled(method):
+    """mypyc leaves out a signature whose defaults are not literals. The wheel has the source too."""
+    cls = method.__objclass__
+    source = Path(sys.modules[cls.__module__].__file__).with_name(f"{cls.__module__.rpartition('.')[2]}.py")
+    body = ast.parse(source.read_text("utf-8")).body
+    for name in (cls.__name__, method.__name__):
+        node = [each for each in body if getattr(each, "name", None) == name][-1]
+        body = node.body
+    arguments, blank = node.args, ast.Constant(None)
+    arguments.defaults = [blank for _ in arguments.defaults]
+    arguments.kw_defaults = [each and blank for each in arguments.kw_defaults]
+    for each in ast.walk(arguments):
+        each.annotation = None
+    return eval(f"lambda {ast.unparse(arguments)}: None")
+
+
 def _signature(function, skipped=0):
     try:
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
     except ValueError:
-        assert isinstance(function, type), f"{function} has no signature"
-        return set()  # It inherits a built-in constructor.
+        if isinstance(function, type):
+            return set()  # It inherits a built-in constructor.
+        return _signature(_uncompiled(function), skipped)
     traits = {"awaited" if inspect.iscoroutinefunction(function) else "called"}
     for position, each in enumerate(parameters):
         if each.kind is each.VAR_POSITIONAL:
