@@ -55,7 +55,7 @@ class Cluster:
                 plan, inquiry = growth.plan, growths.inquiry(growth)
                 if inquiry is not None:
                     others = {it: self.ask(it, inquiry) for it in self.rigs if it not in (name, *silent)}
-                    growths.hear(inquiry, others)
+                    list(growths.hear(inquiry, others))
                     growths.note_route(plan, set(self.counts().values()) == {plan.queues})
                     if growths.may_advance(plan, others):
                         growths.advance(plan)
@@ -491,7 +491,7 @@ def test_a_relayed_send_is_not_acknowledged_while_a_failover_could_take_the_funn
     cluster.rigs["b"] = master
     plan = cluster.plan(2, 1)
     for rig in cluster.rigs.values():
-        rig.broker.growths.begin(plan)
+        list(rig.broker.growths.begin(plan))
     tie.sync()
     master.broker.growths.advance(plan)
 

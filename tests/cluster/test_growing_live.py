@@ -145,8 +145,10 @@ def test_a_lost_master_is_waited_for_until_the_growth_is_abandoned(masters, sdk)
     with pytest.raises(SendRefusedError, match="broker-b takes this message"):
         send()
 
-    liftmq("topic", "grow", topic, "-n", masters.address, "--abandon", "--yes")
+    abandoning = liftmq("topic", "grow", topic, "-n", masters.address, "--abandon", "--yes", status=1)
+    assert "missed the broker 'broker-b'" in abandoning.err
     assert send() == "broker-a"
+    sdk.admin.forget_broker("broker-b")
     with pytest.raises(UsageError, match="pinned"):
         sdk.admin.grow_topic(topic)
 

@@ -8,8 +8,10 @@ import pytest
 
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
 from liftmq.namesrv.service import NameServer
+from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request
+from liftmq.protocol.routes import Registration
 from liftmq.remoting import registrar as module
 from liftmq.remoting.front import Front
 from liftmq.remoting.listener import bind, listen
@@ -57,9 +59,10 @@ async def name_server(folder, port=0):
 
 
 @contextlib.asynccontextmanager
-async def registered(*addresses, count=2):
+async def registered(*addresses, count=2, period=30_000):
     topics = {f"t{number}": TopicConfig(f"t{number}", 4, 4) for number in range(count)}
-    registrar = Registrar(BrokerSettings(broker_name="one", namesrv_addr=addresses), "h:1", lambda: topics)
+    settings = BrokerSettings(broker_name="one", namesrv_addr=addresses, register_name_server_period=period)
+    registrar = Registrar(settings, "h:1", lambda: topics)
 
     def put(name):
         topics[name] = TopicConfig(name, 1, 1)
@@ -163,3 +166,17 @@ def test_a_failure_is_logged_again_when_its_cause_changes(caplog):
     for cause in ("refused", "refused", "denied", "denied"):
         link._fail(cause)
     assert [message.rpartition(" ")[2] for message in caplog.messages] == ["refused", "denied"]
+
+
+@on_a_loop
+async def test_the_periodic_table_keeps_its_version_so_that_apache_keeps_a_wiped_permission(tmp_path):
+    def versions():
+        tables = [each.body for each in namesrv.seen if each.code == Request.REGISTER_BROKER]
+        return [fastjson.decode(body, Registration).topics.data_version for body in tables]
+
+    async with name_server(tmp_path) as namesrv, registered(namesrv.address, period=1) as registrar:
+        registrar.put("t2")
+        await registrar.settled()
+        sent = len(versions())
+        await until(lambda: len(versions()) > sent + 1)
+    assert versions()[-1] == versions()[0]

@@ -25,7 +25,7 @@ class Funnel:
     def __init__(self, plan: Plan, broker_name: str) -> None:
         self._plan = plan
         self._broker_name = broker_name
-        self._hosts = [plan.host(lane) for lane in range(plan.lanes)]
+        self._hosts = plan.hosts()
 
     def queue_for(self, topic: Topic, queue: Queue) -> Queue:
         lane = queue.queue_id % self._plan.lanes

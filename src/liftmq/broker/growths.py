@@ -5,6 +5,7 @@ the reports to `hear`, and calls `advance` if `may_advance`.
 """
 
 import contextlib
+import heapq
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from liftmq.broker.funnel import Funnel
-from liftmq.broker.hold_back import HoldBack
+from liftmq.broker.hold_back import QUEUES_PER_STEP, HoldBack
+from liftmq.broker.jobs import Job
 from liftmq.broker.journal import Change, GrowthForgotten, GrowthSet, Journal, TopicSet
 from liftmq.broker.offsets import Offsets
 from liftmq.broker.topics import Topic, Topics
@@ -71,7 +73,7 @@ class Growths:
         growths = reversed(self._table.get(topic, ()))
         return next((each for each in growths if growth_id in (LATEST, each.plan.id)), None)
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan) -> Job[None]:
         """Nothing changes for producers until every broker has the plan. A repeat is no error."""
         if plan.id != LATEST and self.find(plan.topic, plan.id) is not None:
             return
@@ -82,13 +84,33 @@ class Growths:
         # A consumer that finds no offset in a new queue may begin at its end, and miss what came meanwhile.
         for group, cursors in list(self._offsets.table.get(topic.name, {}).items()):
             if any(cursor.committed >= 0 for cursor in cursors.values()):
-                for queue in topic.queues()[min(had, topic.write_count) :]:
-                    cursor = self._offsets.cursor(group, topic.name, queue.queue_id)
-                    if cursor.committed < 0:
-                        self._offsets.commit(cursor, queue.first)
-        self._offsets.save()
+                yield from self._start_in_new_queues(topic, group, min(had, topic.write_count))
+            yield
+        if self.find(plan.topic, plan.id) is not None:  # A repeat of this request has overtaken it.
+            return
+        self._require_unchanged(topic, plan.queues)
+        self._check(plan, topic)
         self._record(GrowthSet(plan, Phase.PLANNED, {}, {}))
         log.info("topic %s is to grow from %d to %d queues", topic.name, topic.write_count, plan.queues)
+
+    def _start_in_new_queues(self, topic: Topic, group: str, first_new: int) -> Job[None]:
+        count = topic.read_count
+        for start in range(first_new, count, QUEUES_PER_STEP):
+            self._require_unchanged(topic, count)
+            if group not in self._offsets.table.get(topic.name, {}):  # It has been deleted meanwhile.
+                return
+            for queue_id in range(start, min(start + QUEUES_PER_STEP, count)):
+                cursor = self._offsets.cursor(group, topic.name, queue_id)
+                if cursor.committed < 0:
+                    self._offsets.commit(cursor, topic.queue(queue_id).first)
+            self._offsets.save()
+            yield
+
+    def _require_unchanged(self, topic: Topic, read_count: int) -> None:
+        if self._topics.find(topic.name) is not topic or topic.read_count != read_count:
+            raise Refusal(
+                Status.ILLEGAL_OPERATION, f"the topic {topic.name} has changed meanwhile: try again"
+            )
 
     def _check(self, plan: Plan, topic: Topic) -> None:
         counts = [*plan.before.values(), plan.queues]
@@ -145,7 +167,7 @@ class Growths:
                 return None
         return Inquiry(plan.topic, plan.id, groups)
 
-    def report(self, inquiry: Inquiry) -> Report:
+    def report(self, inquiry: Inquiry) -> Job[Report]:
         """Another broker acts on it, so it may leave only once the log is stable."""
         if len(inquiry.groups) > MAX_GROUPS_ASKED:
             raise Refusal(Status.INVALID_PARAMETER, f"ask about at most {MAX_GROUPS_ASKED} groups at a time")
@@ -156,31 +178,33 @@ class Growths:
         if growth is None:
             return Report()
         plan = growth.plan
-        if inquiry.groups:
+        unfinished = {}
+        for group, is_excused in inquiry.groups.items():
+            unfinished[group] = yield from self._hold_back.unfinished(growth, group, is_excused)
+        if self.find(plan.topic, plan.id) is None:  # It has ended meanwhile.
+            self._hold_back.forget(plan)
+            return Report()
+        if inquiry.groups:  # Last, so that the log has every offset that the report went by.
             with contextlib.suppress(Refusal):  # Consuming goes on while the log takes nothing.
                 self._offsets.save()
-        unfinished = {
-            group: self._hold_back.unfinished(growth, group, is_excused)
-            for group, is_excused in inquiry.groups.items()
-        }
         report = Report(plan, growth.phase, unfinished, self._has_expired(growth))
         if inquiry.id == LATEST:
             growths = self._table[plan.topic]
             held = {group for each in growths for group in self._hold_back.held_groups(each.plan)}
-            report.held_groups = sorted(held)[:1000]
+            report.held_groups = heapq.nsmallest(1000, held)
             report.settle_left = self._settle_left(plan) if growth.phase == Phase.SWITCHING else None
             report.trouble = self._watch(plan).trouble
         return report
 
-    def hear(self, inquiry: Inquiry, others: Mapping[str, Report]) -> None:
+    def hear(self, inquiry: Inquiry, others: Mapping[str, Report]) -> Job[None]:
         """Release the groups that have finished. A broker that did not answer is missing from `others`."""
         growth = self.find(inquiry.topic, inquiry.id)
         if growth is None or not self._all_answered(growth, others):
             return
-        reports = {**others, self._name: self.report(inquiry)}
+        reports = {**others, self._name: (yield from self.report(inquiry))}
         for group in inquiry.groups:
             unfinished = {name: each.unfinished.get(group, []) for name, each in reports.items()}
-            self._hold_back.release(growth.plan, group, self._name, unfinished)
+            yield from self._hold_back.release(growth.plan, group, self._name, unfinished)
         if all(each.plan is None or each.has_expired for each in reports.values()):
             self._record(GrowthForgotten(inquiry.topic, inquiry.id))
 
@@ -224,9 +248,11 @@ class Growths:
         topic = self._topics.get(plan.topic)
         hosted: dict[int, int] = {}
         others: dict[int, int] = {}
-        for queue in topic.queues():
-            is_hosted = queue.queue_id < plan.lanes and plan.host(queue.queue_id) == self._name
-            (hosted if is_hosted else others)[queue.queue_id] = queue.end
+        hosts = plan.hosts()
+        for queue_id in range(topic.queue_count):
+            queue = self._store.queues.find(topic.name, queue_id)
+            is_hosted = queue_id < plan.lanes and hosts[queue_id] == self._name
+            (hosted if is_hosted else others)[queue_id] = 0 if queue is None else queue.end
         following = replace(growth, phase=Phase(growth.phase + 1))
         changes: list[Change] = []
         match following.phase:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from liftmq.broker.clients import Clients
 from liftmq.broker.filters import filter_for
 from liftmq.broker.groups import Groups
+from liftmq.broker.jobs import Job
 from liftmq.broker.journal import GrowthSet
 from liftmq.broker.locks import Locks
 from liftmq.broker.offsets import Offsets
@@ -27,6 +29,8 @@ _RENEW_EVERY = 2000
 _RENEWED_FOR = 2 * 24 * 3600 * 1000
 # Longer than a pull or a pop is held.
 _IDLE_AFTER = 90_000
+_WAITERS_PER_ROUND = 2048
+QUEUES_PER_STEP = 256
 
 
 @dataclass(slots=True)
@@ -121,16 +125,18 @@ class HoldBack:
         """As `Inquiry.groups`. When there are too many, they take turns."""
         asked: dict[str, bool] = {}
         waiters, now = self._waiters.get(_key(plan), {}), self._clock.monotonic()
-        for group, waiter in list(waiters.items()):
+        for group, waiter in list(islice(waiters.items(), _WAITERS_PER_ROUND)):
+            if len(asked) == MAX_GROUPS_ASKED:
+                break
+            waiters[group] = waiters.pop(group)
             silence = now - waiter.last_seen
             is_before_a_mark = bool(waiter.held or waiter.released_until)
             if silence > (_RENEWED_FOR if is_before_a_mark and group in self._groups.table else _IDLE_AFTER):
                 del waiters[group]
                 continue
             pause = 0 if waiter.held and silence <= _IDLE_AFTER else _RENEW_EVERY
-            if not is_before_a_mark or now - waiter.last_asked < pause or len(asked) == MAX_GROUPS_ASKED:
+            if not is_before_a_mark or now - waiter.last_asked < pause:
                 continue
-            waiters[group] = waiters.pop(group)
             waiter.last_asked = now
             if waiter.unanswered_since is None:
                 waiter.unanswered_since = now
@@ -140,37 +146,42 @@ class HoldBack:
             asked[group] = not waiter.in_order and now - waiter.since >= PATIENCE
         return asked
 
-    def unfinished(self, growth: GrowthSet, group: str, is_excused: bool) -> list[int]:
+    def unfinished(self, growth: GrowthSet, group: str, is_excused: bool) -> Job[list[int]]:
         """The queues here in which the group has older messages left, or may yet get some.
 
         A key may have sent nothing since before an earlier growth. So what is left from one of those counts
         too, in each lane that its keys can have reached, as a queue past the last.
         """
         plan = growth.plan
-        left = self._left_from(growth, group, is_excused)
-        for earlier in self.growths[plan.topic]:
+        left = yield from self._left_from(growth, group, is_excused)
+        for earlier in list(self.growths.get(plan.topic, ())):
             if earlier.plan.id < plan.id:
                 shared = math.gcd(earlier.plan.lanes, plan.lanes)
-                behind = {queue_id % shared for queue_id in self._left_from(earlier, group, is_excused)}
+                left_before = yield from self._left_from(earlier, group, is_excused)
+                behind = {queue_id % shared for queue_id in left_before}
                 left += [plan.queues + lane for lane in range(plan.lanes) if lane % shared in behind]
         return left
 
-    def _left_from(self, growth: GrowthSet, group: str, is_excused: bool) -> list[int]:
-        topic = self._topics.find(growth.plan.topic)
-        left = []
-        for queue in topic.queues()[: min(topic.read_count, growth.plan.queues)] if topic else ():
-            end = growth.older_until.get(queue.queue_id)
-            if end is None or not self._has_reached(growth.plan, group, queue, end, is_excused):
-                left.append(queue.queue_id)
+    def _left_from(self, growth: GrowthSet, group: str, is_excused: bool) -> Job[list[int]]:
+        plan, left = growth.plan, []
+        for queue_id in range(plan.queues):
+            if queue_id % QUEUES_PER_STEP == 0:
+                yield
+            topic = self._topics.find(plan.topic)
+            if topic is None or queue_id >= topic.read_count:
+                break
+            end, queue = growth.older_until.get(queue_id), topic.queue(queue_id)
+            if end is not None and queue.first >= end:
+                continue
+            cursor = self._offsets.find(group, plan.topic, queue_id)
+            if end is None or cursor is None or cursor.committed < 0:
+                if end is None or not is_excused:
+                    left.append(queue_id)
+            elif cursor.committed < end:
+                if not self._wants_none(plan, group, queue, cursor.committed, end):
+                    left.append(queue_id)
+                yield  # That may have read the queue.
         return left
-
-    def _has_reached(self, plan: Plan, group: str, queue: Queue, end: int, is_excused: bool) -> bool:
-        if queue.first >= end:
-            return True
-        cursor = self._offsets.find(group, queue.topic, queue.queue_id)
-        if cursor is None or cursor.committed < 0:
-            return is_excused
-        return cursor.committed >= end or self._wants_none(plan, group, queue, cursor.committed, end)
 
     def _wants_none(self, plan: Plan, group: str, queue: Queue, start: int, end: int) -> bool:
         """Some clients commit only what they were handed, and so never pass what their filter left out."""
@@ -188,23 +199,29 @@ class HoldBack:
         known = stretches.get((group, queue.queue_id))
         if known is None or known.expression != expression or not known.start <= start <= known.end:
             known = stretches[group, queue.queue_id] = _Skipped(start, start, expression)
-        found = self._store.read(queue, max(known.end, queue.first), 1, 0, wanted, end)
+        found = self._store.read(queue, max(known.end, queue.first), 1, 0, wanted, end, may_defer=True)
         known.end = found.next_offset - found.count
         return known.end >= end
 
-    def release(self, plan: Plan, group: str, own_name: str, unfinished: Mapping[str, list[int]]) -> None:
+    def release(
+        self, plan: Plan, group: str, own_name: str, unfinished: Mapping[str, list[int]]
+    ) -> Job[None]:
         """Let the group into each queue whose lane it has otherwise finished, on every broker."""
+        # For each lane with something left: the one queue here that has it all, or else -1.
+        only: dict[int, int] = {}
+        for name, queue_ids in unfinished.items():
+            for queue_id in queue_ids:
+                own_id, lane = queue_id if name == own_name else -1, queue_id % plan.lanes
+                only[lane] = own_id if only.get(lane, own_id) == own_id else -1
+            yield
         waiter = self._waiters.get(_key(plan), {}).get(group)
         if waiter is None:
             return
         waiter.unanswered_since = None
-        lanes: dict[int, set[tuple[str, int]]] = {}
-        for name, queue_ids in unfinished.items():
-            for queue_id in queue_ids:
-                lanes.setdefault(queue_id % plan.lanes, set()).add((name, queue_id))
+        until = self._clock.monotonic() + RELEASE_LASTS
         for queue_id in waiter.held.union(waiter.released_until):
-            if lanes.get(queue_id % plan.lanes, set()) <= {(own_name, queue_id)}:
-                waiter.released_until[queue_id] = self._clock.monotonic() + RELEASE_LASTS
+            if only.get(queue_id % plan.lanes, queue_id) == queue_id:
+                waiter.released_until[queue_id] = until
                 if queue_id in waiter.held:
                     waiter.held.discard(queue_id)
                     self._wake(plan.topic, queue_id)
@@ -214,8 +231,8 @@ class HoldBack:
 
     def forget(self, plan: Plan) -> None:
         self._skipped.pop(_key(plan), None)
-        for waiter in self._waiters.pop(_key(plan), {}).values():
-            for queue_id in waiter.held:
+        if self._waiters.pop(_key(plan), None):
+            for queue_id in range(plan.queues):
                 self._wake(plan.topic, queue_id)
 
     def _wake(self, topic: str, queue_id: int) -> None:

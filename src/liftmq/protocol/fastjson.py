@@ -40,6 +40,13 @@ def decode(data: bytes, shape: type[T]) -> T:
         raise MalformedError(f"the JSON body is not valid: {error}") from None
 
 
+def decode_small(data: bytes, shape: type[T], max_size: int = 1 << 19) -> T:
+    """For a request that never needs more. Decoding a whole frame would keep a server's loop too long."""
+    if len(data) > max_size:
+        raise MalformedError(f"the body takes {len(data)} bytes, and this request takes at most {max_size}")
+    return decode(data, shape)
+
+
 def decode_key(key: str, shape: type[T]) -> T:
     return decode(key.encode(), shape)
 

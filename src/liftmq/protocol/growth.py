@@ -35,8 +35,10 @@ class Plan(Body):
     settle: int  # The milliseconds that producers get to fetch the new route.
     is_pinned: bool = False  # Whether the name servers' KV config lists the queues.
 
-    def host(self, lane: int) -> str:
-        return sorted(self.before)[lane % len(self.before)]
+    def hosts(self) -> list[str]:
+        """The broker of each lane."""
+        names = sorted(self.before)
+        return [names[lane % len(names)] for lane in range(self.lanes)]
 
 
 class Inquiry(Body):

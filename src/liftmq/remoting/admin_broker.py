@@ -8,15 +8,17 @@ from liftmq.broker import stats
 from liftmq.broker.broker import Broker
 from liftmq.config.settings import effective_settings
 from liftmq.protocol import fastjson
-from liftmq.protocol.admin_bodies import QueueRange, Rate, Rates
-from liftmq.protocol.bodies import DataVersion, MessageQueue
+from liftmq.protocol.admin_bodies import Rate, Rates
+from liftmq.protocol.bodies import DataVersion
 from liftmq.protocol.codes import PROTOCOL_VERSION, PROTOCOL_VERSION_NAME, Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal, quoted
-from liftmq.protocol.frames import MAX_FRAME
 from liftmq.protocol.names import check_topic_name, is_stored_topic_name
 from liftmq.protocol.record import Record
-from liftmq.protocol.routes import KeyValues, TopicList, TopicTable
+from liftmq.protocol.routes import KeyValues, TopicList
+from liftmq.remoting.admin_tables import TableRequests
+from liftmq.remoting.admin_tables import body_reply as body_reply
+from liftmq.remoting.admin_tables import data_version as data_version
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.version import VERSION, build_kind
 
@@ -26,18 +28,10 @@ _NO_WAITING: Final = (
     *("pullThreadPoolQueueSize", "pullThreadPoolQueueHeadWaitTimeMills"),
     *("pageCacheLockTimeMills", "timerOffsetBehind"),
 )
-_HEADER_ROOM: Final = 1024
 
 
 def json_reply(request: Command, value: object) -> Command:
     return body_reply(request, fastjson.encode(value))
-
-
-def body_reply(request: Command, body: bytes) -> Command:
-    """A frame over the limit would cost the client its connection, and tell it nothing."""
-    if len(body) > MAX_FRAME - _HEADER_ROOM:
-        raise Refusal(Status.SYSTEM_ERROR, f"the answer takes {len(body)} bytes, more than a client can read")
-    return request.reply(body=body)
 
 
 def possible_topic(name: str) -> str:
@@ -53,11 +47,6 @@ def asked_topics(request: Command) -> list[str]:
     return [name for name in dict.fromkeys(asked.split(";")) if name]
 
 
-def data_version(broker: Broker) -> DataVersion:
-    """It moves with every change to topics, groups or offsets."""
-    return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started)
-
-
 class BrokerAdminRequests:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
@@ -68,10 +57,9 @@ class BrokerAdminRequests:
             Request.UPDATE_BROKER_CONFIG: self.change_settings,
             Request.GET_BROKER_RUNTIME_INFO: self.status,
             Request.VIEW_BROKER_STATS_DATA: self.rates,
-            Request.GET_ALL_TOPIC_CONFIG: self.all_topics,
             Request.GET_SYSTEM_TOPIC_LIST_FROM_BROKER: self.system_topics,
             Request.GET_TOPIC_CONFIG: self.topic,
-            Request.GET_TOPIC_STATS_INFO: self.topic_offsets,
+            **TableRequests(self._broker).handlers(),
         }
 
     def settings(self, connection: Connection, request: Command) -> Command:
@@ -145,22 +133,8 @@ class BrokerAdminRequests:
         spans = (Rate(*meter.read(sampled.uptime, each)) for each in (stats.MINUTE, stats.HOUR, stats.DAY))
         return json_reply(request, Rates(*spans))
 
-    def all_topics(self, connection: Connection, request: Command) -> Command:
-        return json_reply(request, TopicTable(self._broker.topics.configs(), data_version(self._broker)))
-
     def system_topics(self, connection: Connection, request: Command) -> Command:
-        topics = self._broker.topics
-        return json_reply(request, TopicList([name for name in topics.table if topics.is_built_in(name)]))
+        return json_reply(request, TopicList(self._broker.topics.built_in()))
 
     def topic(self, connection: Connection, request: Command) -> Command:
         return json_reply(request, self._broker.topics.get(request.text("topic")).config)
-
-    def topic_offsets(self, connection: Connection, request: Command) -> Command:
-        broker = self._broker
-        table = {
-            MessageQueue(broker.settings.broker_name, queue.queue_id, queue.topic): QueueRange(
-                queue.first, queue.visible, broker.store.store_time(queue, queue.visible - 1) or 0
-            )
-            for queue in broker.topics.get(request.text("topic")).queues()
-        }
-        return json_reply(request, {"offsetTable": fastjson.bare_keys(table)})

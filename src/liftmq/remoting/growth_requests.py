@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Final
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
 from liftmq.client.errors import ClientError
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request, Status
@@ -15,9 +16,11 @@ from liftmq.protocol.errors import Refusal
 from liftmq.protocol.growth import LATEST, Inquiry, Phase, Plan, Report
 from liftmq.protocol.hosts import NO_HOST
 from liftmq.protocol.send_fields import SHORT_FIELDS
-from liftmq.remoting.connection import Connection, Handler, UnstableCommand
+from liftmq.remoting.admin_tables import body_reply
+from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.growth_peers import GrowthPeers
 from liftmq.remoting.growth_relay import Relay
+from liftmq.remoting.long_requests import answer_when_done
 from liftmq.remoting.send_requests import SendRequests
 
 ROUND_INTERVAL: Final = 0.2
@@ -42,16 +45,20 @@ class GrowthRequests:
             Request.RELAY_MESSAGE: self.store_relayed,
         }
 
-    def begin(self, connection: Connection, request: Command) -> Command:
-        self._growths.begin(fastjson.decode(request.body, Plan))
-        return request.reply()
+    def begin(self, connection: Connection, request: Command) -> None:
+        def job() -> Job[Command]:
+            yield from self._growths.begin(fastjson.decode_small(request.body, Plan))
+            return request.reply()
+
+        answer_when_done(self._broker, connection, request, job(), writes=True)
 
     def report(self, connection: Connection, request: Command) -> None:
-        inquiry = fastjson.decode(request.body, Inquiry)
-        reply = request.reply(body=fastjson.encode(self._growths.report(inquiry)))
-        if not request.is_one_way:
-            log_end = 0 if inquiry.id == LATEST else self._broker.store.log.end
-            connection.send_when_stable(UnstableCommand(log_end, reply))
+        inquiry = fastjson.decode_small(request.body, Inquiry)
+
+        def job() -> Job[Command]:
+            return body_reply(request, fastjson.encode((yield from self._growths.report(inquiry))))
+
+        answer_when_done(self._broker, connection, request, job(), writes=inquiry.id != LATEST)
 
     def abandon(self, connection: Connection, request: Command) -> Command:
         self._growths.abandon(request.text("topic"))
@@ -93,6 +100,7 @@ class GrowthRequests:
                 if (plan.topic, plan.id) not in self._rounds and (inquiry := self._growths.inquiry(growth)):
                     work = self._round(plan, growth.phase, inquiry)
                     self._rounds[plan.topic, plan.id] = asyncio.create_task(work)
+                    await asyncio.sleep(0)
             await asyncio.sleep(ROUND_INTERVAL)
 
     async def _round(self, plan: Plan, phase: Phase, inquiry: Inquiry) -> None:
@@ -107,7 +115,7 @@ class GrowthRequests:
                     for name, report in reports.items()
                     if report.plan is None
                 ]
-            self._growths.hear(inquiry, reports)
+            await self._run(self._growths.hear(inquiry, reports))
             if self._broker.store.read_only is None:
                 troubles += await self._advance(plan, phase, reports)
         except (Refusal, OSError) as error:
@@ -117,6 +125,12 @@ class GrowthRequests:
             troubles = ["the broker failed: see its log"]
             await asyncio.sleep(1)
         self._growths.note_trouble(plan, troubles[0] if troubles else None)
+
+    async def _run(self, job: Job[None]) -> None:
+        outcome: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        self._broker.jobs.start(job, lambda result: None if outcome.done() else outcome.set_result(result))
+        if (error := await outcome) is not None:
+            raise error
 
     async def _ask(self, name: str, inquiry: Inquiry) -> Report | str:
         try:

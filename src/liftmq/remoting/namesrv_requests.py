@@ -31,7 +31,7 @@ from liftmq.protocol.routes import (
     read_json_registration,
     read_packed_registration,
 )
-from liftmq.remoting.admin_broker import body_reply
+from liftmq.remoting.admin_tables import body_reply
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.front import as_refusal
 
@@ -133,7 +133,7 @@ class NamesrvRequests:
         return request.reply()
 
     def _compare_version(self, connection: Connection, request: Command) -> Command:
-        theirs = fastjson.decode(request.body, DataVersion)
+        theirs = fastjson.decode_small(request.body, DataVersion)
         member = self._routes.heartbeat(request.text("brokerName"), request.text("brokerAddr"))
         ours = member.version if member else None
         fields = {"changed": "false" if ours == theirs else "true", KV_VERSION_FIELD: str(self._kv.version)}
@@ -148,7 +148,7 @@ class NamesrvRequests:
         if broker_name := request.fields.get(DELETED_ON_FIELD):
             self._routes.delete_topic(topic, broker_name=broker_name)
         else:
-            self._routes.put_topic(topic, fastjson.decode(request.body, TopicRoute).queue_datas)
+            self._routes.put_topic(topic, fastjson.decode_small(request.body, TopicRoute).queue_datas)
         return request.reply()
 
     def _delete_topic(self, connection: Connection, request: Command) -> Command:

@@ -5,7 +5,8 @@ import os
 import time
 
 from liftmq.cli.connection import tls_remedy
-from liftmq.cli.doctor.routes import RouteDoctor
+from liftmq.cli.doctor.agreement import AgreementDoctor
+from liftmq.client.admin_base import reader
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
 from liftmq.client.routes import read_body, read_number
 from liftmq.config.network import is_loopback, is_wildcard
@@ -36,12 +37,13 @@ def is_denial(error: ClientError) -> bool:
     return "accesskey" in error.remark.lower() or "AclException" in error.remark
 
 
-class BrokerDoctor(RouteDoctor):
+class BrokerDoctor(AgreementDoctor):
     async def examine(self, topic: str | None) -> list[BrokerData]:
         """Returns the brokers that can be asked about a group."""
         brokers = await self.check_name_servers()
         if brokers is None:
             return []
+        await self.check_away()
         try:
             route = None if topic is None else await self.check_route(topic)
         except ClientError as error:
@@ -71,6 +73,9 @@ class BrokerDoctor(RouteDoctor):
                 await self._check_round_trip(broker, broker.master)
             if min(broker.broker_addrs, default=None) in reached:
                 usable.append(broker)
+        said = {each.broker_name: greetings[reader(each)] for each in usable}
+        liftmq = {name for name, it in said.items() if isinstance(it, Command) and it.language == "PYTHON"}
+        await self.check_agreement(usable, topic, liftmq)
         return usable
 
     async def _send(self, address: str, code: int, body: bytes = b"", /, **fields: object) -> Command:

@@ -93,7 +93,10 @@ class RouteDoctor(Admin):
         pin = {name: count for name, count in pinned_counts(route.order_topic_conf).items() if count}
         if pin and pin != writable:
             detail = f"it is pinned to {pin_text(pin)}, but has {pin_text(writable) or 'nothing'} to write to"
-            remedy = f"Bring back the missing broker. If it has gone for good, run `{update} --ordered`."
+            remedy = (
+                "Bring back the missing broker, or make it writable. To pin the queues that there are now, "
+                f"which moves keys, run `{update} --ordered --move-keys`."
+            )
             self.chart.add("route", topic, "failed", detail, remedy)
 
     async def _explain_no_route(self, topic: str) -> None:
