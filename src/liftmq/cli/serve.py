@@ -1,7 +1,6 @@
 """`liftmq serve`, `namesrv`, `broker` and `proxy`: start, announce, wait for a signal, stop."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -11,6 +10,7 @@ from contextlib import nullcontext
 
 import uvloop
 
+from liftmq import garbage
 from liftmq.cli.logs import start_logging
 from liftmq.cli.options import Assignments, ConfigFile, Data, Namesrv
 from liftmq.cli.pidfiles import pid_file
@@ -130,9 +130,7 @@ async def _serve_until_signal(start: Callable[[], Awaitable[Started]], role: str
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signalled.set)
     with pid_file(role) if role else nullcontext():
         addresses, stop = await start()
-        # What start-up has made stays for good, and a turn's short-lived objects should not set off a search.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        garbage.keep_pauses_short()
         try:
             print(f"liftmq boot success. {addresses} ({build_kind()})", flush=True)
             await signalled.wait()
