@@ -16,7 +16,7 @@ from liftmq.cli.output import note
 from liftmq.cli.times import parse_duration
 from liftmq.client.admin_blocking import Admin
 from liftmq.client.channel import Credentials, log
-from liftmq.client.errors import ClientError, UnreachableError, UsageError
+from liftmq.client.errors import ClientError, MissedBrokersError, UnreachableError, UsageError
 from liftmq.client.namespace import Namespace
 from liftmq.client.routes import parse_name_servers
 from liftmq.client.tls import tls_context
@@ -117,6 +117,8 @@ class Connection:
         log.setLevel(logging.INFO)
         try:
             yield troubles
+        except MissedBrokersError:
+            raise  # Servers were reached, so the hint below does not fit.
         except UnreachableError as error:
             hint = tls_remedy(error)
             if hint is None and self.namesrv is None and not os.environ.get("NAMESRV_ADDR"):
