@@ -6,15 +6,17 @@ import resource
 from typing import Final, NamedTuple
 
 MAX_CONNECTIONS: Final = 50_000
+_MAX_HTTP: Final = 512
 _MAX_FILES: Final = 256
 _MAX_SEGMENTS: Final = 64
 # For listeners, event loops, the log's own files, workers, and links to other servers.
 _MAX_OTHERS: Final = 192
-_WANTED: Final = MAX_CONNECTIONS + _MAX_FILES + _MAX_SEGMENTS + _MAX_OTHERS
+_WANTED: Final = MAX_CONNECTIONS + _MAX_HTTP + _MAX_FILES + _MAX_SEGMENTS + _MAX_OTHERS
 
 
 class DescriptorShares(NamedTuple):
     connections: int
+    http_connections: int  # Of the console and the metrics.
     files: int  # Open queue, index and timer files.
     segments: int  # Mapped segments: a mapping keeps a descriptor.
 
@@ -23,7 +25,9 @@ def shares_of(limit: int) -> DescriptorShares:
     files = min(max(limit // 8, 2), _MAX_FILES)
     segments = min(max(limit // 32, 2), _MAX_SEGMENTS)
     others = min(limit // 4, _MAX_OTHERS)
-    return DescriptorShares(min(limit - files - segments - others, MAX_CONNECTIONS), files, segments)
+    http = min(max(limit // 16, 8), _MAX_HTTP)
+    connections = min(limit - http - files - segments - others, MAX_CONNECTIONS)
+    return DescriptorShares(connections, http, files, segments)
 
 
 def descriptor_shares() -> DescriptorShares:
