@@ -33,10 +33,11 @@ def test_delays_that_began_ahead_pass_in_their_own_time_and_a_named_time_stands(
     delayed = rig.client.send("orders", b"delay", TIMER_DELAY_SEC=10)
     recalled = rig.client.send("orders", b"recalled", TIMER_DELAY_SEC=10)
     rig.client.send("orders", b"named", TIMER_DELIVER_MS=rig.clock.now() + 10 * SECOND)
-    half = rig.client.prepare("orders", TIMER_DELAY_SEC=10)
+    halves = [rig.client.prepare("orders", TIMER_DELAY_SEC=10), rig.client.prepare("orders", DELAY=3)]
     set_calendar(rig, -lead)
     rig.client.send("audit", DELAY=18)
-    rig.client.end_transaction(half, SysFlag.COMMIT)
+    for half in halves:
+        rig.client.end_transaction(half, SysFlag.COMMIT)
     assert recall(rig, recalled).code == Status.SUCCESS
     if how:
         rig.restart(how)
@@ -44,11 +45,11 @@ def test_delays_that_began_ahead_pass_in_their_own_time_and_a_named_time_stands(
     rig.advance(9 * SECOND)
     assert rig.client.bodies("orders") == rig.client.bodies("%RETRY%readers") == []
     rig.advance(2 * SECOND)
-    assert rig.client.bodies("orders") == [b"level", b"delay", b"half"]
+    assert rig.client.bodies("orders") == [b"level", b"delay", b"half", b"half"]
     refused(recall(rig, delayed), Status.ILLEGAL_OPERATION, "too late")
     rig.restart()
     rig.advance(lead + 2 * HOUR)
-    assert rig.client.bodies("orders") == [b"level", b"delay", b"half", b"named"]
+    assert rig.client.bodies("orders") == [b"level", b"delay", b"half", b"half", b"named"]
     assert rig.client.bodies("%RETRY%readers") == rig.client.bodies("audit") == [b"body"]
     assert rig.store.schedule.count == 0
 

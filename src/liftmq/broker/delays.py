@@ -69,10 +69,11 @@ class Delays:
     def start_of(self, properties: dict[str, str], store_time: int) -> int:
         """When a parked timer's delay began. 0 if its sender named a time, which stands."""
         due, level = int(properties[Property.DUE]), stored_integer(properties, Property.DELAY_LEVEL)
-        if level > 0:
-            return min(due - self._of_level(level), store_time)
-        if properties[Property.REAL_TOPIC].startswith((RETRY_PREFIX, DLQ_PREFIX)):
-            return min(due, store_time)
+        is_retry = properties[Property.REAL_TOPIC].startswith((RETRY_PREFIX, DLQ_PREFIX))
+        if level > 0 and Property.TRANSACTION_ID in properties and not is_retry:
+            return due - self._of_level(level)  # It began with the half message, perhaps on another calendar.
+        if level > 0 or is_retry:  # The level may be left from an earlier retry, or have been shortened.
+            return min(due - self._of_level(level) if level > 0 else due, store_time)
         if due == (
             stored_integer(properties, Property.DELIVER_AT)
             or stored_integer(properties, Property.ONS_DELIVER_AT)
