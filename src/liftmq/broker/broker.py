@@ -136,6 +136,7 @@ class Broker:
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
         self._identify()
         self.journal.record(began)
+        self.leases.tickets.begin_epoch(epoch)
         self.locks.renew_all()
 
     def _assemble(self) -> None:

@@ -76,11 +76,13 @@ class ProxyPort:
 
     async def _keep_ticking(self, proxy: "Proxy") -> None:
         access = self._access
+        has_more = False
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(0 if has_more else _TICK_SECONDS)
+            has_more = False
             try:
                 if access is not None and access.tick():
                     proxy.dismiss_revoked(access)
-                proxy.tick()
+                has_more = proxy.tick()
             except Exception:  # One bad tick must not end renewals for good.
                 log.exception("the proxy's background work failed")

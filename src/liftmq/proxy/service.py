@@ -86,7 +86,7 @@ class Proxy:
         }
         self.front.methods = {(SERVICE + name).encode(): each for name, each in methods.items()}
         now = clock.monotonic()
-        self._chores: list[tuple[Every, Callable[[], None]]] = [
+        self._chores: list[tuple[Every, Callable[[], bool | None]]] = [
             (Every(1000, now), clients.sweep),
             (Every(1000, now), renewals.tick),
             (Every(1000, now), brokers.keep_watch),
@@ -95,12 +95,14 @@ class Proxy:
             (Every(10_000, now), self.front.close_idle),
             (Every(60_000, now), directory.forget_unused),
         ]
+        self._unfinished: list[Callable[[], bool | None]] = []
 
-    def tick(self) -> None:
+    def tick(self) -> bool:
+        """True if a chore has more to do at once, which it says by returning True."""
         now = self._clock.monotonic()
-        for every, chore in self._chores:
-            if every.due(now):
-                chore()
+        due = [chore for every, chore in self._chores if chore in self._unfinished or every.due(now)]
+        self._unfinished = [chore for chore in due if chore()]
+        return bool(self._unfinished)
 
     def dismiss_revoked(self, access: AccessControl) -> None:
         """Waiting receives, renewals and check-backs go on with no further call that could be denied."""

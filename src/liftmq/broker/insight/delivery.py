@@ -48,13 +48,16 @@ def delivery_of(broker: Broker, group: str, copy: Copy) -> tuple[FateState, int,
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     books = [each for each in broker.leases.books_of(queue, group) if each.desk.topic == copy.topic]
     if books and books[0].is_current:
-        lease = books[0].leases.get(offset)
-        if lease is not None and lease.state == ACKED:
-            return "consumed", lease.attempts - 1, None
-        if lease is not None and lease.state == OUT and lease.until > now:
-            return "in_flight", lease.attempts - 1, lease.until
+        lease = books[0].leases.get(offset) or books[0].copies.get(offset)
         if lease is not None:
-            return ("retrying", lease.attempts, lease.until) if lease.attempts else ("ready", 0, None)
+            until = broker.leases.clock.to_calendar(lease.until)
+            if lease.state == ACKED:
+                return "consumed", lease.attempts - 1, None
+            if lease.state == OUT and until > now:
+                return "in_flight", lease.attempts - 1, until
+            if lease.attempts > 0:
+                return "retrying", lease.attempts, until if until > now else None
+            return "ready", 0, None
         finished, taken, seen = books[0].ahead, books[0].ahead, books[0].seen
     else:
         finished, taken = standing_of(broker, group, queue)[:2]
