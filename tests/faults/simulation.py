@@ -15,6 +15,7 @@ from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, SysFlag
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
+from liftmq.protocol.proxying import KNOWN_QUEUES
 from liftmq.protocol.record import Record, decode_records
 from liftmq.store.workers import Workers
 from tests.faults.disk import Crash, SimulatedDisk, SlowWorker
@@ -167,7 +168,7 @@ class Simulation:
 
     def life_of(self, name):
         topic = self.rig.broker.topics.find(name)
-        return None if topic is None or name == RETRY_TOPIC else topic.config.attributes["life"]
+        return None if topic is None or name == RETRY_TOPIC else topic.config.attributes[KNOWN_QUEUES][5:]
 
     def poll(self):
         broker = self.rig.broker
@@ -336,11 +337,9 @@ class Simulation:
             self.post(attempt, Command(Request.CONSUMER_SEND_MSG_BACK, fields))
 
     def commit_offset(self):
-        topic, queue_id, offset = (
-            self.pick_topic(),
-            self.random.randrange(QUEUES),
-            self.random.randrange(1000),
-        )
+        topic, queue_id = self.pick_topic(), self.random.randrange(QUEUES)
+        found = self.rig.broker.topics.find(topic)
+        offset = self.random.randint(0, found.queue(queue_id).visible if found else 0)
         fields = {
             "consumerGroup": "readers",
             "topic": topic,
@@ -355,7 +354,7 @@ class Simulation:
         name = name or self.random.choice(TOPICS)
         if self.life_of(name) is None:
             self.number += 1
-            config = TopicConfig(name, QUEUES, QUEUES, attributes={"life": str(self.number)})
+            config = TopicConfig(name, QUEUES, QUEUES, attributes={KNOWN_QUEUES: f"life:{self.number}"})
             self.change_topic(name, str(self.number), lambda: self.rig.broker.topics.update(config))
 
     def delete_topic(self):
