@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Final
 
 import uvloop
 
+from liftmq.store.descriptors import descriptor_shares
+
 if TYPE_CHECKING:
     from aiohttp import web
 
@@ -79,10 +81,11 @@ class Host:
         await runner.setup()
         server, loop = runner.server, asyncio.get_running_loop()
         assert server is not None
+        limit = min(MAX_CONNECTIONS, descriptor_shares().http_connections)
 
         def accept() -> asyncio.Protocol:
             connections = [each for each in server.connections if each.transport is not None]
-            if len(connections) >= MAX_CONNECTIONS:  # The oldest goes, so that silent ones lock nobody out.
+            if len(connections) >= limit:  # The oldest goes, so that silent ones lock nobody out.
                 connections[0].force_close()
             return server()
 

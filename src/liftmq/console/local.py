@@ -70,13 +70,4 @@ class LocalBroker:
                 ip, access_key, lambda real: hmac.compare_digest(real.encode(), secret.encode())
             )
             account.require_admin("read the metrics")
-        outcome: asyncio.Future[Figures | Exception] = self._loop.create_future()
-
-        def done(result: Figures | Exception) -> None:
-            if not outcome.cancelled():
-                outcome.set_result(result)
-
-        insight.broker.jobs.start(figures(insight.broker, insight.backlogs), done)
-        if isinstance(result := await outcome, Exception):
-            raise result
-        return result
+        return await insight.broker.jobs.run(figures(insight.broker, insight.backlogs))

@@ -115,7 +115,7 @@ class GrowthRequests:
                     for name, report in reports.items()
                     if report.plan is None
                 ]
-            await self._run(self._growths.hear(inquiry, reports))
+            await self._broker.jobs.run(self._growths.hear(inquiry, reports))
             if self._broker.store.read_only is None:
                 troubles += await self._advance(plan, phase, reports)
         except (Refusal, OSError) as error:
@@ -125,12 +125,6 @@ class GrowthRequests:
             troubles = ["the broker failed: see its log"]
             await asyncio.sleep(1)
         self._growths.note_trouble(plan, troubles[0] if troubles else None)
-
-    async def _run(self, job: Job[None]) -> None:
-        outcome: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        self._broker.jobs.start(job, lambda result: None if outcome.done() else outcome.set_result(result))
-        if (error := await outcome) is not None:
-            raise error
 
     async def _ask(self, name: str, inquiry: Inquiry) -> Report | str:
         try:
