@@ -75,6 +75,10 @@ class Locks:
             if change.topic == topic:
                 self.apply(LockSet(change.group, topic, change.queue_id, None))
 
+    def state_of(self, group: str, topic: str, queue_id: int) -> LockSet | None:
+        lock = self._groups.get(group, {}).get((topic, queue_id))
+        return None if lock is None else LockSet(group, topic, queue_id, lock.client_id)
+
     def state(self) -> list[LockSet]:
         return [
             LockSet(group, topic, queue_id, lock.client_id)

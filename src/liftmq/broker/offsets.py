@@ -76,6 +76,7 @@ class Offsets:
         self._journal = journal
         self._count = 0
         self._unjournalled: dict[Cursor, None] = {}
+        self._changed: dict[Cursor, None] = {}
 
     def find(self, group: str, topic: str, queue_id: int) -> Cursor | None:
         groups = self.table.get(topic)
@@ -119,7 +120,7 @@ class Offsets:
             raise Refusal(Status.INVALID_PARAMETER, f"an offset cannot be negative, as {offset} is")
         if not cursor.is_reset and cursor.committed != offset:
             cursor.committed = offset
-            self._unjournalled[cursor] = None
+            self._unjournalled[cursor] = self._changed[cursor] = None
 
     def reset(self, group: str, queue: Queue, offset: int) -> int:
         """Move a group, online or not, and return where to. `Pulls.reset` also tells a waiting consumer."""
@@ -131,7 +132,7 @@ class Offsets:
 
     def end_reset(self, cursor: Cursor) -> None:
         cursor.is_reset = False
-        self._unjournalled[cursor] = None
+        self._unjournalled[cursor] = self._changed[cursor] = None
 
     def report_overtaken(self, queue: Queue) -> None:
         for cursors in self.table.get(queue.topic, {}).values():
@@ -162,6 +163,15 @@ class Offsets:
         for cursor in cursors.values():
             cursor.is_reset = False
             self._unjournalled.pop(cursor, None)
+
+    def take_changed(self) -> dict[Cursor, None]:
+        """The rows that have changed with no record of their own, since the last call."""
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def state_of(self, group: str, topic: str, queue_id: int) -> OffsetSet | None:
+        cursor = self.find(group, topic, queue_id)
+        return cursor.change() if cursor is not None and cursor.committed >= 0 else None
 
     def state(self) -> list[Change]:
         return [cursor.change() for cursor in self.all() if cursor.committed >= 0]

@@ -6,7 +6,7 @@ from liftmq.broker.access_rules import Right
 from liftmq.broker.broker import Broker
 from liftmq.broker.stats import GROUP_GET_NUMS, MINUTE
 from liftmq.protocol import fastjson
-from liftmq.protocol.admin_bodies import GroupList, GroupTable, LeaseProgress, QueueProgress
+from liftmq.protocol.admin_bodies import GroupList, LeaseProgress, QueueProgress
 from liftmq.protocol.bodies import GroupConfig, MessageQueue
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import ONE_WAY, Command
@@ -25,7 +25,6 @@ class GroupAdminRequests:
             Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP: self.update,
             Request.DELETE_SUBSCRIPTION_GROUP: self.delete,
             Request.GET_SUBSCRIPTION_GROUP_CONFIG: self.group,
-            Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG: self.all_groups,
             Request.QUERY_TOPIC_CONSUME_BY_WHO: self.groups_of_topic,
             Request.GET_CONSUME_STATS: self.progress,
             Request.GET_ALL_CONSUMER_OFFSET: self.all_offsets,
@@ -44,9 +43,6 @@ class GroupAdminRequests:
 
     def group(self, connection: Connection, request: Command) -> Command:
         return json_reply(request, self._broker.groups.existing(request.text("group")))
-
-    def all_groups(self, connection: Connection, request: Command) -> Command:
-        return json_reply(request, GroupTable(self._broker.groups.table, data_version(self._broker)))
 
     def groups_of_topic(self, connection: Connection, request: Command) -> Command:
         topic = possible_topic(request.text("topic"))
