@@ -1,6 +1,7 @@
 """`key=value` entries from a Java properties file or the command line, each with where it came from."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,9 +47,10 @@ def parse_properties(text: str, name: str) -> list[Entry]:
     entries = []
     line = 1
     try:
-        for element in javaproperties.parse("\n".join(map(_tidy, re.split(r"\r\n?|\n", text)))):
+        for element in javaproperties.parse("\n".join(_lines(text))):
             if isinstance(element, javaproperties.KeyValue):
-                is_escaped = re.search(r"(?<!\\)(\\\\)*\\ +$", element.source) is not None
+                source = element.source.rstrip("\n")
+                is_escaped = source.endswith(" ") and _ends_in_escape(source.rstrip())
                 entries.append(Entry(element.key, element.value.strip(), f"{name}:{line}", is_escaped))
             line += element.source.count("\n")
     except javaproperties.InvalidUEscapeError as error:
@@ -63,6 +65,21 @@ def parse_assignment(text: str) -> Entry:
     if not equals or not key.strip():
         raise ConfigError("A setting on the command line must be KEY=VALUE, such as listenPort=10911.")
     return Entry(key.strip(), value.strip(), COMMAND_LINE)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Java passes over an entry's first line if it holds only a backslash, so a comment can still follow."""
+    is_joined = False
+    for line in map(_tidy, re.split(r"\r\n?|\n", text)):
+        if not is_joined and (line.lstrip() == "\\" or line.lstrip().startswith(("#", "!"))):
+            yield ""
+        else:
+            is_joined = _ends_in_escape(line)
+            yield line
+
+
+def _ends_in_escape(text: str) -> bool:
+    return (len(text) - len(text.rstrip("\\"))) % 2 == 1
 
 
 def _tidy(line: str) -> str:
