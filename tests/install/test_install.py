@@ -1,44 +1,13 @@
 """Each way to install, into a new environment outside the checkout. Run by `make test-install`."""
 
-import os
-import shutil
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
+from tests.install.support import NO_COMPILER, ROOT, pip
 from tests.support.processes import Liftmq
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def outside_the_checkout(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-
-
-@pytest.fixture
-def source(tmp_path):
-    copy = tmp_path / "source"
-    shutil.copytree(ROOT / "src/liftmq", copy / "src/liftmq", ignore=shutil.ignore_patterns("__pycache__"))
-    for path in ROOT.iterdir():
-        if path.is_file():
-            shutil.copy(path, copy)
-    return copy
-
-
-def pip(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "pip", *map(str, arguments)],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
 
 
 def install_and_serve(what, kind, **environment):
@@ -62,7 +31,7 @@ def test_from_the_wheel():
 def test_the_wheel_holds_every_source_file_and_no_stale_one():
     (wheel,) = ROOT.glob("dist/liftmq-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if ".dist-info/" not in name and name[-3:] != ".so"}
+        packed = {name for name in archive.namelist() if not re.search(r"\.(dist-info|data)/|\.so$", name)}
     files = [path for path in ROOT.glob("src/liftmq/**/*") if path.is_file() and path.suffix != ".pyc"]
     assert packed == {str(path.relative_to(ROOT / "src")) for path in files}
 
@@ -72,7 +41,7 @@ def test_from_a_git_url():
 
 
 def test_with_no_compiler_it_installs_uncompiled_and_says_so(source):
-    assert "this build is uncompiled" in install_and_serve(source, "uncompiled", CC="/no/such/cc")
+    assert "this build is uncompiled" in install_and_serve(source, "uncompiled", **NO_COMPILER)
 
 
 def test_a_type_error_in_a_compiled_module_fails_the_build(source):
