@@ -1,6 +1,7 @@
 """Keeps the leases of push consumers alive. If this proxy stops, they run out, and nothing is lost."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
@@ -8,9 +9,11 @@ from typing import Final
 from liftmq.clock import Clock
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.leases import MAX_RECEIVED, Action, Receipt, Settlement
+from liftmq.proxy import wire
 from liftmq.proxy.brokers import Brokers
 from liftmq.proxy.cache import Spawn
 from liftmq.proxy.clients import Client
+from liftmq.proxy.failures import Failure
 from liftmq.proxy.http2 import Connection
 
 # In milliseconds. A lease outlasts a failover, and a dead consumer's messages return soon enough.
@@ -21,6 +24,9 @@ MAX_RENEWED: Final = 1_000_000
 # The acks of a consumer that is stopping may come a moment after its farewell.
 _FAREWELL_GRACE: Final = 1000
 _IN_TRANSIT: Final = 1000
+# What one tick goes through, and how many requests it starts.
+_HOLDINGS_PER_TICK: Final = 4096
+_PLACES_PER_TICK: Final = 64
 
 # A broker, a group and a topic.
 Place = tuple[str, str, str]
@@ -32,9 +38,12 @@ class _Holding:
 
     client: Client
     connection: Connection
+    place: Place
+    ticket: int
     receipts: set[Receipt]
     since: int
     renewed: int
+    is_renewing: bool = False
 
     @property
     def may_be_lost(self) -> bool:
@@ -49,13 +58,29 @@ class Renewals:
         self._clock = clock
         self._spawn = spawn
         self._holdings: dict[tuple[Place, int], _Holding] = {}  # By place and ticket.
-        self._renewing: set[Place] = set()
+        self._of_client: dict[Client, dict[Place, set[_Holding]]] = {}
+        self._count_of: Counter[str] = Counter()  # By group.
+        self._unchecked: list[_Holding] = []
+
+    def require_room(self, group: str) -> None:
+        if self.count >= MAX_RENEWED or 2 * self._count_of[group] >= MAX_RENEWED:
+            text = f"push consumers may hold {MAX_RENEWED} messages, and those of one group half of that"
+            raise Failure(wire.TOO_MANY_REQUESTS, text)
 
     def add(self, client: Client, connection: Connection, place: Place, receipts: list[Receipt]) -> None:
-        key, now = (place, receipts[0].ticket), self._clock.monotonic()
-        self._drop(key)
-        self._holdings[key] = _Holding(client, connection, set(receipts), now, now)
-        self.count += len(receipts)
+        ticket, now = receipts[0].ticket, self._clock.monotonic()
+        if (repeated := self._holdings.get((place, ticket))) is not None:
+            self._drop(repeated)
+        holding = _Holding(client, connection, place, ticket, set(receipts), now, now)
+        self._holdings[place, ticket] = holding
+        self._of_client.setdefault(client, {}).setdefault(place, set()).add(holding)
+        self._count(place, len(holding.receipts))
+
+    def _count(self, place: Place, added: int) -> None:
+        self.count += added
+        self._count_of[place[1]] += added
+        if self._count_of[place[1]] == 0:
+            del self._count_of[place[1]]
 
     def remove(self, place: Place, receipts: list[Receipt]) -> None:
         if self.count == 0:
@@ -63,15 +88,22 @@ class Renewals:
         for receipt in receipts:
             holding = self._holdings.get((place, receipt.ticket))
             if holding is not None and receipt in holding.receipts:
-                holding.receipts.remove(receipt)
-                self.count -= 1
-                if not holding.receipts:
-                    del self._holdings[place, receipt.ticket]
+                if len(holding.receipts) == 1:
+                    self._drop(holding)
+                else:
+                    holding.receipts.remove(receipt)
+                    self._count(place, -1)
 
-    def _drop(self, key: tuple[Place, int]) -> set[Receipt]:
-        holding = self._holdings.pop(key, None)
-        receipts = set() if holding is None else holding.receipts
-        self.count -= len(receipts)
+    def _drop(self, holding: _Holding) -> set[Receipt]:
+        receipts, holding.receipts = holding.receipts, set()
+        place, places = holding.place, self._of_client[holding.client]
+        del self._holdings[place, holding.ticket]
+        places[place].remove(holding)
+        if not places[place]:
+            del places[place]
+            if not places:
+                del self._of_client[holding.client]
+        self._count(place, -len(receipts))
         return receipts
 
     def give_back(
@@ -84,29 +116,48 @@ class Renewals:
             self._spawn(self._release(place, listed, delay, action))
 
     def give_back_all(self, client: Client) -> None:
-        for key in [key for key, each in self._holdings.items() if each.client is client]:
-            self.give_back(key[0], self._drop(key), _FAREWELL_GRACE)
+        for place, holdings in self._of_client.get(client, {}).items():
+            self._spawn(self._release_all(place, list(holdings)))
+
+    async def _release_all(self, place: Place, holdings: list[_Holding]) -> None:
+        while holdings:
+            receipts: list[Receipt] = []
+            while holdings and len(receipts) + len(holdings[-1].receipts) <= MAX_RECEIVED:
+                if (holding := holdings.pop()).receipts:
+                    receipts += self._drop(holding)
+            if receipts:
+                await self._release(place, sorted(receipts), _FAREWELL_GRACE, "release")
 
     async def _release(self, place: Place, receipts: list[Receipt], delay: int, action: Action) -> None:
         name, group, topic = place
         with contextlib.suppress(Refusal):  # They return later, when their leases run out.
             await self._brokers.link(name).settle(Settlement(group, topic, action, receipts, delay))
 
-    def tick(self) -> None:
-        """A client that has lost its connection may be back, or at another proxy, so its leases just run."""
+    def tick(self) -> bool:
+        """Check some of the holdings. True if more are left of this round.
+
+        A client that has lost its connection may be back, or at another proxy, so its leases just run.
+        """
         now = self._clock.monotonic()
+        unchecked = self._unchecked = self._unchecked or list(self._holdings.values())
         due: dict[Place, list[_Holding]] = {}
-        for key, holding in list(self._holdings.items()):
-            place, client = key[0], holding.client
+        for _ in range(min(len(unchecked), _HOLDINGS_PER_TICK)):
+            holding = unchecked.pop()
+            if not holding.receipts or now - holding.renewed < RENEW_AFTER:
+                continue
+            place, client = holding.place, holding.client
             is_kept = client.is_online and not holding.may_be_lost
             is_kept = is_kept and client.may_consume(place[1], place[2])
             if now - holding.since > MAX_HOLD or (not is_kept and now - holding.renewed > LEASE):
-                self._drop(key)
-            elif is_kept and now - holding.renewed >= RENEW_AFTER and place not in self._renewing:
+                self._drop(holding)
+            elif is_kept and not holding.is_renewing:
+                holding.is_renewing = True
                 due.setdefault(place, []).append(holding)
+                if len(due) >= _PLACES_PER_TICK:
+                    break
         for place, holdings in due.items():
-            self._renewing.add(place)
             self._spawn(self._renew(place, holdings, now))
+        return len(unchecked) > 0
 
     async def _renew(self, place: Place, holdings: list[_Holding], now: int) -> None:
         name, group, topic = place
@@ -119,7 +170,8 @@ class Renewals:
                 self.remove(place, [each for each, is_held in zip(some, held, strict=True) if not is_held])
             for holding in holdings:
                 holding.renewed = now
-        except Refusal:  # The next tick tries again.
+        except Refusal:  # The next round tries again.
             pass
         finally:
-            self._renewing.discard(place)
+            for holding in holdings:
+                holding.is_renewing = False

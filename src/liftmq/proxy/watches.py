@@ -122,7 +122,7 @@ class Watches:
         self._turn = 0
 
     def doubt_all(self) -> None:
-        for _, topic, _, _ in self.table:
+        for topic in {subject[1] for subject in self.table}:
             self.directory.topics.doubt(topic)
 
     def follow(self, topic: Topic) -> None:

@@ -1,0 +1,76 @@
+"""The table of push consumers' leases, over the rig's broker."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from liftmq.proxy import renewals
+from liftmq.proxy.failures import Failure
+from liftmq.proxy.renewals import LEASE, RENEW_AFTER, Renewals
+from tests.support.leasing import Leaser, fill
+from tests.support.rig import SECOND
+
+PLACE = ("broker-a", "readers", "orders")
+
+
+class Online:
+    is_online = True
+    closed = False
+
+    def may_consume(self, group, topic):
+        return True
+
+
+@pytest.fixture
+def table(rig):
+    """It holds ten receives of one message each, five for each of two clients."""
+
+    async def settle(settlement):
+        return rig.broker.lease_outcomes.settle(settlement)
+
+    brokers = SimpleNamespace(link=lambda name: SimpleNamespace(settle=settle))
+    spawned = []
+    table = Renewals(brokers, rig.clock, spawned.append)
+    clients = [Online(), Online()]
+    fill(rig, 10)
+    for client in clients * 5:
+        table.add(client, client, PLACE, [Leaser(rig).receive(1, invisible=LEASE)[0].receipt])
+
+    def run():
+        while spawned:
+            asyncio.run(spawned.pop())
+
+    return table, clients, run
+
+
+def test_a_round_of_renewals_takes_several_ticks_and_misses_none(rig, table, monkeypatch):
+    table, _, run = table
+    monkeypatch.setattr(renewals, "_HOLDINGS_PER_TICK", 4)
+    rig.advance(RENEW_AFTER)
+    assert [table.tick() for _ in range(3)] == [True, True, False]
+    run()
+    rig.advance(LEASE - 1)
+    assert Leaser(rig).receive() == []
+
+
+def test_a_farewell_gives_back_only_that_clients_messages(rig, table):
+    table, clients, run = table
+    table.give_back_all(clients[0])
+    run()
+    rig.advance(SECOND)
+    assert [(each.receipt.offset, each.attempt) for each in Leaser(rig).receive()] == [
+        (offset, 1) for offset in range(0, 10, 2)
+    ]
+    assert table.count == 5
+
+
+def test_one_group_may_hold_half(table, monkeypatch):
+    table, clients, run = table
+    monkeypatch.setattr(renewals, "MAX_RENEWED", 20)
+    with pytest.raises(Failure, match="half"):
+        table.require_room("readers")
+    table.require_room("others")
+    table.give_back_all(clients[0])
+    run()
+    table.require_room("readers")
