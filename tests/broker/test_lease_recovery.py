@@ -1,12 +1,10 @@
 """Leases over restarts, damage and retention. tests/faults/simulation.py adds power cuts."""
 
-import shutil
-
 import pytest
 
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Status
-from tests.support.leasing import INVISIBLE, Leaser, attempts, bodies, leased_in
+from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, bodies, leased_in, lose_snapshots
 from tests.support.rig import EVERY_HOUR, HOUR, send_request
 
 
@@ -20,26 +18,6 @@ def rig(make_rig):
 def send(rig, *texts):
     for text in texts:
         rig.client.send("orders", text, __SHARDINGKEY=text[:1].decode())
-
-
-def lose_snapshots(rig):
-    rig.kill()
-    shutil.rmtree(rig.settings.store_path_root_dir / "liftmq" / "snapshots")
-    rig.start()
-
-
-def restart_after_restating(rig):
-    rig.broker.state.restate()
-    rig.settle()
-    lose_snapshots(rig)
-
-
-RESTARTS = {
-    "kill": lambda rig: rig.restart("kill"),
-    "stop": lambda rig: rig.restart("stop"),
-    "no snapshot": lose_snapshots,
-    "restated": restart_after_restating,
-}
 
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)

@@ -66,3 +66,31 @@ def test_a_running_group_goes_from_pull_to_pop_and_back(java, admin, line, group
         producer.send(*batch[3 * step : 3 * step + 3])
         wait_until(lambda step=step: len(set(texts(consumer.received()))) == 3 * step + 3, timeout=90)
         admin.wait_for_committed(group, line, [3 * step + 3])
+
+
+def test_an_ordered_pop_counts_each_delivery_whose_time_ran_out(java, line, group):
+    java.producer().send(*numbered(line, 3))
+    popper = join(java, line, group, orderly=True)
+
+    for attempt in range(3):
+        popper.pop(invisible=1000, attemptId=f"attempt {attempt}")
+
+    got = popper.received()
+    assert texts(got) == numbers(3) * 3
+    assert [each.retries for each in got] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.liftmq_only  # It relies on what liftmq remembers of a deleted topic
+def test_a_running_group_gets_all_of_a_topic_that_is_made_again(java, admin, line, group):
+    set_mode(java, line, group, "POP")
+    consumer, producer = join(java, line, group, start="LAST_OFFSET"), java.producer()
+    wait_until(consumer.pops)
+    producer.send(*[message(line, "old")] * 10)
+    admin.wait_for_committed(group, line, [10])
+
+    java.mqadmin("deleteTopic", *CLUSTER, "-t", line)
+    admin.create_topic(topic=line, queues=1)
+    admin.wait_for_topic(line)
+    producer.send(*numbered(line, 15))
+
+    assert sorted(texts(consumer.wait_for(25)[10:])) == numbers(15)

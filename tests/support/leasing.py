@@ -1,11 +1,13 @@
 """A consumer that receives on lease, for the rig."""
 
+import shutil
 from typing import NamedTuple
 
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
 from liftmq.protocol.leases import Ask, Receipt, Received, Settlement
 from liftmq.protocol.record import Record
+from tests.support.rig import batch_request
 
 INVISIBLE = 30_000
 
@@ -73,3 +75,37 @@ class Leaser:
             self.ack(*messages)
             found += messages
         return found
+
+
+def fill(rig, count, queues=(0,), topic="orders", **properties):
+    """Sends `count` messages to each queue, in batches."""
+    entry = (b"x", {name: str(value) for name, value in properties.items()})
+    for queue in queues:
+        for sent in range(0, count, 100):
+            reply = rig.client.ask(batch_request(topic, [entry] * min(count - sent, 100), queue))
+            assert reply.code == Status.SUCCESS, reply
+
+
+def step_calendar(rig, millis):
+    """As an operator or NTP would: no time passes."""
+    rig.clock._start += millis
+
+
+def lose_snapshots(rig):
+    rig.kill()
+    shutil.rmtree(rig.settings.store_path_root_dir / "liftmq" / "snapshots")
+    rig.start()
+
+
+def restart_after_restating(rig):
+    rig.broker.state.restate()
+    rig.settle()
+    lose_snapshots(rig)
+
+
+RESTARTS = {
+    "kill": lambda rig: rig.restart("kill"),
+    "stop": lambda rig: rig.restart("stop"),
+    "no snapshot": lose_snapshots,
+    "restated": restart_after_restating,
+}

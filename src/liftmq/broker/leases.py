@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -40,7 +40,7 @@ class Leases:
     """Owns the books, and applies the journal's changes to them. No call here goes through all the leases."""
 
     def __init__(self, store: Store, offsets: Offsets, clock: Clock) -> None:
-        self.table: dict[str, dict[str, Desk]] = {}  # By topic and group.
+        self.table: dict[str, dict[str, Desk]] = {}  # By topic and group. Closed ones stay for a moment.
         self.tally = Tally()
         self.expiries = Expiries(self.tally)
         self.clock = LeaseClock(store, clock)
@@ -49,11 +49,14 @@ class Leases:
         self._offsets = offsets
         self._by_group: dict[str, dict[str, Desk]] = {}  # The same desks, by group and topic.
         self._shares: dict[str, Tally] = {}
-        self._dropped: deque[Desk] = deque()  # Their memory is freed a little at a time.
+        # Closed desks leave the tables and the tallies a few at a time, and then their books are freed.
+        self._closed: deque[Desk] = deque()
+        self._unlisted: deque[Desk] = deque()
 
     def desk(self, group: str, topic: str) -> Desk | None:
         desks = self.table.get(topic)
-        return None if desks is None else desks.get(group)
+        desk = None if desks is None else desks.get(group)
+        return None if desk is None or desk.is_closed else desk
 
     def book(self, group: str, topic: str, queue_id: int) -> Book | None:
         desk = self.desk(group, topic)
@@ -78,7 +81,7 @@ class Leases:
         if owner != queue.topic and group in (None, owner):
             queue_id = retry_queue_id(queue.queue_id)
             found += [desk.books.get(queue_id) for desk in self._by_group.get(owner, {}).values()]
-        return [book for book in found if book is not None]
+        return [book for book in found if book is not None and not book.desk.is_closed]
 
     def counts(self, group: str, queue: Queue) -> LeaseCounts | None:
         """None unless the group receives this queue on lease."""
@@ -98,23 +101,19 @@ class Leases:
         return LeaseCounts(max(floor, first), max(ahead, first), unfinished, in_flight, retrying)
 
     def giving(self, book: Book, offsets: list[int], ticket: int, until: int) -> journal.Change:
-        desk, clock = book.desk, self.clock
+        desk, set_back_ms = book.desk, self.clock.set_back_ms
+        until, at_ms = until - set_back_ms, self.clock.latest_ms - set_back_ms
         return journal.LeasesGiven(
-            *(desk.group, desk.topic, book.queue_id, offsets, ticket, clock.to_calendar(until)),
-            at_ms=clock.to_calendar(clock.latest_ms),
-            set_back_ms=clock.set_back_ms,
+            desk.group, desk.topic, book.queue_id, offsets, ticket, until, at_ms, set_back_ms
         )
 
     def moving(
         self, book: Book, offsets: list[int], until: int, is_returned: bool = False, is_counted: bool = True
     ) -> journal.Change:
-        desk, clock = book.desk, self.clock
+        desk, set_back_ms = book.desk, self.clock.set_back_ms
+        until, at_ms = until - set_back_ms, self.clock.latest_ms - set_back_ms
         return journal.LeasesMoved(
-            *(desk.group, desk.topic, book.queue_id, offsets, clock.to_calendar(until)),
-            is_returned=is_returned,
-            is_counted=is_counted,
-            at_ms=clock.to_calendar(clock.latest_ms),
-            set_back_ms=clock.set_back_ms,
+            desk.group, desk.topic, book.queue_id, offsets, until, is_returned, is_counted, at_ms, set_back_ms
         )
 
     def copying(self, book: Book, settled: list[int], copies: list[Lease]) -> journal.Change:
@@ -206,32 +205,41 @@ class Leases:
     def _close(self, book: Book) -> None:
         self._remove(book)
         if not book.desk.books:
-            self._drop(book.desk)
+            self._drop([book.desk])
 
-    def _drop(self, desk: Desk) -> None:
-        desk.is_closed = True
-        desk.count(-desk.size)
-        desk.count_books(-len(desk.books))
-        del self.table[desk.topic][desk.group], self._by_group[desk.group][desk.topic]
-        if not self.table[desk.topic]:
-            del self.table[desk.topic]
-        if not self._by_group[desk.group]:
-            del self._by_group[desk.group], self._shares[desk.group]
-        self._dropped.append(desk)
+    def _drop(self, desks: Iterable[Desk]) -> None:
+        for desk in desks:
+            if not desk.is_closed:
+                desk.is_closed = True
+                self._closed.append(desk)
+        self.free_dropped()
 
     def free_dropped(self) -> bool:
         """True if there is more."""
+        for _ in range(min(len(self._closed), _BOOKS_PER_STEP)):
+            self._unlist(self._closed.popleft())
         quota = _BOOKS_PER_STEP
-        while self._dropped and quota > 0:
-            books = self._dropped[0].books
+        while self._unlisted and quota > 0:
+            books = self._unlisted[0].books
             quota -= 1
             if books:
                 book = books.popitem()[1]
                 quota -= len(book.leases) // 16
                 self._forget_copies(book)
             else:
-                self._dropped.popleft()
-        return len(self._dropped) > 0
+                self._unlisted.popleft()
+        return len(self._closed) + len(self._unlisted) > 0
+
+    def _unlist(self, desk: Desk) -> None:
+        desk.count(-desk.size)
+        desk.count_books(-len(desk.books))
+        self._unlisted.append(desk)
+        if self.table[desk.topic][desk.group] is desk:  # Otherwise a new one has taken its place.
+            del self.table[desk.topic][desk.group], self._by_group[desk.group][desk.topic]
+            if not self.table[desk.topic]:
+                del self.table[desk.topic]
+            if not self._by_group[desk.group]:
+                del self._by_group[desk.group], self._shares[desk.group]
 
     def apply_reset(self, change: journal.OffsetSet) -> None:
         queue = self._store.queues.find(change.topic, change.queue_id)
@@ -239,16 +247,15 @@ class Leases:
             self._close(book)
 
     def drop_topic(self, topic: str) -> None:
-        for desk in list(self.table.get(topic, {}).values()):
-            self._drop(desk)
+        self._drop(self.table.get(topic, {}).values())
         if topic.startswith(RETRY_PREFIX):
             for desk in list(self._by_group.get(topic.removeprefix(RETRY_PREFIX), {}).values()):
-                for queue_id in [each for each in desk.books if each < 0]:
-                    self._close(desk.books[queue_id])
+                for book in [each for each in desk.books.values() if each.queue_id < 0]:
+                    if not book.is_closed:
+                        self._close(book)
 
     def drop_group(self, group: str) -> None:
-        for desk in list(self._by_group.get(group, {}).values()):
-            self._drop(desk)
+        self._drop(self._by_group.get(group, {}).values())
 
     def clock_state(self) -> list[journal.Change]:
         """The last ticket and the lease time, which outlast the books, as a receive of nothing by nobody."""

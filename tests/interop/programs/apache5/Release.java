@@ -22,7 +22,7 @@ final class Release extends MQAdminStartup {
     }
 
     static Inbox popConsumer(Options options) throws Exception {
-        return new PopConsumer(options);
+        return options.orderly ? new OrderedPopper(options) : new PopConsumer(options);
     }
 
     static String recallHandle(SendResult result) {
