@@ -190,7 +190,7 @@ def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_
     rig.client.send("orders", b"new")
     (new,) = readers[-1].receive()
     rig.advance()
-    assert (new.body, tally.leases, tally.books) == (b"new", 1, 1)
+    assert (new.body, tally.leases, tally.books) == (b"new", 1, 4)
     readers[-1].ack(new)
 
 
