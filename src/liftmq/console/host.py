@@ -81,11 +81,12 @@ class Host:
         await runner.setup()
         server, loop = runner.server, asyncio.get_running_loop()
         assert server is not None
-        limit = min(MAX_CONNECTIONS, descriptor_shares().http_connections)
+        share = descriptor_shares().http_connections
 
         def accept() -> asyncio.Protocol:
             connections = [each for each in server.connections if each.transport is not None]
-            if len(connections) >= limit:  # The oldest goes, so that silent ones lock nobody out.
+            # The oldest goes, so that silent ones lock nobody out.
+            if len(connections) >= min(MAX_CONNECTIONS, share):
                 connections[0].force_close()
             return server()
 
