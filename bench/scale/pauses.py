@@ -153,7 +153,7 @@ def _much_state(scaled):
             link.create_topic("kept", 1000)
             places = [(f"g{group}", "kept", queue) for group in range(scaled(990)) for queue in range(1000)]
             yield row("Committing a million offsets", lambda: _and_save(process, _commit, link, places))
-            yield row("Taking 500,000 leases", lambda: _and_save(process, _lease, link, scaled(49_000)))
+            yield row("Taking 500,000 leases", lambda: _and_save(process, _lease, link, 100 * scaled(490)))
             yield row("Opening 200,000 transactions", lambda: _and_save(process, _open, link, scaled(19_000)))
             yield row("A checkpoint of all that", lambda: _and_save(process, link.send, "kept"))
             yield row("Listing the offsets", lambda: link.call(Request.GET_ALL_CONSUMER_OFFSET))

@@ -20,7 +20,7 @@ from liftmq.proxy.http2 import Call
 from liftmq.proxy.intake import millis
 from liftmq.proxy.outlet import set_time
 from liftmq.proxy.pacer import Pacer
-from liftmq.proxy.renewals import LEASE, MAX_RENEWED, Renewals
+from liftmq.proxy.renewals import LEASE, Renewals
 from liftmq.proxy.routing import echoed
 from liftmq.proxy.watches import Watch, Watches, ask_about, end_wait
 
@@ -113,8 +113,8 @@ class Receiving:
             raise Failure(wire.BAD_REQUEST, "the queue lists more addresses than any route does")
         if request.count <= 0:
             raise Failure(wire.BAD_REQUEST, "a receive asks for at least one message")
-        if request.renews and self._renewals.count >= MAX_RENEWED:
-            raise Failure(wire.TOO_MANY_REQUESTS, f"push consumers already hold {MAX_RENEWED} messages")
+        if request.renews:
+            self._renewals.require_room(group)
         directory = self._directory
         topic = directory.topics.peek(name) or await directory.topic(name, client.may_publish(name))
         config = directory.groups.peek((group, name)) or await directory.groups.get((group, name))
