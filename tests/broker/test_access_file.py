@@ -62,6 +62,7 @@ def test_a_file_as_people_save_it_gives_the_same_rules(tmp_path, content):
         ("secretKey: 00123456", "hush: 1", 6, "unknown key"),
         ("    secretKey: 00123456", "\tsecretKey: hush", 6, "there is a tab"),
         ("secretKey: 00123456", "secretKey:\xa0hush", 6, "no-break"),
+        ("accessKey: shop", "accessKey:\xa0shop", 5, "no-break"),
         ("globalWhite", "```yaml\nglobalWhite", 1, "code fence"),
         ("admin: false", "admin: hush", 8, "true or false"),
         ("admin: false", "secretKey: hush", 8, "secretKey is given twice"),

@@ -128,7 +128,11 @@ def test_a_zone_is_spelt_as_the_system_reads_it(load, zone, offset):
     [
         *((f"-D{name}=hush", f"{name} cannot be") for name in jvm.UNSUPPORTED),
         ("-Dtls.server.mode=enforce", "Allowed: disabled, permissive or enforcing"),
-        ("-Dtls.sever.mode=enforcing", "no such TLS setting"),
+        ("-Dtls.sever.mode=enforcing", "no TLS setting"),
+        ("-Dtls.server.keyPassword:hush", "needs a plain ="),
+        ("-D tls.server.mode=enforcing", "word 2 is no option"),
+        ("-Xmx1g \N{EN DASH}Dtls.server.mode=enforcing", "word 2 is no option"),
+        ("-Duser.home=/my data", "no space in it"),
         ("-Dtls.test.mode.enable=false", "Set tls.server.certPath"),
         ("-Dtls.enable=true", "does not go with tlsMode=permissive"),
         ("-Dtls.config.file=absent.properties", "No such file"),
@@ -144,7 +148,7 @@ def test_what_liftmq_cannot_do_stops_the_start(load, options, words):
 
 
 def test_tuning_is_harmless_and_named_without_its_values(load, monkeypatch):
-    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Dfile.encoding=UTF-8")
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", '-Dfile.encoding=UTF-8 -Dtitle="two words"')
     options = (
         "-server -Xms8g -XX:+UseG1GC -Drocketmq.log.root=/logs -Dtls.server.need.client.auth=NONE -Da:hush"
     )

@@ -102,9 +102,10 @@ def _syntax_error(error: yaml.YAMLError, text: str) -> tuple[int, str]:
         return mark.line + 1, "there is a tab, and YAML allows only spaces here"
     if error.context_mark is not None and "scanning" in (error.context or ""):
         mark = error.context_mark
-    line_text = text[mark.index - mark.column :].partition("\n")[0]
-    if line_text.startswith("```"):
+    lines = [*text.splitlines(), ""]
+    if lines[mark.line].startswith("```"):
         return mark.line + 1, "remove the Markdown code fence"
-    if any(character.isspace() and not character.isascii() for character in line_text):
-        return mark.line + 1, "there is a no-break or full-width space: type an ordinary one"
+    for number in (mark.line, mark.line - 1):  # One after a colon makes its line run on into the next.
+        if number >= 0 and any(each.isspace() and not each.isascii() for each in lines[number]):
+            return number + 1, "there is a no-break or full-width space: type an ordinary one"
     return mark.line + 1, _NOT_VALID

@@ -4,8 +4,11 @@ One that changes what clients, the disk or the network see takes effect or stops
 tunes Java, Netty or their logging is named as having no effect.
 """
 
+import contextlib
+import itertools
 import os
 import re
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -53,12 +56,15 @@ UNSUPPORTED = {
     ),
     "com.rocketmq.socks.proxy.config": NO_SOCKS,
 }
-# Apache's servers read these only together with a switch that is refused above.
-_IDLE_TLS = ("tls.server.trustCertPath", "tls.client.trustCertPath")
+# The first two count only with a switch that is refused above, and the others only outside test mode.
+_IDLE_TLS = (
+    "tls.server.trustCertPath",
+    "tls.client.trustCertPath",
+    "tls.server.certPath",
+    "tls.server.keyPath",
+)
 # Apache's servers take these from the command line alone.
 _NOT_FROM_TLS_FILE = ("tls.server.mode", "tls.enable", "tls.config.file")
-# Any other property of TLS is misspelt or from a later RocketMQ, and may ask for protection.
-_UNKNOWN_TLS = Unsupported((), "liftmq has no such TLS setting", may_be_secret=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,14 +83,30 @@ class JvmProperties:
 def given_properties() -> dict[str, Entry]:
     found = {}
     for variable in VARIABLES:
-        # The scripts split at spaces, and a compose file's quotes often end up inside the value.
-        for word in (each.strip("\"'") for each in os.environ.get(variable, "").split()):
+        for word in _words(variable):
             if word.startswith(("@", "-XX:VMOptionsFile=")):
                 raise ConfigError(f"${variable}: liftmq reads no file of Java options. Write them there.")
             if word.startswith("-D"):
                 name, _, value = word[2:].partition("=")
                 found[name] = Entry(name, value, f"${variable}")
     return found
+
+
+def _words(variable: str) -> list[str]:
+    text = os.environ.get(variable, "")
+    if f"${variable}" not in _OF_THE_SCRIPTS:
+        with contextlib.suppress(ValueError):
+            quoted = shlex.split(text)  # Java honours quotes in these.
+            return [word for each in quoted for word in ([each] if each.startswith("-D") else each.split())]
+    # The scripts split at every space, and a compose file's quotes often end up inside the value.
+    words = [word for each in text.split() if (word := each.strip("\"'"))]
+    for before, word in itertools.pairwise(["", *words]):
+        if not word.startswith(("-", "@")) and (before.startswith("-D") or re.match(r"\W?D[a-z]", word)):
+            raise ConfigError(
+                f"${variable}: word {words.index(word) + 1} is no option. "
+                "Write each property as -Dname=value, with a plain hyphen and no space in it."
+            )
+    return words
 
 
 def take(given: dict[str, Entry], name: str, kind: Kind) -> Any:
@@ -129,12 +151,14 @@ def _add_tls_file(given: dict[str, Entry], has_default: bool) -> list[str]:
     for entry in read_file(path) if path else ():
         if entry.key.startswith("tls.") and entry.key not in _NOT_FROM_TLS_FILE:
             given[entry.key] = entry
-        elif entry.key in _NOT_FROM_TLS_FILE and len(warnings) < MAX_REPORTED:
+        elif entry.key in _NOT_FROM_TLS_FILE:
             warnings.append(
                 f"{entry.origin}: {entry.key} has no effect in this file, as in RocketMQ. "
                 f"Put -D{entry.key} in JAVA_OPT_EXT."
             )
-    return warnings
+        else:
+            warnings.append(f"{entry.origin}: this has no effect, as its key does not start with `tls.`.")
+    return warnings[:MAX_REPORTED]
 
 
 def _place(entry: Entry) -> str:
@@ -150,15 +174,18 @@ def _judge_the_rest(given: dict[str, Entry]) -> list[str]:
     """Raises for all that are refused. Returns the warning that names the others."""
     problems, idle = [], []
     for name, entry in given.items():
-        is_idle = name in (*_IDLE_TLS, "tls.server.certPath", "tls.server.keyPath")
-        feature = UNSUPPORTED.get(name) or (_UNKNOWN_TLS if name.startswith("tls.") and not is_idle else None)
-        try:
-            refuse_if_asked(entry, feature)
-        except ConfigError as error:
-            problems.append(str(error))
-        is_meant = entry.origin in _OF_THE_SCRIPTS or name.startswith(_ROCKETMQ_PREFIXES)
-        if is_meant and feature is None and name not in PROXY_FILE_PROPERTIES:
-            idle.append(re.sub(r"[^\w.-].*", "", name))  # A mistyped separator leaves the value in the name.
+        shown = re.sub(r"(?s)[^\w.-].*", "", name)  # A mistyped separator leaves the value in the name.
+        if name in UNSUPPORTED:
+            try:
+                refuse_if_asked(entry, UNSUPPORTED[name])
+            except ConfigError as error:
+                problems.append(str(error))
+        elif name.startswith("tls.") and name not in _IDLE_TLS:
+            # It is misspelt or from a later RocketMQ, and may ask for protection.
+            cause = "is no TLS setting that liftmq has" if shown == name else "needs a plain = after it"
+            problems.append(f"{entry.origin}: {shown} {cause}.")
+        elif entry.origin in _OF_THE_SCRIPTS or name.startswith(_ROCKETMQ_PREFIXES):
+            idle += [shown] if name not in PROXY_FILE_PROPERTIES else []
     if problems:
         raise ConfigError("\n".join(problems[:MAX_REPORTED]))
     return [f"These Java properties have no effect here: {', '.join(idle)}."] if idle else []
