@@ -31,6 +31,9 @@ class Epochs:
         if len(self._began) > MAX_EPOCHS:
             del self._began[min(self._began)]
 
+    def state_of(self, epoch: int) -> EpochBegan | None:
+        return self._began.get(epoch)
+
     def state(self) -> list[EpochBegan]:
         return [each for each in self._began.values() if each.epoch > 0]
 

@@ -8,8 +8,11 @@ from liftmq.protocol.bodies import GroupConfig, TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.growth import Phase, Plan
+from liftmq.protocol.names import RETRY_PREFIX
 from liftmq.protocol.record import Message, Record
 from liftmq.store.identity import Identity
+from liftmq.store.queues import QueueTable
+from liftmq.store.rows import Rows
 from liftmq.store.sealed import FORMAT_VERSION, require_known_format
 from liftmq.store.store import INTERNAL_PREFIX, Store
 
@@ -203,10 +206,81 @@ def changes_in(record: Record) -> list[Change]:
     return _decode(record.body)
 
 
+Place = tuple[str, str, int]  # Group, topic and queue id.
+
+
+class JournalRows:
+    """Which rows of the state have changed since the last snapshot, and where the log last stated each whole.
+
+    Every change passes through `note`, whether it is appended, replayed or restored.
+    """
+
+    def __init__(self, queues: QueueTable) -> None:
+        self.epochs: Rows[int] = Rows()
+        self.topics: Rows[str] = Rows()
+        self.growths: Rows[tuple[str, int]] = Rows()
+        self.groups: Rows[str] = Rows()
+        self.offsets: Rows[Place] = Rows()
+        self.locks: Rows[Place] = Rows()
+        self.books: Rows[Place] = Rows()
+        self.modes: Rows[tuple[str, str]] = Rows()
+        # A deletion takes rows of other tables with it. A snapshot finds them by these names.
+        self.deleted_names: set[str] = set()
+        self.names_of_closed_books: set[str] = set()
+        self._queues = queues
+
+    def note(self, change: Change, log_offset: int) -> None:
+        """Call it once the change is applied. `log_offset` is its record's, or 0 if it has none."""
+        if isinstance(change, LeaseChangeBase):
+            place = (change.group, change.topic, change.queue_id)
+            if isinstance(change, LeasesOpened) and change.is_fresh:
+                self.books.note(place, log_offset)
+                if change.queue_id >= 0:
+                    self.offsets.note(place, log_offset)
+            elif change.group:  # A restated book may have been cut short, so that does not count as whole.
+                self.books.note(place)
+        elif isinstance(change, OffsetSet):
+            self.offsets.note((change.group, change.topic, change.queue_id), log_offset)
+            if change.is_reset:
+                self.names_of_closed_books.add(change.group)
+        else:
+            self._note_other(change, log_offset)
+
+    def _note_other(self, change: Change, log_offset: int) -> None:
+        match change:
+            case LockSet():
+                self.locks.note((change.group, change.topic, change.queue_id), log_offset)
+            case TopicSet():
+                self.topics.note(change.config.topic_name, log_offset)
+            case TopicDeleted(name):
+                self.topics.note(name)
+                self.deleted_names.add(name)
+                self.names_of_closed_books |= {name, name.removeprefix(RETRY_PREFIX)}
+            case GroupSet():
+                self.groups.note(change.config.group_name, log_offset)
+            case GroupDeleted(name):
+                self.groups.note(name)
+                self.deleted_names.add(name)
+                self.names_of_closed_books.add(name)
+            case QueueReached():
+                queue = self._queues.find(change.topic, change.queue_id)
+                if queue is not None and queue.end == change.end:
+                    self._queues.rows.note_stated(queue, log_offset)
+            case RequestModeSet():
+                self.modes.note((change.group, change.topic), log_offset)
+            case GrowthSet():
+                self.growths.note((change.plan.topic, change.plan.id), log_offset)
+            case GrowthForgotten():
+                self.growths.note((change.topic, change.id))
+            case EpochBegan():
+                self.epochs.note(change.epoch, log_offset)
+
+
 class Journal:
     """The live broker and recovery change state through the same `apply`, so they cannot disagree."""
 
     def __init__(self, store: Store, apply: Callable[[Change], None]) -> None:
+        self.rows = JournalRows(store.queues)
         self._store = store
         self._apply = apply
 
@@ -230,16 +304,34 @@ class Journal:
         """Append what already holds."""
         if not changes:
             return
-        body = msgspec.msgpack.encode(changes)
-        if len(changes) > 1 and len(body) > min(_MAX_RECORD, self._store.log.segment_size // 8):
+        log_offset = self._append(changes)
+        if log_offset is None:
             self.restate(changes[: len(changes) // 2], then_apply)
             self.restate(changes[len(changes) // 2 :], then_apply)
-            return
-        self._store.append(self._store.queues.get(JOURNAL_TOPIC, 0), Message(body, b"", flag=FORMAT_VERSION))
-        if then_apply:
+        elif then_apply:
+            self.load(changes, log_offset)
+        else:
             for change in changes:
-                self._apply(change)
+                self.rows.note(change, log_offset)
+
+    def repeat(self, changes: list[Change]) -> None:
+        """Append what the log has said before."""
+        if self._append(changes) is None:
+            self.repeat(changes[: len(changes) // 2])
+            self.repeat(changes[len(changes) // 2 :])
+
+    def _append(self, changes: list[Change]) -> int | None:
+        """The record's log offset. None if they are too many for one."""
+        body = msgspec.msgpack.encode(changes)
+        if len(changes) > 1 and len(body) > min(_MAX_RECORD, self._store.log.segment_size // 8):
+            return None
+        queue = self._store.queues.get(JOURNAL_TOPIC, 0)
+        return self._store.append(queue, Message(body, b"", flag=FORMAT_VERSION))
 
     def replay(self, record: Record) -> None:
-        for change in changes_in(record):
+        self.load(changes_in(record), record.log_offset)
+
+    def load(self, changes: list[Change], log_offset: int = 0) -> None:
+        for change in changes:
             self._apply(change)
+            self.rows.note(change, log_offset)

@@ -1,5 +1,6 @@
 """How state follows from the log: applying changes, snapshots, and restating ahead of retention."""
 
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -8,14 +9,15 @@ from liftmq.broker import journal
 from liftmq.broker.epochs import Epochs
 from liftmq.broker.groups import Groups
 from liftmq.broker.growths import Growths
-from liftmq.broker.journal import Journal
+from liftmq.broker.journal import Change, Journal, Place
 from liftmq.broker.lease_outcomes import LeaseOutcomes
 from liftmq.broker.leases import Leases
 from liftmq.broker.locks import Locks
-from liftmq.broker.offsets import Offsets
+from liftmq.broker.offsets import Cursor, Offsets
 from liftmq.broker.parked_state import TimersState
 from liftmq.broker.pop_waits import PopWaits
 from liftmq.broker.request_modes import RequestModes
+from liftmq.broker.saved_state import HalfRows, Table, encode_captured, encode_row, naming, restate_table
 from liftmq.broker.timers import TIMER_TOPIC, Timers
 from liftmq.broker.topics import Topics
 from liftmq.broker.transactions import HALF_TOPIC, HalfState, Transactions
@@ -23,7 +25,8 @@ from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.record import Record
 from liftmq.store.identity import Identity
 from liftmq.store.queues import Queue
-from liftmq.store.store import Store
+from liftmq.store.rows import Part, Steps, as_array, spliced
+from liftmq.store.store import END_OF_TIME, Store
 
 
 class _State(msgspec.Struct):
@@ -36,7 +39,11 @@ class _State(msgspec.Struct):
 
 @dataclass
 class StateMachine:
-    """The store's `Owner`. A live broker, recovery and a slave all change state through it."""
+    """The store's `Owner`. A live broker, recovery and a slave all change state through it.
+
+    A snapshot is encoded over many turns, so a row in it may be newer than its log offset. That does no harm
+    where each change states the row whole. A lease book's changes do not, so it is encoded before the next.
+    """
 
     store: Store
     identity: Identity
@@ -54,9 +61,32 @@ class StateMachine:
     timers: Timers
     transactions: Transactions
 
+    def __post_init__(self) -> None:
+        rows = self.changes.rows
+        self._books = Table(rows.books, lambda place: self.leases.state_of(*place))
+        self._growths = Table(rows.growths, lambda key: _some(self.growths.find(*key)), rows_per_step=1)
+        self._offsets = Table(rows.offsets, lambda place: _some(self.offsets.state_of(*place)))
+        self._locks = Table(rows.locks, lambda place: _some(self.locks.state_of(*place)))
+        self._modes = Table(rows.modes, lambda key: _some(self.request_modes.state_of(*key)))
+        # In the order in which they are restored. The books follow, since they need their offsets.
+        self._tables = [
+            Table(rows.epochs, lambda epoch: _some(self.epochs.state_of(epoch))),
+            Table(rows.topics, lambda name: _some(self.topics.state_of(name))),
+            self._growths,
+            Table(rows.groups, lambda name: _some(self.groups.state_of(name))),
+            self._offsets,
+            self._locks,
+            self._modes,
+        ]
+        self._halves = HalfRows()
+        self._has_captured_books = False
+        self._restating: tuple[int, Steps] | None = None
+
     def apply(self, change: journal.Change) -> None:
         match change:
             case journal.LeaseChangeBase():
+                if self._has_captured_books:
+                    self._encode_book_if_captured((change.group, change.topic, change.queue_id))
                 self.leases.apply(change)
             case journal.OffsetSet():
                 self.offsets.apply(change)
@@ -100,32 +130,69 @@ class StateMachine:
             case journal.EpochBegan():
                 self.epochs.apply(change)
 
-    def _journalled_state(self) -> list[journal.Change]:
-        return [
-            *self.epochs.state(),
-            *self.topics.state(),
-            *self.growths.state(),
-            *self.groups.state(),
-            *self.offsets.state(),
-            *self.locks.state(),
-            *self.leases.state(),
-            *self.request_modes.state(),
+    def capture(self) -> Generator[None, None, list[Part]]:
+        rows, timers = self.changes.rows, self.timers
+        for table in (*self._tables, self._books):
+            table.rows.capture()
+        self._has_captured_books = True
+        deleted, rows.deleted_names = rows.deleted_names, set()
+        closed, rows.names_of_closed_books = rows.names_of_closed_books, set()
+        steps = [
+            self._encode_books(closed),
+            self._capture_offsets(self.offsets.take_changed()),
+            self._capture_naming(deleted),
+            *map(encode_captured, self._tables),
+            self._halves.update(self.transactions, self.transactions.take_changed()),
         ]
-
-    def snapshot(self) -> bytes:
-        state = _State(
-            self._journalled_state(),
-            self.transactions.state(),
-            self.timers.carried_through,
-            self.timers.superseded,
-            self.timers.state(),
+        small = _State(
+            self.leases.clock_state(), [], timers.carried_through, timers.superseded, timers.state()
         )
-        return msgspec.msgpack.encode(state)
+        return self._encode(steps, small)
+
+    def _encode(self, steps: list[Steps], small: _State) -> Generator[None, None, list[Part]]:
+        for each in steps:
+            yield from each
+        changes = as_array(*(table.rows for table in (*self._tables, self._books)), also=small.changes)
+        return spliced(small, changes=changes, halves=as_array(self._halves))
+
+    def _encode_books(self, names_of_closed: set[str]) -> Steps:
+        rows = self._books.rows
+        for place in rows.captured():
+            self._encode_book_if_captured(place)
+            yield
+        self._has_captured_books = False
+        for place in naming(rows, names_of_closed):
+            if place is not None and self.leases.book(*place) is None:
+                self._encode_book(place)
+            yield
+
+    def _encode_book_if_captured(self, place: Place) -> None:
+        if self._books.rows.is_captured(place):
+            self._encode_book(place)
+
+    def _encode_book(self, place: Place) -> None:
+        encode_row(self._books, place)
+        if place[2] >= 0:  # A book moves its group's offset, with no record of that.
+            self._offsets.rows.add_captured(place)
+            if self.leases.book(*place) is None:
+                self._offsets.rows.note_stated(place, 0)
+
+    def _capture_offsets(self, changed: dict[Cursor, None]) -> Steps:
+        """Those that have changed ahead of the log."""
+        for cursor in changed:
+            self._offsets.rows.add_captured((cursor.group, cursor.topic, cursor.queue_id))
+            yield
+
+    def _capture_naming(self, deleted: set[str]) -> Steps:
+        for table in (self._growths, self._offsets, self._locks, self._modes):
+            for key in naming(table.rows, deleted):
+                if key is not None:
+                    table.rows.add_captured(key)
+                yield
 
     def restore(self, snapshot: bytes) -> None:
         state = msgspec.msgpack.decode(snapshot, type=_State)
-        for change in state.changes:
-            self.apply(change)
+        self.changes.load(state.changes)
         self.transactions.restore(state.halves)
         self.timers.restore(
             state.timers or TimersState(state.timers_carried_through, state.timers_superseded)
@@ -141,8 +208,8 @@ class StateMachine:
         if record.topic == TIMER_TOPIC or not concerns_half:
             self.timers.replay(record)
 
-    def expired(self, queue: Queue) -> None:
-        self.lease_outcomes.report_overtaken(queue)
+    def expired(self, queue: Queue) -> Steps:
+        yield from self.lease_outcomes.overtake(queue)
         self.offsets.report_overtaken(queue)
 
     def carry_on(self, before: int) -> bool:
@@ -152,10 +219,48 @@ class StateMachine:
             and self.transactions.preserve(before)
         )
 
-    def restate(self) -> None:
-        ends = [
-            journal.QueueReached(topic, queue_id, end)
-            for topic, queue_id, _, end in self.store.queues.bounds()
-            if topic != journal.JOURNAL_TOPIC
-        ]
-        self.changes.restate([journal.StoreIdentified(self.identity), *self._journalled_state(), *ends])
+    def restate(self, before: int = END_OF_TIME) -> bool:
+        under_way, self._restating = (
+            self._restating,
+            None,
+        )  # After a refusal it starts again, with less to do.
+        steps = under_way[1] if under_way and under_way[0] == before else self._restate_all(before)
+        while not self.store.budget.is_spent():
+            if next(steps, True):
+                return True
+        self._restating = before, steps
+        return False
+
+    def _restate_all(self, before: int) -> Steps:
+        self.changes.repeat([journal.StoreIdentified(self.identity), *self.leases.clock_state()])
+        offsets = self._offsets._replace(state_of=self._offset_with_books)
+        for table in (
+            *(offsets if each is self._offsets else each for each in self._tables),
+            self._books._replace(state_of=self._book_with_offset),
+            Table(self.store.queues.rows, _queue_end),
+        ):
+            yield from restate_table(self.store, self.changes, table, before)
+
+    def _offset_with_books(self, place: Place) -> Iterator[Change]:
+        """Whoever replays a reset closes the queue's books, so any that were opened since must follow."""
+        change = self.offsets.state_of(*place)
+        if change is not None:
+            yield change
+            queue = self.store.queues.find(change.topic, change.queue_id) if change.is_reset else None
+            for book in self.leases.books_of(queue, change.group) if queue is not None else ():
+                yield from self.leases.state_of(change.group, book.desk.topic, book.queue_id)
+
+    def _book_with_offset(self, place: Place) -> Iterator[Change]:
+        if place[2] >= 0:
+            yield from _some(self.offsets.state_of(*place))
+        yield from self.leases.state_of(*place)
+
+
+def _some(change: Change | None) -> tuple[Change, ...]:
+    return () if change is None else (change,)
+
+
+def _queue_end(queue: Queue) -> tuple[Change, ...]:
+    if queue.is_dropped or queue.end == 0 or queue.topic == journal.JOURNAL_TOPIC:
+        return ()
+    return (journal.QueueReached(queue.topic, queue.queue_id, queue.end),)

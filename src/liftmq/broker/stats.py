@@ -1,8 +1,8 @@
 """Rates, sampled in the background from counters that the broker keeps anyway."""
 
-import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import date
 from typing import Final, NamedTuple
 
@@ -24,6 +24,8 @@ _NAMES: Final = (TOPIC_PUT_NUMS, TOPIC_PUT_SIZE, GROUP_GET_NUMS, GROUP_GET_SIZE,
 MAX_METERS: Final = 50_000
 # Topics and groups sampled in one tick, so that a great many never hold up a request or a timer.
 _STEP: Final = 200
+# So many queues count as one more of them.
+_QUEUES_PER_UNIT: Final = 32
 
 
 class Window(NamedTuple):
@@ -63,10 +65,20 @@ class Meter:
         return amount, amount * 1000 / max(now - first * window.step, 1000)
 
 
-class _Reading(NamedTuple):
+@dataclass(slots=True)
+class _Reading:
     source: object  # Tells a topic or group from a deleted one of the same name.
     value: int
-    meter: Meter | None
+    meter: Meter | None = None
+    seen_in: int = 0  # The last sweep that found it.
+
+
+class _Sample(NamedTuple):
+    topic: str
+    key: str
+    source: object
+    values: dict[str, int]  # By name.
+    queue_count: int = 0
 
 
 class Stats:
@@ -86,14 +98,15 @@ class Stats:
         self._origin = clock.monotonic()
         self._day = self._today()
         self._every = Every(1000, self._origin)
-        self._sweep: Iterator[None] | None = None
+        self._sweep: Iterator[int] | None = None
+        self._sweep_count = 0
         self._meter_count = 0
-        self._readings: dict[tuple[str, str], _Reading] = {
-            (name, key): _Reading(source, value, None)
-            for row in self._counters()
-            for name, key, source, value in row
-            if value
-        }
+        # By topic, and then by name and key, so that no one table is long to copy or to grow.
+        self._readings: dict[str, dict[str, _Reading]] = {}
+        for topic, key, source, values, _ in self._samples():
+            for name, value in values.items():
+                if value:
+                    self._readings.setdefault(topic, {})[name + key] = _Reading(source, value)
 
     @property
     def uptime(self) -> int:
@@ -102,8 +115,12 @@ class Stats:
     def tick(self) -> None:
         if self._sweep is None and self._every.due(self._clock.monotonic()):
             self._sweep = self._sample()
-        if self._sweep is not None and len(list(itertools.islice(self._sweep, _STEP))) < _STEP:
-            self._sweep = None
+        work = 0
+        for units in self._sweep or ():
+            work += units
+            if work >= _STEP:
+                return
+        self._sweep = None
 
     def refresh(self) -> None:
         """Before answering a request. On a broker with thousands of topics, some stay seconds behind."""
@@ -113,59 +130,73 @@ class Stats:
 
     def meter(self, name: str, key: str) -> Meter | None:
         """None until there has been traffic."""
-        reading = self._readings.get((name, key))
+        reading = self._readings.get(key.partition("@")[0], {}).get(name + key)
         return reading.meter if reading else None
 
     def _today(self) -> date:
         return date.fromtimestamp(self._clock.now() / 1000)
 
-    def _sample(self) -> Iterator[None]:
+    def _sample(self) -> Iterator[int]:
+        """Yields how much work it has done."""
         self._pass_midnight()
-        gone = set(self._readings)
-        for row in self._counters():
-            for name, key, source, value in row:
+        self._sweep_count += 1
+        for sample in self._samples():
+            for name, value in sample.values.items():
                 if value:
-                    gone.discard((name, key))
-                    self._note(name, key, source, value)
-            yield
-        for each in gone:
-            self._meter_count -= self._readings.pop(each).meter is not None
+                    self._note(sample, name, value)
+            yield 1 + sample.queue_count // _QUEUES_PER_UNIT
+        for topic in list(self._readings):
+            readings = self._readings[topic]
+            for number, key in enumerate(list(readings), 1):
+                if readings[key].seen_in != self._sweep_count:
+                    self._meter_count -= readings.pop(key).meter is not None
+                if number % _QUEUES_PER_UNIT == 0:
+                    yield 1
+            if not readings:
+                del self._readings[topic]
+            yield 1
 
     def _pass_midnight(self) -> None:
         days = (self._today() - self._day).days
-        if days > 0:
+        if days < 0:  # The calendar has been set back.
+            self._day = self._today()
+        elif days > 0:
             totals = Counter({name: meter.total for name, meter in self.totals.items()})
             self.yesterday_morning, self.this_morning = self.this_morning if days == 1 else totals, totals
             self._day = self._today()
 
-    def _note(self, name: str, key: str, source: object, value: int) -> None:
-        last = self._readings.get((name, key))
-        if last is not None and last.source is not source:
-            self._meter_count -= last.meter is not None
-            last = None
-        _, before, meter = last or (None, 0, None)
-        if value == before:
+    def _note(self, sample: _Sample, name: str, value: int) -> None:
+        readings = self._readings.setdefault(sample.topic, {})
+        reading = readings.get(name + sample.key)
+        if reading is None or reading.source is not sample.source:
+            self._meter_count -= reading is not None and reading.meter is not None
+            reading = readings[name + sample.key] = _Reading(sample.source, 0)
+        reading.seen_in = self._sweep_count
+        if value == reading.value:
             return
-        if meter is None and self._meter_count < MAX_METERS:
-            meter = Meter(MINUTE, HOUR, DAY)
+        if reading.meter is None and self._meter_count < MAX_METERS:
+            reading.meter = Meter(MINUTE, HOUR, DAY)
             self._meter_count += 1
-        for each in (meter, self.totals[name]):
+        for each in (reading.meter, self.totals[name]):
             if each is not None:
-                each.add(self.uptime, value - before)
-        self._readings[name, key] = _Reading(source, value, meter)
+                each.add(self.uptime, value - reading.value)
+        reading.value = value
 
-    def _counters(self) -> Iterator[list[tuple[str, str, object, int]]]:
-        """Name, key, source and value. The tables may change between one row and the next."""
+    def _samples(self) -> Iterator[_Sample]:
+        """The tables may change between one and the next."""
         timers = self._timers
-        yield [(TIMERS_SET, "", timers, timers.queue.end), (TIMERS_FIRED, "", timers, timers.fired)]
+        yield _Sample("", "", timers, {TIMERS_SET: timers.queue.end, TIMERS_FIRED: timers.fired})
         for name in list(self._topics.table):
             if (topic := self._topics.find(name)) is None:
                 continue
-            stored = sum(queue.end for queue in self._store.queues.of_topic(name))
-            yield [(TOPIC_PUT_NUMS, name, topic, stored), (TOPIC_PUT_SIZE, name, topic, topic.bytes_in)]
-            for group, cursors in list(self._offsets.table.get(name, {}).items()):
-                key = f"{name}@{group}"
-                yield [
-                    (GROUP_GET_NUMS, key, cursors, sum(each.delivered for each in cursors.values())),
-                    (GROUP_GET_SIZE, key, cursors, sum(each.delivered_bytes for each in cursors.values())),
-                ]
+            queues = self._store.queues.of_topic(name)
+            stored = {TOPIC_PUT_NUMS: sum(queue.end for queue in queues), TOPIC_PUT_SIZE: topic.bytes_in}
+            yield _Sample(name, name, topic, stored, len(queues))
+            groups = self._offsets.table.get(name, {})
+            for group in list(groups):
+                if (cursors := groups.get(group)) is not None:
+                    delivered = {
+                        GROUP_GET_NUMS: sum(each.delivered for each in cursors.values()),
+                        GROUP_GET_SIZE: sum(each.delivered_bytes for each in cursors.values()),
+                    }
+                    yield _Sample(name, f"{name}@{group}", cursors, delivered, len(cursors))

@@ -1,82 +1,108 @@
 """Saves what is derived from the log, so that recovery has only the log's last stretch to read.
 
+A checkpoint fixes a log offset, and then encodes what had changed by then, a little each turn. What changes
+meanwhile is left to the next one, so it ends under any load. Its thread only writes.
+
 Nothing is written before the log that it describes is synced, so no file is ever ahead of the log. The
 snapshot comes last, and the one before it is kept in case it is damaged.
 """
 
 import contextlib
 import logging
-import os
+from collections.abc import Generator
 
 from liftmq.clock import Clock
-from liftmq.store.entries import FileWrite
-from liftmq.store.extents import Extent, Extents, is_unchanged, note_write
+from liftmq.store.ages import SegmentAges
+from liftmq.store.checkpoint_files import DerivedFiles
+from liftmq.store.extents import Extent, Extents, is_unchanged
 from liftmq.store.identity import Identity
-from liftmq.store.layout import QUEUE, TIMERS, Layout, numbered, numbers_in, remove_queue_files
+from liftmq.store.layout import QUEUE, Layout, numbered, numbers_in
 from liftmq.store.owner import Owner
 from liftmq.store.queues import Queue
-from liftmq.store.sealed import seal
+from liftmq.store.rows import Part, Steps, as_array, as_bytes, as_map, encode, spliced
+from liftmq.store.sealed import seal_in_pieces
 from liftmq.store.snapshots import Snapshot
 from liftmq.store.store import Store
-from liftmq.store.workers import Worker
+from liftmq.store.workers import Job, Worker, attempt
 
-# From this many grown queues on, one sync of the file system stands in for a sync of each file and folder.
-_MANY_QUEUES = 128
 # Each tick lends a checkpoint a millisecond for every so many entries that have come since it began.
 _ENTRIES_PER_LENT_MILLI = 50_000
 _MAX_LENT = 20
 
+# Yields None after a small step, or a job for the thread. A job's error is thrown in.
+_Work = Generator[Job | None, None, None]
+
 log = logging.getLogger(__name__)
 
 
-class _Checkpoint:
-    """One moment of the store, copied so that another thread can write it."""
+class _Entries:
+    """The queue entries, index entries and timer runs that were unsaved at one moment."""
 
-    def __init__(self, store: Store, extents: Extents, snapshot: Snapshot | None, is_final: bool) -> None:
-        self.snapshot = snapshot
-        self.extents = extents
+    def __init__(self, store: Store, is_final: bool) -> None:
+        self._store = store
         self.log_start = store.log.start
-        self.entry_count = store.unsaved_entries
+        self.count = store.unsaved_entries
         self.dropped = list(store.queues.dropped_folders)
-        self.queues = [(queue, queue.end) for queue in store.queues.all() if queue.has_unsaved()]
-        self.writes = [write for queue, _ in self.queues for write in queue.file_writes()]
+        self.queues = store.queues.taken
+        store.queues.capture()
         files = store.index.files
-        self.index = [(file, file.count, is_final or file is not files[-1]) for file in files]
-        for file, _, with_slots in self.index:
-            self.writes += store.index.file_writes(file, with_slots)
-        self.runs = list(store.schedule.runs.values())
-        self.writes += [write for run in self.runs for write in run.file_writes()]
+        self._index = [(file, file.count, is_final or file is not files[-1]) for file in files]
+        self._runs = list(store.schedule.runs.values())
+        self.other_writes = [
+            *(write for file, _, slots in self._index for write in store.index.file_writes(file, slots)),
+            *(write for run in self._runs for write in run.file_writes()),
+        ]
 
-    def update_extents(self) -> None:
-        runs = {run.name for run in self.runs}
-        dropped = tuple(f"{folder}/" for folder in self.dropped)
+    def take(self) -> Steps:
+        for queue in self._store.queues.rows.captured():
+            queue.take()
+            yield
 
-        def is_needed(extent: Extent) -> bool:
-            if extent.kind == TIMERS:
-                return extent.name in runs
-            is_dropped = extent.kind == QUEUE and extent.name.startswith(dropped)
-            return extent.last_log_offset >= self.log_start and not is_dropped
+    def give_back(self) -> Steps:
+        while self.queues:
+            self.queues.pop().release(is_saved=False)
+            yield
 
-        self.extents = {key: extent for key, extent in self.extents.items() if is_needed(extent)}
-        for write in self.writes:
-            note_write(self.extents, write)
-
-    def release_memory(self, store: Store) -> None:
-        store.unsaved_entries -= self.entry_count
+    def mark_saved(self, extents: Extents, layout: Layout) -> Steps:
+        store, reader = self._store, self._store.queues.reader
+        for name in extents.forget_queues(set(self.dropped)):
+            if name is not None:
+                reader.forget_file(layout.derived(QUEUE, name))
+            yield
         del store.queues.dropped_folders[: len(self.dropped)]
-        for queue, end in self.queues:
-            queue.mark_saved(end)
-        for file, count, with_slots in self.index:
+        if self.dropped or self._runs:
+            reader.close()
+        yield from extents.forget_unneeded(self.log_start, {run.name for run in self._runs})
+        while self.queues:
+            queue = self.queues.pop()
+            for write in queue.file_writes():
+                extents.note_write(write)
+            queue.release(is_saved=True)
+            yield
+        for write in self.other_writes:
+            extents.note_write(write)
+            yield
+        for file, count, with_slots in self._index:
             file.unsaved.mark_saved(count)
             if with_slots:
                 file.slots = None
-        for run in self.runs:
+        for run in self._runs:
             run.unsaved = None
+        store.unsaved_entries -= self.count
 
 
 class Checkpoints:
+    """Runs one at a time. Only the loop changes the encoded rows, and never while a job reads them."""
+
     def __init__(
-        self, store: Store, owner: Owner, layout: Layout, identity: Identity, worker: Worker, clock: Clock
+        self,
+        store: Store,
+        owner: Owner,
+        layout: Layout,
+        identity: Identity,
+        ages: SegmentAges,
+        worker: Worker,
+        clock: Clock,
     ) -> None:
         self.log_end = 0
         self.is_busy = False
@@ -87,181 +113,199 @@ class Checkpoints:
         self._disk = store.log.disk
         self._layout = layout
         self._identity = identity
+        self._ages = ages
         self._worker = worker
         self._clock = clock
         self._number = max(numbers_in(self._disk, layout.snapshots), default=0)
-        self._extents: Extents = {}
+        self._extents = Extents()
         self._previous_runs: set[int] = set()
         self._vouched_for: Extent | None = None
-        self._awaiting_flush: tuple[int, _Checkpoint] | None = None
-        self._writing: _Checkpoint | None = None  # Set by the worker, until only syncs are left.
+        self._work: _Work | None = None  # None also while the thread has its job.
+        self._job: Job | None = None  # It waits for the log to be safe up to `_needed`.
+        self._needed = 0
+        self._job_error: OSError | None = None
+        self._writing: _Entries | None = None  # Set by the worker, until only syncs are left.
 
-    def resume(self, log_end: int, extents: Extents) -> None:
-        self.log_end = log_end
+    def resume(self, snapshot: Snapshot, extents: Extents) -> None:
+        self.log_end = snapshot.log_end
         self._extents = extents
         self._previous_runs = set(self._store.schedule.runs)
+        self._ages.set_back_from |= snapshot.set_back_from
 
     def vouches_for(self, queue: Queue, offset: int) -> bool:
         """Whether a queue entry is still as it was made."""
         if offset >= queue.unsaved.saved:
             return True
-        extent = self._extents.get((QUEUE, queue.file_of(offset)))
+        extent = self._extents.get(QUEUE, queue.file_of(offset))
         if extent is not None and (
-            extent is self._vouched_for or is_unchanged(self._disk, self._layout, extent)
+            extent == self._vouched_for or is_unchanged(self._disk, self._layout, extent)
         ):
             self._vouched_for = extent
             return True
         return False
 
     def begin(self) -> None:
-        """Start one in the background, unless one is under way."""
+        """Start one, unless one is under way. `proceed` takes it further."""
         commit_log = self._store.log
         if not self.is_busy and commit_log.written == commit_log.end and not self._store.failure():
-            self._awaiting_flush = commit_log.end, self._capture(commit_log.end, is_final=False)
+            self._work = self._capture(commit_log.end, is_final=False)
             self.is_busy = True
-            self.proceed()
 
-    def proceed(self) -> None:
-        """Go on if the log is synced and confirmed far enough. Call it after each sync, and each tick."""
-        if self._awaiting_flush is None:
-            return
-        log_end, checkpoint = self._awaiting_flush
-        if self._store.log.flushed < log_end:
-            self._store.log.flush()
-            return
-        if self._store.confirmed < log_end:  # A failover could still cut the log before it.
-            return
-        self._awaiting_flush = None
-
-        def done(error: OSError | None) -> None:
-            self.is_busy = False
-            if error is None:
-                self._finish(checkpoint)
-                return
+    def proceed(self) -> bool:
+        """Go on for as long as the turn's budget allows. True if there is more to do at once."""
+        try:
+            while self._work is not None and self._job is None:
+                if self._store.budget.is_spent():  # Asked first, so that a long step counts too.
+                    return True
+                self._step(self._work)
+        except OSError as error:
             if self.problem is None:
                 log.error("cannot save a checkpoint, and will keep trying: %s", error)
             self.problem = str(error)
+        self.submit_if_ready()
+        return False
 
-        self._worker.submit(lambda: self._write(checkpoint), done)
+    def _step(self, work: _Work) -> None:
+        error, self._job_error = self._job_error, None
+        # After an error that nothing here expects, the rows cannot be trusted. It then stays busy for good.
+        self._work = None
+        try:
+            self._job = next(work) if error is None else work.throw(error)
+            self._work = work
+        except StopIteration:
+            self.is_busy, self.problem = False, None
+        except OSError:
+            self.is_busy = False
+            raise
+
+    def submit_if_ready(self) -> None:
+        """Call it after each sync of the log."""
+        work, job = self._work, self._job
+        if work is None or job is None:
+            return
+        if self._store.log.flushed < self._needed:
+            self._store.log.flush()
+            return
+        if self._store.confirmed < self._needed:  # A failover could still cut the log before it.
+            return
+
+        def done(error: OSError | None) -> None:
+            self._work, self._job_error = work, error
+            self.proceed()
+
+        self._work = self._job = None
+        self._worker.submit(job, done)
 
     def lend_time(self) -> None:
         """Let a checkpoint that falls behind have the interpreter for a moment.
 
         Its thread loses the interpreter at each system call, and a busy loop is slow to give it back.
         """
-        checkpoint = self._writing
-        if checkpoint is not None:
-            millis = (self._store.unsaved_entries - checkpoint.entry_count) // _ENTRIES_PER_LENT_MILLI
+        entries = self._writing
+        if entries is not None:
+            millis = (self._store.unsaved_entries - entries.count) // _ENTRIES_PER_LENT_MILLI
             if millis > 0:
                 self._worker.wait(min(millis, _MAX_LENT) / 1000)
 
     def save_now(self, log_end: int, is_final: bool = False) -> None:
-        """Blocks. The log must be synced up to `log_end`, and no other checkpoint be under way."""
-        self._awaiting_flush, self.is_busy = None, False
-        checkpoint = self._capture(log_end, is_final)
-        self._write(checkpoint)
-        self._finish(checkpoint)
+        """Blocks. The log must be synced up to `log_end`, which is its end."""
+        self._worker.drain()
+        with contextlib.suppress(OSError):  # The new one saves whatever one under way cannot.
+            self._run_to_end()
+        if self.is_busy:
+            raise OSError("an earlier checkpoint broke off")
+        self._run_now(self._capture(log_end, is_final))
 
     def save_files(self) -> None:
         """Free memory in the midst of recovery, when there is no whole state to take a snapshot of."""
-        checkpoint = _Checkpoint(self._store, self._extents, None, is_final=False)
-        self._write(checkpoint)
-        self._finish(checkpoint)
+        self._run_now(self._save_entries(_Entries(self._store, is_final=False)))
 
-    def _capture(self, log_end: int, is_final: bool) -> _Checkpoint:
+    def _run_now(self, work: _Work) -> None:
+        self._work, self.is_busy = work, True
+        self._run_to_end()
+
+    def _run_to_end(self) -> None:
+        while self._work is not None:
+            job, self._job = self._job, None
+            if job is not None:
+                self._job_error = attempt(job)
+            self._step(self._work)
+
+    def _capture(self, log_end: int, is_final: bool) -> _Work:
+        """What is small is copied at once. If that fails, nothing has changed."""
         store = self._store
+        self._ages.watch()
         snapshot = Snapshot(
-            log_end,
-            store.last_store_time,
-            self._identity,
-            store.queues.bounds(),
-            {topic: at for topic, at in store.queues.deleted_before.items() if at > store.log.start},
-            [file.state() for file in store.index.files],
-            store.schedule.packed_heap(),
-            store.schedule.run_states(),
-            store.schedule.next_run,
-            self._owner.snapshot(),
+            log_end=log_end,
+            last_store_time=store.last_store_time,
+            identity=self._identity,
+            queues=[],
+            deleted_before={},
+            index=[file.state() for file in store.index.files],
+            timer_runs=store.schedule.run_states(),
+            timer_heap=store.schedule.packed_heap(),
+            next_timer_run=store.schedule.next_run,
+            owner=b"",
             unreplayed={at: size for at, size in store.unreplayed.items() if at >= store.log.start},
+            set_back_from=dict(self._ages.set_back_from),
         )
-        return _Checkpoint(store, self._extents, snapshot, is_final)
+        store.queues.deletions.capture()
+        return self._save(snapshot, self._owner.capture(), _Entries(store, is_final))
 
-    def _finish(self, checkpoint: _Checkpoint) -> None:
-        checkpoint.release_memory(self._store)
-        self._extents = checkpoint.extents
-        self.queue_count = len(checkpoint.queues)
-        self.problem = None
-        if checkpoint.snapshot is not None:
-            self.log_end = checkpoint.snapshot.log_end
-        if checkpoint.dropped:
-            self._store.queues.reader.forget(checkpoint.dropped)
-        if checkpoint.dropped or checkpoint.runs:
-            self._store.queues.reader.close()
+    def _save(self, snapshot: Snapshot, owner: Generator[None, None, list[Part]], entries: _Entries) -> _Work:
+        queues = self._store.queues
+        owners_parts = yield from owner
+        yield from self._encode_deletions(entries.log_start, snapshot.log_end)
+        snapshot.read_until = self._needed = max(self._store.log.end, snapshot.log_end)
+        yield from self._save_entries(entries)
+        parts = spliced(
+            snapshot,
+            queues=as_array(queues.rows),
+            deleted_before=as_map(queues.deletions),
+            owner=as_bytes(owners_parts),
+            extents=as_array(self._extents.rows),
+        )
+        yield lambda: self._write_snapshot(parts, {state[0] for state in snapshot.timer_runs})
+        self.log_end = snapshot.log_end
 
-    def _write(self, checkpoint: _Checkpoint) -> None:
-        for name in checkpoint.dropped:
-            path = self._layout.derived(QUEUE, name)
-            if self._disk.exists(path):
-                remove_queue_files(self._disk, path, 0 if "/" in name else 1)
-                self._disk.sync_folder(os.path.dirname(path))
-        self._write_files(checkpoint)
-        checkpoint.update_extents()
-        if checkpoint.snapshot is not None:
-            checkpoint.snapshot.extents = list(checkpoint.extents.values())
-            self._write_snapshot(checkpoint.snapshot)
+    def _encode_deletions(self, log_start: int, log_end: int) -> Steps:
+        rows, deleted_before = self._store.queues.deletions, self._store.queues.deleted_before
+        for topic in rows.captured():
+            rows.put(topic, encode(topic) + encode(min(deleted_before.get(topic, 0), log_end)))
+            yield
+        for outlived in rows.stated_before(log_start + 1):
+            if outlived is not None:
+                rows.remove(outlived)
+                deleted_before.pop(outlived, None)
+            yield
 
-    def _write_files(self, checkpoint: _Checkpoint) -> None:
-        disk = self._disk
-        syncs_queues_at_once = len(checkpoint.queues) >= _MANY_QUEUES and disk.can_sync_file_system()
-        paths: dict[str, None] = {}
-        folders: dict[str, None] = {}
-        self._writing = checkpoint
+    def _save_entries(self, entries: _Entries) -> _Work:
+        yield from entries.take()
         try:
-            made = [self._write_file(write) for write in checkpoint.writes]
+            yield lambda: self._write_files(entries)
+        except OSError:
+            yield from entries.give_back()
+            raise
+        self.queue_count = len(entries.queues)
+        yield from entries.mark_saved(self._extents, self._layout)
+
+    def _write_files(self, entries: _Entries) -> None:
+        files = DerivedFiles(self._disk, self._layout, self._extents, len(entries.queues))
+        files.remove(entries.dropped)
+        self._writing = entries
+        try:
+            files.write(write for queue in entries.queues for write in queue.file_writes())
+            files.write(entries.other_writes)
         finally:
             self._writing = None
-        for write, is_new in zip(checkpoint.writes, made, strict=True):
-            if write.kind != QUEUE or not syncs_queues_at_once:
-                paths[self._layout.derived(write.kind, write.name)] = None
-                # A file with no extent may be left from a checkpoint that never came to its syncs.
-                if is_new or (write.kind, write.name) not in checkpoint.extents:
-                    folders |= dict.fromkeys(self._folders_above(write))
-        # Only after all the writes, so that one journal commit of the file system covers most of them.
-        if syncs_queues_at_once:
-            disk.sync_file_system(self._layout.queues)
-        for path in paths:
-            with contextlib.closing(disk.open(path, write=True)) as file:
-                file.sync()
-        for folder in folders:
-            disk.sync_folder(folder)
+        files.sync()
 
-    def _write_file(self, write: FileWrite) -> bool:
-        """True if it had to be made."""
-        path = self._layout.derived(write.kind, write.name)
-        try:
-            file = self._disk.open(path, write=True)
-        except FileNotFoundError:
-            self._disk.ensure_folder(os.path.dirname(path), sync=False)
-            file = self._disk.open(path, write=True)
-        try:
-            is_new = file.size() != write.file_size
-            if is_new:
-                file.resize(write.file_size)
-            file.write(write.position, write.data)
-        finally:
-            file.close()
-        return is_new
-
-    def _folders_above(self, write: FileWrite) -> list[str]:
-        path = self._layout.derived(write.kind, write.name)
-        return [path.rsplit("/", depth + 1)[0] for depth in range(write.name.count("/") + 1)]
-
-    def _write_snapshot(self, snapshot: Snapshot) -> None:
+    def _write_snapshot(self, parts: list[Part], runs: set[int]) -> None:
         disk, layout = self._disk, self._layout
-        disk.replace_file(numbered(layout.snapshots, self._number + 1), seal(snapshot))
+        disk.replace_file(numbered(layout.snapshots, self._number + 1), seal_in_pieces(parts))
         self._number += 1
         for number in numbers_in(disk, layout.snapshots)[:-2]:
             disk.remove(numbered(layout.snapshots, number))
-        runs = {state[0] for state in snapshot.timer_runs}
         for number in set(numbers_in(disk, layout.timers)) - runs - self._previous_runs:
             disk.remove(numbered(layout.timers, number))
         self._previous_runs = runs

@@ -1,14 +1,16 @@
 """Checksums of what is in the queue, index and timer files, whose formats have none of their own."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
 from isal.isal_zlib import crc32
 
 from liftmq.store.disk import Disk
 from liftmq.store.entries import FileWrite
-from liftmq.store.layout import INDEX, SLOTS, Layout
+from liftmq.store.layout import INDEX, QUEUE, SLOTS, TIMERS, Layout
+from liftmq.store.rows import NEVER, Rows, Steps, encode
 
 _READ_STEP = 4 * 1024 * 1024
 
@@ -22,22 +24,58 @@ class Extent(NamedTuple):
     last_log_offset: int  # Once the log starts after this, the bytes are needed no more.
 
 
-Extents = dict[tuple[str, str], Extent]
+_decode = msgspec.msgpack.Decoder(Extent).decode
 
 
-def by_file(extents: Iterable[Extent]) -> Extents:
-    return {(extent.kind, extent.name): extent for extent in extents}
+class Extents:
+    """The extent of every derived file, by its kind and name."""
 
+    def __init__(self, extents: Iterable[Extent] = ()) -> None:
+        self.rows: Rows[tuple[str, str]] = Rows()
+        self._runs: set[str] = set()
+        for extent in extents:
+            self._put(extent)
 
-def note_write(extents: Extents, write: FileWrite) -> None:
-    key = (write.kind, write.name)
-    old = extents.get(key)
-    if old is None or old.position + old.size != write.position:
-        old = Extent(write.kind, write.name, write.position, 0, 0, 0)
-    size, checksum = old.size + len(write.data), crc32(write.data, old.checksum)
-    extents[key] = Extent(write.kind, write.name, old.position, size, checksum, write.last_log_offset)
-    if write.kind == INDEX:  # The saved slots know nothing of these entries.
-        extents.pop((SLOTS, write.name), None)
+    def get(self, kind: str, name: str) -> Extent | None:
+        data = self.rows.get((kind, name))
+        return _decode(data) if data else None
+
+    def _put(self, extent: Extent) -> None:
+        key = (extent.kind, extent.name)
+        self.rows.put(key, encode(extent))
+        self.rows.note_stated(key, NEVER if extent.kind == TIMERS else extent.last_log_offset)
+        if extent.kind == TIMERS:
+            self._runs.add(extent.name)
+
+    def note_write(self, write: FileWrite) -> None:
+        old = self.get(write.kind, write.name)
+        if old is None or old.position + old.size != write.position:
+            old = Extent(write.kind, write.name, write.position, 0, 0, 0)
+        size, checksum = old.size + len(write.data), crc32(write.data, old.checksum)
+        self._put(Extent(write.kind, write.name, old.position, size, checksum, write.last_log_offset))
+        if write.kind == INDEX:  # The saved slots know nothing of these entries.
+            self.rows.remove((SLOTS, write.name))
+
+    def forget_unneeded(self, log_start: int, runs: set[str]) -> Steps:
+        for key in self.rows.stated_before(log_start):
+            if key is not None:
+                self.rows.remove(key)
+            yield
+        for name in self._runs - runs:
+            self.rows.remove((TIMERS, name))
+        self._runs &= runs
+
+    def forget_queues(self, folders: set[str]) -> Iterator[str | None]:
+        """Those in these folders of topics or queues. Gives each file's name, and None for a pause."""
+
+        def is_within(key: tuple[str, str]) -> bool:
+            kind, name = key
+            return kind == QUEUE and (name.partition("/")[0] in folders or name.rpartition("/")[0] in folders)
+
+        for key in self.rows.matching(is_within) if folders else ():
+            if key is not None:
+                self.rows.remove(key)
+            yield None if key is None else key[1]
 
 
 def is_present(disk: Disk, layout: Layout, extent: Extent) -> bool:

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Callable
 
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.record import RecordWriter
+from liftmq.store.ages import SegmentAges
 from liftmq.store.allocator import Allocator
 from liftmq.store.checked_reader import CheckedReader
 from liftmq.store.checkpoints import Checkpoints
@@ -76,7 +78,7 @@ class StoreKeeper:
             clock,
             settings.flush_disk_type == "SYNC_FLUSH",
         )
-        self.store.queues.deleted_before.update(identity.deleted_before)
+        self.store.queues.restore_deletions(identity.deleted_before)
         self.store.on_damage = self._report_damage
         now = clock.monotonic()
         self._flush_check = Every(settings.flush_interval_commit_log, now)
@@ -87,8 +89,12 @@ class StoreKeeper:
 
     def recover(self, owner: Owner, progress: Progress, known_end: int | None = None) -> None:
         store, disk, layout, worker = self.store, self._disk, self._layout, self._workers.checkpoint
-        self._checkpoints = Checkpoints(store, owner, layout, self.identity, worker, self._clock)
-        self._retention = Retention(store, owner, self._settings, self._checkpoints, worker, self._clock)
+        self._ages = ages = SegmentAges(store, self._clock)
+        self._checkpoints = Checkpoints(store, owner, layout, self.identity, ages, worker, self._clock)
+        self._retention = Retention(
+            store, owner, self._settings, self._checkpoints, ages, worker, self._clock
+        )
+        self._long_work = deque([lambda: self._retention.step(self.used_percent), self._checkpoints.proceed])
         recovery = Recovery(store, owner, layout, self._checkpoints, progress)
         self._claim.make_folders()
         identity = seal(self.identity)
@@ -96,8 +102,9 @@ class StoreKeeper:
             disk.replace_file(layout.identity, identity)
         self._claim.sign()
         recovery.run(known_end)
+        ages.watch()
         self._watch_disk()
-        store.log.on_flushed = self._checkpoints.proceed
+        store.log.on_flushed = self._checkpoints.submit_if_ready
         store.vouches_for = self._checkpoints.vouches_for
 
     def _report_damage(self, offset: int, size: int) -> None:
@@ -114,16 +121,22 @@ class StoreKeeper:
             )
             if self._thorough_flush.due(now) or is_enough:
                 commit_log.flush()
+        self._ages.watch()
         if not self._checkpoints.is_busy and self._is_checkpoint_due(now):
             self._checkpoints.begin()
-        self._checkpoints.proceed()
         self._checkpoints.lend_time()
         if self._disk_watch.due(now):
             self._watch_disk()
             commit_log.allocator.retry()
             self.store.cache.forget()
         self.store.cache.check_next_index()
-        return self._retention.step(self.used_percent)
+        has_more = False
+        for _ in range(len(self._long_work)):
+            if self.store.budget.is_spent():  # Then the other goes first next time.
+                return True
+            self._long_work.rotate()
+            has_more |= self._long_work[0]()
+        return has_more
 
     def follow_retention(self, master_start: int, master_end: int) -> None:
         self._retention.follow(master_start, master_end)

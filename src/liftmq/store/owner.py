@@ -1,14 +1,19 @@
 """What the store asks of the broker, whose state is also a snapshot plus the log after it."""
 
+from collections.abc import Generator
 from typing import Protocol
 
 from liftmq.protocol.record import Record
 from liftmq.store.queues import Queue
+from liftmq.store.rows import Part, Steps
 
 
 class Owner(Protocol):
-    def snapshot(self) -> bytes:
-        """The state that every record appended so far amounts to."""
+    def capture(self) -> Generator[None, None, list[Part]]:
+        """Begin a snapshot at the log's end. The steps encode it, and may be taken in later turns.
+
+        It may then hold later changes too, if replaying the log from here arrives at the same.
+        """
 
     def restore(self, snapshot: bytes) -> None: ...
 
@@ -18,8 +23,8 @@ class Owner(Protocol):
     def carry_on(self, before: int) -> bool:
         """Append again some of what is still parked before this log offset. True once all is."""
 
-    def restate(self) -> None:
-        """Append all other state, so that the log from here on rebuilds it with no snapshot."""
+    def restate(self, before: int) -> bool:
+        """Append again some of the state that only the log before this offset holds. True once all is."""
 
-    def expired(self, queue: Queue) -> None:
+    def expired(self, queue: Queue) -> Steps:
         """Retention may have moved the queue's start."""

@@ -10,6 +10,7 @@ from liftmq.protocol.properties import hash_text
 from liftmq.store.checked_reader import CheckedReader
 from liftmq.store.entries import FileWrite, UnsavedEntries
 from liftmq.store.layout import ENTRY_SIZE, QUEUE, file_name
+from liftmq.store.rows import Rows, encode
 
 # The size in an entry that stands for no record: RocketMQ's mark for the padding before a queue's start.
 NO_RECORD: Final = 0x7FFF_FFFF
@@ -39,6 +40,23 @@ class Queue:
         self._ahead_from = 0
         self._needs_padding = False
         self._first_holds_for = 0  # The start of the log when `_first` was last found.
+        self.swept_until = 0  # Retention has nothing to do here until the log starts after this.
+        self._noted_in: i64 = -1  # The table's `captures` when it last changed.
+        self._end_at_capture = 0  # If that was since the last one.
+        # What a checkpoint has taken, for its thread to read. A million objects would set off the collector.
+        self._taken_of: UnsavedEntries | None = None
+        self._taken = b""
+        self._taken_from = 0
+        self._taken_padding = False
+
+    def note_change(self, stated_at: int | None) -> None:
+        """Call it before the change. From `stated_at` on, the log tells where the queue ends."""
+        table = self._table
+        if self._noted_in != table.captures:
+            self._noted_in = table.captures
+            self._end_at_capture = 0 if self.is_dropped else self.end
+            table.changed_count += 1
+        table.rows.note(self, stated_at)
 
     def reset(self, first: int, end: int) -> None:
         """Take the entries before `end` as saved."""
@@ -49,10 +67,18 @@ class Queue:
 
     def start_at(self, offset: int) -> None:
         """For an empty queue whose earlier messages have expired."""
+        self.note_change(0)
+        self._end_at_capture = 0
         self.reset(offset, offset)
         self._needs_padding = offset > 0
 
     def add(self, log_offset: i64, size: i64, tag_code: i64) -> None:
+        table = self._table
+        if size == NO_RECORD:
+            self.note_change(0)
+        elif self._noted_in != table.captures:
+            self.note_change(log_offset)
+        table.added_count += 1
         out = self.unsaved.fresh
         write_i64_be(out, log_offset)
         write_i32_be(out, i32(size))
@@ -132,23 +158,36 @@ class Queue:
             self._first_holds_for = log_start
         return self._first
 
-    def bounds(self) -> tuple[int, int]:
-        """What `reset` needs, with no search."""
-        return self._first, self.end
+    @property
+    def known_first(self) -> int:
+        """With no search, so it may be from before the last segments went."""
+        return self._first
 
-    def has_unsaved(self) -> bool:
-        return self.unsaved.saved < self.end or self._needs_padding
+    def take(self) -> None:
+        """Put its bounds at the last capture in the table's rows, and take the entries that it then had."""
+        table = self._table
+        end = self._end_at_capture if self._noted_in == table.captures else 0 if self.is_dropped else self.end
+        if end == 0:
+            table.rows.remove(self)
+            return
+        table.rows.put(self, encode((self.topic, self.queue_id, min(self._first, end), end)))
+        unsaved = self.unsaved
+        if unsaved.saved == end and not self._needs_padding:
+            return
+        self._taken_of, self._taken_from, self._taken_padding = unsaved, unsaved.saved, self._needs_padding
+        self._taken = unsaved.all()[: (end - unsaved.saved) * ENTRY_SIZE]
+        table.taken.append(self)
 
     def file_writes(self) -> list[FileWrite]:
-        data = self.unsaved.all()
+        """Of what has been taken. Any thread may ask."""
+        data = self._taken
         file_size = self._table.file_size
-        start = self.unsaved.saved * ENTRY_SIZE
+        start = self._taken_from * ENTRY_SIZE
         writes: list[FileWrite] = []
-        if (
-            self._needs_padding
-        ):  # Apache's broker learns where a queue ends by reading its file from the start.
+        # Apache's broker learns where a queue ends by reading its file from the start.
+        if self._taken_padding:
             padding = self._table.padding()[: (start - 1) % file_size + 1]
-            writes.append(FileWrite(QUEUE, self.file_of(self.unsaved.saved - 1), file_size, 0, padding, 0))
+            writes.append(FileWrite(QUEUE, self.file_of(self._taken_from - 1), file_size, 0, padding, 0))
         done = 0
         while done < len(data):
             position = (start + done) % file_size
@@ -163,12 +202,21 @@ class Queue:
             done += len(piece)
         return writes
 
-    def mark_saved(self, end: int) -> None:
-        self.unsaved.mark_saved(end)
-        self._needs_padding = False
+    def release(self, is_saved: bool) -> None:
+        """Let go of what has been taken. If it could not be saved, the next checkpoint takes it again."""
+        count = len(self._taken) // ENTRY_SIZE
+        if not is_saved:
+            self.note_change(None)
+            self._table.added_count += count
+        elif self._taken_of is self.unsaved:  # Else it has started again meanwhile.
+            self.unsaved.mark_saved(self._taken_from + count)
+            self._needs_padding = False
+        self._taken_of, self._taken = None, b""
 
 
 class QueueTable:
+    """Every queue, and which of them have changed since a checkpoint last looked."""
+
     def __init__(self, folder: str, file_size: int, reader: CheckedReader) -> None:
         self.folder = folder
         self.file_size = file_size
@@ -177,6 +225,14 @@ class QueueTable:
         self.dropped_folders: list[str] = []
         # A topic's records before this log offset are of an earlier topic, which was deleted.
         self.deleted_before: dict[str, int] = {}
+        # For snapshots: the bounds of every queue that has ever held a message, and `deleted_before`.
+        self.rows: Rows[Queue] = Rows()
+        self.deletions: Rows[str] = Rows()
+        self.taken: list[Queue] = []  # Those whose entries a checkpoint is saving.
+        self.captures: i64 = 0
+        # Queues and entries since the last capture.
+        self.changed_count: i64 = 0
+        self.added_count: i64 = 0
         self._topics: dict[str, dict[int, Queue]] = {}
         self._padding = b""
         self._reading_ahead: list[Queue] = []
@@ -209,11 +265,26 @@ class QueueTable:
             self._topics.setdefault(topic, {})[queue_id] = queue
         return queue
 
-    def drop(self, topic: str, log_offset: int) -> None:
+    def restore(self, topic: str, queue_id: int, first: int, end: int) -> None:
+        queue = self.get(topic, queue_id)
+        queue.reset(first, end)
+        self.rows.note(queue)
+
+    def restore_deletions(self, deleted_before: dict[str, int]) -> None:
+        for topic, log_offset in deleted_before.items():
+            self._note_deletion(topic, log_offset)
+
+    def _note_deletion(self, topic: str, log_offset: int) -> None:
         self.deleted_before[topic] = max(log_offset, self.deleted_before.get(topic, 0))
+        self.deletions.note(topic, self.deleted_before[topic])
+
+    def drop(self, topic: str, log_offset: int) -> None:
+        self._note_deletion(topic, log_offset)
         queues = self._topics.pop(topic, None)
         if queues is not None:
             for queue in queues.values():
+                if queue.end > 0:
+                    queue.note_change(None)
                 queue.is_dropped = True
             self.dropped_folders.append(topic)
 
@@ -226,20 +297,12 @@ class QueueTable:
             yield from queues.values()
 
     def average_unsaved(self) -> int:
-        """In bytes, over the queues that have any."""
-        grown = entries = 0
-        for queues in self._topics.values():
-            for queue in queues.values():
-                if queue.end > queue.unsaved.saved:
-                    grown += 1
-                    entries += queue.end - queue.unsaved.saved
-        return entries * ENTRY_SIZE // max(grown, 1)
+        """In bytes, over the queues that have changed. It holds while no checkpoint is under way."""
+        return int(self.added_count) * ENTRY_SIZE // max(int(self.changed_count), 1)
 
-    def bounds(self) -> list[tuple[str, int, int, int]]:
-        """Topic, queue id, first and end of every queue that has ever held a message."""
-        rows: list[tuple[str, int, int, int]] = []
-        for queue in self.all():
-            first, end = queue.bounds()
-            if end > 0:
-                rows.append((queue.topic, queue.queue_id, first, end))
-        return rows
+    def capture(self) -> None:
+        """Begin a checkpoint: `Queue.take` then goes by this moment, however a queue grows."""
+        self.captures += 1
+        self.changed_count = 0
+        self.added_count = 0
+        self.rows.capture()

@@ -7,7 +7,7 @@ from liftmq.protocol.names import is_stored_topic_name
 from liftmq.protocol.record import Record
 from liftmq.store import tail
 from liftmq.store.checkpoints import Checkpoints
-from liftmq.store.extents import Extent, by_file, is_present, is_unchanged
+from liftmq.store.extents import Extent, Extents, is_present, is_unchanged
 from liftmq.store.layout import INDEX, SLOTS, TIMERS, Layout, remove_queue_files
 from liftmq.store.owner import Owner
 from liftmq.store.replay import Replay
@@ -144,21 +144,21 @@ class Recovery:
 
     def _restore(self, snapshot: Snapshot, must_rebuild: bool) -> None:
         store = self._store
-        store.queues.deleted_before.update(snapshot.deleted_before)
+        store.queues.restore_deletions(snapshot.deleted_before)
         store.schedule.restore(snapshot.timer_heap, snapshot.timer_runs, snapshot.next_timer_run)
-        extents = by_file(each for each in snapshot.extents if each.kind == TIMERS or not must_rebuild)
-        self._checkpoints.resume(snapshot.log_end, extents)
+        extents = Extents(each for each in snapshot.extents if each.kind == TIMERS or not must_rebuild)
+        self._checkpoints.resume(snapshot, extents)
         if must_rebuild:
             self._replay(Scanner(store.log, store.log.start, snapshot.log_end, snapshot.log_end), None)
             for topic, queue_id, _, end in snapshot.queues:
                 store.skip_to(store.queues.get(topic, queue_id), end, snapshot.log_end - 1)
         else:
             for topic, queue_id, first, end in snapshot.queues:
-                store.queues.get(topic, queue_id).reset(first, end)
+                store.queues.restore(topic, queue_id, first, end)
             store.index.restore(snapshot.index, store.log.start)
             self._remove_unknown_index_files()
             for file in store.index.files:
-                slots = extents.get((SLOTS, file.name))
+                slots = extents.get(SLOTS, file.name)
                 if slots is not None and file is not store.index.files[-1]:
                     self._unchecked.append(slots)
                 elif slots is None or not is_unchanged(self._disk, self._layout, slots):

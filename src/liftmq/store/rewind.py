@@ -21,7 +21,7 @@ class Rewind:
         synced = read_synced(disk, layout)
         disk.replace_file(layout.synced, seal_synced(synced if self.log_end is None else self.log_end))
         for path, snapshot in list(read_snapshots(disk, layout)):
-            if snapshot is None or snapshot.log_end > self.offset:
+            if snapshot is None or snapshot.needs_log_until > self.offset:
                 disk.remove(path)
         disk.sync_folder(layout.snapshots)
 

@@ -30,6 +30,13 @@ class Snapshot(msgspec.Struct):
     owner: bytes
     extents: list[Extent] = []
     unreplayed: dict[int, int] = {}  # Damaged records, which a replica may yet mend.
+    # Rows that were encoded in later turns may already hold what the log says up to here.
+    read_until: int = 0
+    set_back_from: dict[int, int] = {}  # See `SegmentAges`.
+
+    @property
+    def needs_log_until(self) -> int:
+        return max(self.log_end, self.read_until)
 
 
 def read_snapshots(disk: Disk, layout: Layout) -> Iterator[tuple[str, Snapshot | None]]:
@@ -55,7 +62,7 @@ def seal_synced(log_offset: int) -> bytes:
 
 def read_synced(disk: Disk, layout: Layout) -> int:
     """An offset up to which the log has reached the disk. The log may well be synced further."""
-    marks = [next((snapshot.log_end for _, snapshot in read_snapshots(disk, layout) if snapshot), 0)]
+    marks = [next((each.needs_log_until for _, each in read_snapshots(disk, layout) if each), 0)]
     with contextlib.suppress(FileNotFoundError, MalformedError):
         marks.append(int.from_bytes(unseal(disk.read_file(layout.synced), bytes)))
     return max(marks)

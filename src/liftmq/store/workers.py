@@ -28,7 +28,7 @@ class Worker:
         if not self.waiting:
             return False
         job, done = self.waiting.popleft()
-        done(_attempt(job))
+        done(attempt(job))
         return True
 
     def drain(self) -> None:
@@ -77,14 +77,14 @@ class ThreadWorker(Worker):
     def _run(self) -> None:
         while (job := self._jobs.get()) is not None:
             try:
-                self._results.put(_attempt(job))
+                self._results.put(attempt(job))
             except Exception as error:  # The owner waits for a result, whatever went wrong.
                 self._results.put(OSError(f"unexpected {error!r}"))
             del job  # It may hold megabytes.
             self._wake()
 
 
-def _attempt(job: Job) -> OSError | None:
+def attempt(job: Job) -> OSError | None:
     try:
         job()
     except OSError as error:

@@ -1,0 +1,184 @@
+"""Tables kept as MessagePack between checkpoints, so that a snapshot encodes only what has changed."""
+
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Final, Generic, Protocol, TypeVar
+
+import msgspec
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Work that yields wherever it may be left for a later turn.
+Steps = Iterator[None]
+
+# The log offset of a row that retention never has to see to.
+NEVER: Final = 2**63 - 1
+
+_SCANNED_PER_STEP: Final = 1024
+_JOINED_AT_ONCE: Final = 4096
+_PIECE_SIZE: Final = 1024 * 1024
+
+encode: Final = msgspec.msgpack.encode
+
+
+class Encoded(Protocol):
+    """So many MessagePack values, end to end."""
+
+    count: int
+    size: int
+
+    def pieces(self) -> Iterator[bytes]: ...
+
+
+Part = bytes | Encoded
+
+
+class _Slots(dict[Key, int]):
+    """The collector lets go of a plain dict like this one, and searches it all again once a key is added."""
+
+
+class Rows(Generic[Key]):
+    """For each key of a table: its encoded row, whether that is out of date, and a log offset.
+
+    The offset is where the log last stated the row whole, or 0 if that is not known. Only a checkpoint
+    calls `put`, and never while its worker reads `pieces`. Everything is kept in flat arrays by slot, so a
+    scan can be resumed whatever has changed meanwhile, and the garbage collector has no objects to follow.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.size = 0
+        self._slots: _Slots[Key] = _Slots()
+        self._free = array("i")
+        self._keys: list[Key | None] = []
+        self._data: list[bytes] = []
+        self._counts = array("i")
+        self._stated_at = array("q")
+        self._changed = bytearray()
+        self._captured = bytearray()  # Had changed when the checkpoint began, and awaits its `put`.
+
+    def _add(self, key: Key) -> int:
+        if self._free:
+            slot = self._free.pop()
+            self._keys[slot], self._stated_at[slot] = key, 0
+        else:
+            slot = len(self._keys)
+            self._keys.append(key)
+            self._data.append(b"")
+            self._counts.append(0)
+            self._stated_at.append(0)
+            self._changed.append(0)
+            self._captured.append(0)
+        self._slots[key] = slot
+        return slot
+
+    def note(self, key: Key, stated_at: int | None = None) -> None:
+        """The row has changed, or is new, or is gone."""
+        slot = self._slots.get(key)
+        if slot is None:
+            slot = self._add(key)
+        self._changed[slot] = 1
+        if stated_at is not None:
+            self._stated_at[slot] = stated_at
+
+    def note_stated(self, key: Key, stated_at: int) -> None:
+        slot = self._slots.get(key)
+        if slot is not None:
+            self._stated_at[slot] = stated_at
+
+    def capture(self) -> None:
+        """Begin a checkpoint. What is noted from now on is left to the next one."""
+        self._captured, self._changed = self._changed, bytearray(len(self._changed))
+
+    def add_captured(self, key: Key) -> None:
+        slot = self._slots.get(key)
+        self._captured[self._add(key) if slot is None else slot] = 1
+
+    def is_captured(self, key: Key) -> bool:
+        slot = self._slots.get(key)
+        return slot is not None and self._captured[slot] == 1
+
+    def captured(self) -> Iterator[Key]:
+        slot = -1
+        while (slot := self._captured.find(1, slot + 1)) >= 0:
+            if (key := self._keys[slot]) is not None:
+                yield key
+
+    def get(self, key: Key) -> bytes:
+        slot = self._slots.get(key)
+        return b"" if slot is None else self._data[slot]
+
+    def put(self, key: Key, data: bytes, count: int = 1) -> None:
+        """`data` holds `count` values. With none, the row is gone."""
+        slot = self._slots.get(key)
+        if slot is None:
+            slot = self._add(key)
+        self.count += count - self._counts[slot]
+        self.size += len(data) - len(self._data[slot])
+        self._data[slot], self._counts[slot], self._captured[slot] = data, count, 0
+        if count == 0 and not self._changed[slot]:
+            del self._slots[key]
+            self._keys[slot], self._stated_at[slot] = None, NEVER
+            self._free.append(slot)
+
+    def remove(self, key: Key) -> None:
+        self.put(key, b"", 0)
+
+    def matching(self, is_wanted: Callable[[Key], bool]) -> Iterator[Key | None]:
+        """Now and then it gives None, so that the caller can pause."""
+        for start in range(0, len(self._keys), _SCANNED_PER_STEP):
+            keys = self._keys[start : start + _SCANNED_PER_STEP]
+            yield from [key for key in keys if key is not None and is_wanted(key)]
+            yield None
+
+    def stated_before(self, log_offset: int) -> Iterator[Key | None]:
+        """It gives None as `matching` does."""
+        for start in range(0, len(self._keys), _SCANNED_PER_STEP):
+            offsets = self._stated_at[start : start + _SCANNED_PER_STEP]
+            if min(offsets) < log_offset:
+                for slot in range(start, start + len(offsets)):
+                    if self._stated_at[slot] < log_offset:
+                        yield self._keys[slot]
+            yield None
+
+    def pieces(self) -> Iterator[bytes]:
+        for start in range(0, len(self._data), _JOINED_AT_ONCE):
+            yield b"".join(self._data[start : start + _JOINED_AT_ONCE])
+
+
+def as_array(*tables: Encoded, also: Sequence[object] = ()) -> list[Part]:
+    count = sum(table.count for table in tables) + len(also)
+    return [b"\xdd" + count.to_bytes(4), *tables, *map(encode, also)]
+
+
+def as_map(table: Encoded) -> list[Part]:
+    """Each row counts as one, and holds a key and its value."""
+    return [b"\xdf" + table.count.to_bytes(4), table]
+
+
+def as_bytes(parts: list[Part]) -> list[Part]:
+    size = sum(len(part) if isinstance(part, bytes) else part.size for part in parts)
+    return [b"\xc6" + size.to_bytes(4), *parts]
+
+
+def spliced(struct: msgspec.Struct, **large: list[Part]) -> list[Part]:
+    """The struct's encoding, with the fields named in `large` taken from there."""
+    fields = msgspec.structs.asdict(struct)
+    parts: list[Part] = [b"\xdf" + len(fields).to_bytes(4)]
+    for name, value in fields.items():
+        parts += [encode(name), *(large.get(name) or [encode(value)])]
+    return parts
+
+
+def pieces_of(parts: Sequence[Part]) -> Iterator[bytes]:
+    """Of about a mebibyte each: a thread that joined them all would keep the interpreter from the loop."""
+    waiting: list[bytes] = []
+    size = 0
+    for part in parts:
+        for piece in [part] if isinstance(part, bytes) else part.pieces():
+            waiting.append(piece)
+            size += len(piece)
+            if size >= _PIECE_SIZE:
+                yield b"".join(waiting)
+                waiting, size = [], 0
+    yield b"".join(waiting)
