@@ -188,13 +188,12 @@ class Connection:
         self.is_quick = True
         while not self.is_ending and not self._must_wait():
             try:
-                command = self._reader.next() if self._repeated is None else self._repeated
+                command = self._next_command()
             except MalformedError as error:
                 self._refuse_input(str(error))
                 return
             if command is None:
                 break
-            self._repeated = None
             if command.is_response:
                 self._take_answer(command)
             else:
@@ -213,6 +212,13 @@ class Connection:
         if not self.is_ending:
             self._set_read_paused(self.is_deferred or self._must_wait())
             front.schedule(self)
+
+    def _next_command(self) -> Command | None:
+        repeated = self._repeated
+        if repeated is None:
+            return self._reader.next()
+        self._repeated = None
+        return repeated
 
     def _defer(self) -> None:
         """What has been read waits for a later turn, and the rest waits in the socket."""

@@ -1,0 +1,41 @@
+"""A master that is kept busy for longer than its lease in etcd stays the master."""
+
+import contextlib
+import time
+
+import pytest
+
+from liftmq.protocol import leases
+from liftmq.protocol.leases import Ask
+from tests.faults.link import Link, succeeded
+from tests.support.leasing import leased_in
+from tests.support.replica_set import ReplicaSet
+from tests.support.rig import batch_request
+
+pytestmark = pytest.mark.system
+
+QUEUES = 256
+LEASE_SECONDS = 3
+# Some 40 s of work for each group's receive, had it to be done in one turn.
+TERMS = " or ".join(f"n = {number}" for number in range(1, 1500))
+
+
+def test_receives_that_filter_every_queue_for_three_leases_do_not_depose_it(tmp_path):
+    with (
+        ReplicaSet(tmp_path, 2, {"etcdLeaseSeconds": LEASE_SECONDS}) as replicas,
+        contextlib.ExitStack() as undo,
+    ):
+        master = replicas.settled()
+        epoch, link = master.status()["epoch"], undo.enter_context(Link(master.address))
+        link.create_topic("orders", QUEUES)
+        entries = [(b"x", {"n": "0"})] * 200
+        for reply in link.ask_all([batch_request("orders", entries, queue) for queue in range(QUEUES)], 8):
+            succeeded(reply)
+        for group in "abc":
+            ask = Ask(group, "orders", wait=60_000, expression=TERMS, expression_type="SQL92", start=0)
+            undo.enter_context(Link(master.address)).post(leases.ask_request(ask))
+        end = time.monotonic() + 3 * LEASE_SECONDS
+        while time.monotonic() < end:
+            link.send("payments")
+            assert leased_in(link.ask(leases.ask_request(Ask("d", "payments", wait=5000, start=0))))
+        assert replicas.settled() is master and master.status()["epoch"] == epoch
