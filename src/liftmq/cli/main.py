@@ -34,8 +34,8 @@ def main() -> NoReturn:
 
         getattr(rocketmq, sys.argv.pop(1))()
     app = new_app("liftmq", "A message queue that speaks Apache RocketMQ's protocol.")
+    # A summary spares the list of commands an import. It would replace a command's own help, its docstring.
+    may_list = sys.argv[1:2] in ([], ["--help"], ["-h"])
     for position, (name, target, summary) in enumerate(COMMANDS):
-        # The summary spares the list of commands an import. A command's own help is its docstring.
-        listed = None if sys.argv[1:2] == [name] else summary
-        app.command(f"liftmq.cli.{target}", name=name, help=listed, sort_key=position)
+        app.command(f"liftmq.cli.{target}", name=name, help=summary if may_list else None, sort_key=position)
     run(app)
