@@ -73,7 +73,7 @@ _USUAL = {
     "*": ["subscription"],
     "TAG": ["expressionType"],
     "LOWER": ["boundaryType"],
-    "+a=b": ["attributes"],
+    "+message.type=MIXED": ["attributes"],
     "SINGLE_TAG": ["topicFilterType"],
     "TOPIC_PUT_NUMS": ["statsName"],
 }
@@ -110,7 +110,7 @@ _BODIES = {
         "retryMaxTimes": 16,
         "brokerId": 0,
         "groupRetryPolicy": {"type": "CUSTOMIZED", "customizedRetryPolicy": {"next": [1000]}},
-        "attributes": {"+a": "b"},
+        "attributes": {"+priority.factor": "0"},
     },
     Request.REGISTER_BROKER: {
         "topicConfigSerializeWrapper": {"topicConfigTable": {"other": _TOPIC}, "dataVersion": _VERSION}

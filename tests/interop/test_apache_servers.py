@@ -58,3 +58,4 @@ def test_our_broker_joins_apaches_cluster_and_leaves_it(address, tmp_path):
             )
         assert "Cannot register" not in broker.output
         wait_until(lambda: [each.name for each in admin.cluster()] == ["broker-a"])
+        admin.forget_broker("broker-b")

@@ -9,7 +9,7 @@ from liftmq.broker.journal import GroupSet, TopicSet
 from liftmq.client.channel import ChannelPool
 from liftmq.namesrv.route_table import Member, RouteTable
 from liftmq.protocol import fastjson
-from liftmq.protocol.admin_bodies import TopicStats
+from liftmq.protocol.admin_bodies import GroupTable, TopicStats
 from liftmq.protocol.bodies import DataVersion, GroupConfig, TopicConfig
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
@@ -44,6 +44,13 @@ def test_all_topics_and_all_groups(rig):
 
     topics = fastjson.decode(ask_in_several_turns(rig, Request.GET_ALL_TOPIC_CONFIG), TopicTable)
     assert topics.topic_config_table == rig.broker.topics.configs()
+    code = Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG
+    groups = fastjson.decode(ask_in_several_turns(rig, code), GroupTable)
+    assert groups.subscription_group_table == rig.broker.groups.table
+    assert fastjson.decode(ask_in_several_turns(rig, code, namesOnly="true"), GroupTable).group_names == NAMES
+    for name, found in (("t7", ["t7"]), ("missing", [])):
+        one = fastjson.decode(rig.client.call(code, onlyGroup=name).body, GroupTable)
+        assert list(one.subscription_group_table) == found
 
 
 def test_a_topic_of_many_queues_is_listed_and_grown(rig):
