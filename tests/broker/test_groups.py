@@ -75,6 +75,8 @@ def test_a_refused_group_does_not_fail_the_heartbeat(make_rig, caplog):
 @restarts
 def test_acknowledged_offsets_outlast_a_restart(rig, how):
     rig.create_topic("orders", 2)
+    for number in range(14):
+        rig.client.send("orders", queue=number % 2)
     rig.client.commit("orders", 7)
     rig.checkpoint()
     rig.client.commit("orders", 3)
@@ -120,7 +122,8 @@ def test_a_reset_overrules_the_consumer_until_it_has_heard(rig, restart):
     moved = rig.client.reply_to(held)
     assert (moved.code, moved.fields["nextBeginOffset"]) == (Status.PULL_OFFSET_MOVED, "1")
     assert rig.client.committed("orders") == 1
-    assert len(bodies(rig.client.pull("orders", 1, commitOffset=2))) == 2
+    assert len(bodies(rig.client.pull("orders", 1, commitOffset=1))) == 2
+    rig.client.pull("orders", 3, commitOffset=2)
     assert rig.client.committed("orders") == 2
 
 

@@ -84,14 +84,14 @@ def test_a_held_pull_is_woken_by_the_send_itself(rig):
 
 
 def test_a_held_pull_ends_at_its_deadline_and_commits_only_on_arrival(rig):
-    rig.create_topic("orders")
-    held = rig.client.post(pull_request("orders", hold=15 * SECOND, commitOffset=0))
-    rig.client.commit("orders", 9)
+    rig.client.send("orders")
+    held = rig.client.post(pull_request("orders", 1, hold=15 * SECOND, commitOffset=0))
+    rig.client.commit("orders", 1)
     rig.advance(15 * SECOND - 1)
     assert rig.client.reply_to(held) is None
     rig.advance(250)
-    assert outcome(rig.client.reply_to(held)) == (Status.PULL_NOT_FOUND, 0, 0, 0)
-    assert rig.client.committed("orders") == 9
+    assert outcome(rig.client.reply_to(held)) == (Status.PULL_NOT_FOUND, 1, 0, 1)
+    assert rig.client.committed("orders") == 1
 
 
 def test_held_pulls_go_with_their_connection(rig):

@@ -52,6 +52,7 @@ class Books:
         self.counts = collections.Counter()
         # What each queue's committed offset may be: the last one acknowledged, or any sent since.
         self.offsets = {queue: [None] for queue in range(QUEUES)}
+        self.ends = collections.Counter()  # By queue, as far as sends have been acknowledged.
         self._numbers = itertools.count()
 
     def enter(self, topic, queue, size, sender):
@@ -112,7 +113,12 @@ class Sender:
         self._post(send_request(sent.topic, body, sent.queue, _properties(sent, **properties)), acknowledged)
 
     def _plain(self):
-        self._send(self._enter(ORDERS), "single sends")
+        sent = self._enter(ORDERS)
+
+        def note_end(reply):
+            self._books.ends[sent.queue] = max(self._books.ends[sent.queue], sent.receipt[1] + 1)
+
+        self._send(sent, "single sends", note_end)
 
     def _batch(self):
         queue = self._random.randrange(QUEUES)
@@ -166,6 +172,9 @@ class Sender:
         queue = self._random.randrange(QUEUES)
         allowed = self._books.offsets[queue]
         offset = (allowed[-1] or 0) + 1
+        if offset > self._books.ends[queue]:
+            self._plain()
+            return
         allowed.append(offset)
 
         def acknowledged(reply):

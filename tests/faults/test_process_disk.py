@@ -180,7 +180,7 @@ def test_offset_commits_that_use_up_the_last_room_are_refused_clearly(open_shop,
     shop.send_until_refused()
 
     for offset in range(SEGMENT // 100):
-        reply = shop.link.commit("orders", offset)
+        reply = shop.link.commit("orders", offset % 2)
         if reply.code != Status.SUCCESS:
             break
     assert reply.code == Status.SERVICE_NOT_AVAILABLE and "disk is full" in reply.remark, reply
@@ -189,7 +189,7 @@ def test_offset_commits_that_use_up_the_last_room_are_refused_clearly(open_shop,
     shop.end("kill")
     disk.fill()
     shop.start()
-    shop.offset = offset - 1
+    shop.offset = (offset - 1) % 2
     shop.check()
     disk.free()
     shop.resume()

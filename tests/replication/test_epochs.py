@@ -219,7 +219,7 @@ def test_asking_again_for_a_lock_or_an_offset_waits_until_the_first_is_confirmed
     wanted = fastjson.encode(LockRequest("readers", "one", [MessageQueue("broker-a", 0, "orders")]))
     for client in (first, again):
         assert client.call(Request.LOCK_BATCH_MQ, wanted) is None
-    assert again.commit("orders", 5) is None and again.commit("orders", 5) is None
+    assert again.commit("orders", 0) is None and again.commit("orders", 0) is None
     assert again.all_replies() == []
     pair.tie.sync()
     assert [reply.code for reply in again.all_replies()] == [Status.SUCCESS] * 3

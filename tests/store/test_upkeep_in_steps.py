@@ -100,11 +100,20 @@ def saved(rig):
         for lease in (None, *book.leases.values())
     ]
     return {
-        "rows": sorted(repr(change) for owner in owners for change in owner.state()),
+        "rows": sorted(repr(change) for owner in owners for change in owner.state() if not is_run(change)),
         "leases": sorted(map(repr, leases)),
         "halves": [state[:3] for state in broker.transactions.state()],
-        "queues": {queue.name: queue.end for queue in rig.store.queues.all() if queue.end > 0},
+        "queues": {
+            queue.name: queue.end
+            for queue in rig.store.queues.all()
+            if queue.end > 0 and queue.topic != journal.JOURNAL_TOPIC
+        },
     }
+
+
+def is_run(change):
+    """Each start adds one."""
+    return isinstance(change, journal.OffsetSet) and not change.group
 
 
 def test_a_checkpoint_encodes_only_what_has_changed(start, encoded):
@@ -161,6 +170,10 @@ def test_a_checkpoint_ends_though_more_changes_in_each_turn_than_it_encodes(star
 def begin_slow_checkpoint(rig):
     """Its last offset is set to 1 before it begins, and to 2 before it is encoded."""
     rig.create_topic("orders", 40)
+    for queue in range(40):
+        rig.client.send("orders", queue=queue)
+        rig.client.send("orders", queue=queue)
+    rig.checkpoint()
     for queue in range(40):
         rig.client.commit("orders", 1, queue=queue)
     rig.clock.advance(MINUTE)

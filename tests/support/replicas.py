@@ -5,7 +5,7 @@ import msgspec
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.replication.leader import HEARTBEAT
-from liftmq.replication.wire import Batch, Offer
+from liftmq.replication.wire import Batch, Offer, encode_offsets
 
 SLAVE = {"broker_role": "SLAVE", "broker_id": 1}
 # Nothing dials it: `promote` and `Tie` do what etcd would bring about.
@@ -63,13 +63,17 @@ class Tie:
         self.slave.settle()
         if self._fetching is None:
             fields = {"offset": str(self.slave.store.log.end), "acked": str(follower.acknowledge())}
-            self._fetching = self.client.post(Command(Request.FETCH_LOG, fields))
+            self._offsets = follower.local_offsets()
+            self._fetching = self.client.post(
+                Command(Request.FETCH_LOG, fields, encode_offsets(self._offsets))
+            )
         self.master.settle()
         reply = self.client.reply_to(self._fetching)
         if reply is None:
             return False
         assert reply.code == Status.SUCCESS, reply
         self._fetching = None
+        follower.handed_over(self._offsets)
         follower.take(Batch.of_reply(reply))
         return True
 

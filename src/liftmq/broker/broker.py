@@ -22,6 +22,7 @@ from liftmq.broker.moving.pop_retries import PopRetries
 from liftmq.broker.offsets import Offsets
 from liftmq.broker.pop_waits import PopWaits
 from liftmq.broker.pops import Pops
+from liftmq.broker.positions import Positions
 from liftmq.broker.progress import Progress
 from liftmq.broker.pulls import Pulls
 from liftmq.broker.request_modes import RequestModes
@@ -162,7 +163,10 @@ class Broker:
             settings, store, topics, groups, timers, self.transactions, self.retries, self.resends
         )
         self.sending.funnels = self.growths.funnels
-        self.pulls = Pulls(settings, store, topics, groups, self.offsets, self.hold_back, clock)
+        self.positions = Positions(store, topics, self.offsets, self.clients, self.journal, clock)
+        self.pulls = Pulls(
+            settings, store, topics, groups, self.offsets, self.positions, self.hold_back, clock
+        )
         self.lookup = Lookup(store, topics, self.transactions)
         self.leases = leases = Leases(store, self.offsets, clock)
         self.lease_outcomes = outcomes = LeaseOutcomes(
@@ -221,7 +225,10 @@ class Broker:
         turn.every(100, self.pop_waits.end_expired)
         turn.every(5000, self.clients.expire_silent)
         turn.every(0, self.stats.tick)
-        turn.every(500, self.offsets.save, on_master_only=True)
+        turn.every(0, self.offsets.release_dropped)
+        turn.every(0, self.positions.notices.send_due)
+        turn.every(1000, self.positions.settle)
+        turn.every(500, self.offsets.save_some, on_master_only=True)
         turn.every(500, self.pops.save_skipped, on_master_only=True)
         turn.every(5000, self.locks.release_expired, on_master_only=True)
         turn.every(1000, self.pop_retries.carry_some, on_master_only=True)

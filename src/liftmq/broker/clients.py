@@ -43,6 +43,12 @@ class Peer(Protocol):
         """False if the client cannot be asked just now."""
 
 
+class ConsumerPeer(Peer, Protocol):
+    """One whose consumers pull, and keep their own positions."""
+
+    def tell_reset(self, group: str, topic: str, offsets: dict[int, int], language: str) -> None: ...
+
+
 @dataclass(slots=True)
 class Member:
     peer: Peer
@@ -55,6 +61,15 @@ class Member:
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     wishes: dict[str, str] = field(default_factory=dict)
     account: Account | None = None  # None without access control.
+
+    @property
+    def is_broadcasting(self) -> bool:
+        return self.consumer is not None and self.consumer.message_model == "BROADCASTING"
+
+    @property
+    def is_pushed_to(self) -> bool:
+        """Its client library does the pulling, at offsets that it takes from the broker."""
+        return self.consumer is not None and self.consumer.consume_type == "CONSUME_PASSIVELY"
 
     @property
     def label(self) -> str:
@@ -169,6 +184,12 @@ class Clients:
     def consumer_ids(self, group: str) -> list[str]:
         return sorted({member.client_id for member in self.consumers.get(group, {}).values()})
 
+    def member(self, group: str, peer: Peer) -> Member | None:
+        return self.consumers.get(group, {}).get(peer)
+
+    def is_broadcasting(self, group: str) -> bool:
+        return any(member.is_broadcasting for member in self.consumers.get(group, {}).values())
+
     def subscription(self, group: str, topic: str, peer: Peer | None = None) -> Subscription | None:
         """The peer's own if it has one, else the newest in the group."""
         members = self.consumers.get(group, {})
@@ -190,10 +211,7 @@ class Clients:
                 Status.SUBSCRIPTION_NOT_LATEST, f"the last heartbeat of {group} has an older subscription"
             )
         own = self.consumers[group].get(peer) if peer is not None else None
-        is_broadcast = (
-            own is not None and own.consumer is not None and own.consumer.message_model == "BROADCASTING"
-        )
-        if is_broadcast and not self._groups.get(group).consume_broadcast_enable:
+        if own is not None and own.is_broadcasting and not self._groups.get(group).consume_broadcast_enable:
             raise Refusal(
                 Status.NO_PERMISSION, f"the group {group} may not broadcast (consumeBroadcastEnable)"
             )

@@ -11,6 +11,7 @@ from liftmq.broker.pulls import Pulls
 from liftmq.broker.topics import Topics
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
+from liftmq.protocol.names import retry_topic
 from liftmq.store.queues import Queue
 from liftmq.store.store import Store
 
@@ -61,15 +62,18 @@ class Progress:
     def topics_of(self, group: str) -> list[str]:
         """Those that it has an offset in, or is to get one in. Broadcasting members keep their own."""
         table = self._offsets.table
-        found = {topic for topic in table if _any_committed(table[topic].get(group, {}).values())}
+        topics = self._offsets.topics_of(group)
+        found = {topic for topic in topics if _any_committed(table[topic][group].values())}
         if not self.is_broadcasting(group):
             for member in self._clients.consumers.get(group, {}).values():
                 found.update(member.subscriptions)
+            retries = self._store.queues.of_topic(retry_topic(group))
+            if any(queue.end > queue.first for queue in retries):  # Leases leave no offset in it.
+                found.add(retry_topic(group))
         return sorted(found)
 
     def is_broadcasting(self, group: str) -> bool:
-        members = self._clients.consumers.get(group, {}).values()
-        return any(each.consumer and each.consumer.message_model == "BROADCASTING" for each in members)
+        return self._clients.is_broadcasting(group)
 
     def standings(self, group: str, topic_name: str) -> list[Standing]:
         """None for a topic that is not here: tools ask every broker of the group."""

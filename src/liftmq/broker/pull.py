@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from liftmq.broker.filters import Filter
-from liftmq.broker.offsets import Cursor
+from liftmq.broker.places import ClaimedPosition
 from liftmq.protocol.errors import Refusal
 from liftmq.store.queues import Queue
 
@@ -21,18 +21,18 @@ class PullResult:
         self.next_offset = next_offset
         self.min_offset = queue.first
         self.max_offset = queue.visible
+        self.is_stale = False  # The position that it was asked for belongs to another generation.
 
 
 class Pull:
     """A front subclasses this to say where the answer to a held pull goes."""
 
-    def __init__(
-        self, queue: Queue, cursor: Cursor, offset: int, wanted: Filter, max_count: int, max_bytes: int
-    ) -> None:
-        self.queue = queue
-        self.cursor = cursor
-        self.asked_offset = offset
-        self.offset = offset  # Moves past what the filter has ruled out.
+    def __init__(self, claim: ClaimedPosition, wanted: Filter, max_count: int, max_bytes: int) -> None:
+        self.claim = claim
+        self.queue = claim.queue
+        self.cursor = claim.cursor
+        self.asked_offset = claim.offset
+        self.offset = claim.offset  # Moves past what the filter has ruled out.
         self.wanted = wanted
         self.max_count = max(max_count, 1)
         self.max_bytes = min(max_bytes, MAX_BYTES) if max_bytes > 0 else MAX_BYTES

@@ -4,6 +4,7 @@ from liftmq.broker.groups import Groups
 from liftmq.broker.held_pulls import HeldPulls
 from liftmq.broker.hold_back import HoldBack
 from liftmq.broker.offsets import Offsets
+from liftmq.broker.positions import Positions
 from liftmq.broker.pull import Pull, PullResult
 from liftmq.broker.topics import Topics
 from liftmq.clock import Clock
@@ -22,16 +23,18 @@ class Pulls:
         topics: Topics,
         groups: Groups,
         offsets: Offsets,
+        positions: Positions,
         hold_back: HoldBack,
         clock: Clock,
     ) -> None:
-        self.held = HeldPulls(self.read, store.budget, clock)
+        self.held = HeldPulls(self._read_again, store.budget, clock)
         self._is_readable = settings.broker_permission & Perm.READ != 0
         self._max_count = settings.max_transfer_count_on_message_in_memory
         self._store = store
         self._topics = topics
         self._groups = groups
         self._offsets = offsets
+        self._positions = positions
         self.hold_back = hold_back
         self._grown = hold_back.growths
 
@@ -45,14 +48,29 @@ class Pulls:
             raise Refusal(Status.NO_PERMISSION, f"the topic {topic_name} is not readable (perm {topic.perm})")
         return topic.queue(queue_id)
 
-    def read(self, pull: Pull) -> PullResult:
+    def read(self, pull: Pull, commit_offset: int = -1) -> PullResult:
+        """The first read of a pull, which may carry a commit."""
+        if not self._positions.admit_pull(pull.claim):
+            return self._send_back(pull)
+        if commit_offset >= 0:
+            self._positions.commit_with_pull(pull.claim, commit_offset)
+        return self._read(pull)
+
+    def _read_again(self, pull: Pull) -> PullResult:
         queue, cursor = pull.queue, pull.cursor
         if queue.is_dropped:
             raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {queue.topic} has been deleted")
-        if cursor.is_reset:
-            self._offsets.end_reset(cursor)
-            if pull.asked_offset != cursor.committed:
-                return PullResult(Status.PULL_OFFSET_MOVED, [], cursor.committed, queue)
+        if not self._offsets.is_kept(cursor):
+            raise Refusal(Status.SUBSCRIPTION_GROUP_NOT_EXIST, f"the group {cursor.group} has been deleted")
+        return self._read(pull) if pull.claim.reset_at == cursor.reset_at else self._send_back(pull)
+
+    def _send_back(self, pull: Pull) -> PullResult:
+        result = PullResult(Status.PULL_OFFSET_MOVED, [], self._positions.send_back(pull.claim), pull.queue)
+        result.is_stale = True
+        return result
+
+    def _read(self, pull: Pull) -> PullResult:
+        queue, cursor = pull.queue, pull.cursor
         if pull.offset < queue.first:
             return PullResult(Status.PULL_OFFSET_MOVED, [], queue.first, queue)
         if pull.offset > queue.end and self._store.read_only is None:  # A slave may just be behind.
@@ -65,6 +83,10 @@ class Pulls:
         pull.is_cold = found.is_cold
         cursor.seen.add(pull.offset, found.next_offset, wanted)
         pull.offset = cursor.pulled = found.next_offset
+        if pull.offset > cursor.high:
+            cursor.high = pull.offset
+        if pull.offset > pull.claim.place.high:
+            pull.claim.place.high = pull.offset
         if found.count > 0:
             cursor.delivered += found.count
             cursor.delivered_bytes += found.size
@@ -77,5 +99,6 @@ class Pulls:
     def reset(self, group: str, queue: Queue, offset: int) -> int:
         """Move a group to `offset`, kept within the queue, and return where it now stands."""
         offset = self._offsets.reset(group, queue, offset)
+        self._positions.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
         self.held.wake(queue)
         return offset

@@ -10,6 +10,11 @@ from liftmq.protocol.scanning import FAILED, HeaderScanner, Scanned, after_text,
 
 _OPENING: Final = b'{"code":11,"extFields":{'
 
+# liftmq's own field in pulls and commits: which life of the topic, reset and log a position belongs to.
+# A client returns the last value that a reply gave it, and this for a position that it has just been given.
+GENERATION: Final = "generation"
+NO_GENERATION: Final = "0"
+
 _GROUP: Final = 1
 _TOPIC: Final = 2
 _QUEUE: Final = 4
@@ -36,6 +41,7 @@ class PullHeader:
         self.filter_kind: str | None = None
         self.expression: str | None = None
         self.subscription_version = 0
+        self.generation = ""
 
 
 def read_pull_header(request: Command) -> PullHeader:
@@ -52,6 +58,7 @@ def read_pull_header(request: Command) -> PullHeader:
     header.filter_kind = request.fields.get("expressionType")
     header.expression = request.fields.get("subscription")
     header.subscription_version = request.int64("subVersion", 0)
+    header.generation = request.fields.get(GENERATION, "")
     return header
 
 
@@ -123,3 +130,5 @@ class PullScanner(HeaderScanner):
             header.filter_kind = data[start:end].decode("ascii")
         elif spells(data, name, name_end, b"subscription"):
             header.expression = data[start:end].decode("ascii")
+        elif spells(data, name, name_end, b"generation"):
+            header.generation = data[start:end].decode("ascii")

@@ -1,7 +1,5 @@
 """Administration requests about consumer groups: their settings and their offsets."""
 
-import msgspec
-
 from liftmq.broker.access_rules import Right
 from liftmq.broker.broker import Broker
 from liftmq.broker.stats import GROUP_GET_NUMS, MINUTE
@@ -9,7 +7,7 @@ from liftmq.protocol import fastjson
 from liftmq.protocol.admin_bodies import GroupList, LeaseProgress, QueueProgress
 from liftmq.protocol.bodies import GroupConfig, MessageQueue
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import ONE_WAY, Command
+from liftmq.protocol.command import Command
 from liftmq.remoting.admin_broker import asked_topics, data_version, json_reply, possible_topic
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.peers import RemotePeer
@@ -98,15 +96,10 @@ class GroupAdminRequests:
 
     def _tell_members(self, request: Command, table: dict[MessageQueue, int]) -> None:
         """Broadcasting members keep their own offsets, so each has to move itself."""
-        fields = {name: request.text(name) for name in ("topic", "group", "timestamp")} | {"isForce": "true"}
-        usual = fastjson.encode({"offsetTable": fastjson.bare_keys(table)})
-        rows = [msgspec.to_builtins(queue) | {"offset": offset} for queue, offset in table.items()]
-        for member in self._broker.clients.consumers[fields["group"]].values():
+        group, offsets = request.text("group"), {queue.queue_id: offset for queue, offset in table.items()}
+        for member in self._broker.clients.consumers[group].values():
             if isinstance(member.peer, RemotePeer):
-                body = fastjson.encode({"offsetTable": rows}) if member.language == "CPP" else usual
-                member.peer.connection.send(
-                    Command(Request.RESET_CONSUMER_CLIENT_OFFSET, fields, body, flag=ONE_WAY)
-                )
+                member.peer.tell_reset(group, request.text("topic"), offsets, member.language)
 
     def _named(self, queue: Queue) -> MessageQueue:
         return MessageQueue(self._broker.settings.broker_name, queue.queue_id, queue.topic)

@@ -12,6 +12,7 @@ from liftmq.remoting.client_requests import ClientRequests
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.growth_requests import GrowthRequests
 from liftmq.remoting.lease_requests import LeaseRequests
+from liftmq.remoting.offset_requests import OffsetRequests
 from liftmq.remoting.outcome_requests import OutcomeRequests
 from liftmq.remoting.peers import Peers
 from liftmq.remoting.pop_requests import PopRequests
@@ -26,7 +27,7 @@ from liftmq.replication.replica import Replica
 
 class BrokerRequests:
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
-        peers: Peers = {}
+        peers = Peers(broker.settings.broker_name)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
         sends = SendRequests(
             broker.sending, broker.topics, broker.store, broker.jobs, AckFormat(broker.host, ack_fields)
@@ -40,7 +41,9 @@ class BrokerRequests:
         self._closing = (clients.on_close, replication.on_close, proxies.on_close)
         self.handlers: dict[int, Handler] = {
             **sends.handlers(),
-            **PullRequests(broker.pulls, broker.offsets, broker.clients, peers, allow_sql).handlers(),
+            **PullRequests(
+                broker.pulls, broker.offsets, broker.positions, broker.clients, peers, allow_sql
+            ).handlers(),
             **LeaseRequests(broker).handlers(),
             **PopRequests(broker).handlers(),
             **AssignmentRequests(broker, registrar.route).handlers(),
@@ -55,6 +58,7 @@ class BrokerRequests:
             **ClientAdminRequests(broker).handlers(),
             **InsightRequests(self.insight).handlers(),
         }
+        self.handlers |= OffsetRequests(broker, peers).handlers(self.handlers)
 
     def on_close(self, connection: Connection) -> None:
         for tell in self._closing:

@@ -1,4 +1,4 @@
-"""Heartbeats, group membership, offsets and queue locks."""
+"""Heartbeats, group membership and queue locks."""
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.clients import check_client_id
@@ -9,7 +9,7 @@ from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.remoting.connection import Connection, Handler, UnstableCommand
-from liftmq.remoting.peers import Peers, RemotePeer
+from liftmq.remoting.peers import Peers
 from liftmq.store.queues import Queue
 
 
@@ -25,27 +25,26 @@ class ClientRequests:
             Request.UNREGISTER_CLIENT: self.unregister,
             Request.GET_CONSUMER_LIST_BY_GROUP: self.list_consumers,
             Request.CHECK_CLIENT_CONFIG: self.check_subscription,
-            Request.QUERY_CONSUMER_OFFSET: self.query_offset,
-            Request.UPDATE_CONSUMER_OFFSET: self.update_offset,
             Request.LOCK_BATCH_MQ: self.lock,
             Request.UNLOCK_BATCH_MQ: self.unlock,
         }
 
     def on_close(self, connection: Connection) -> None:
-        if peer := self._peers.pop(connection, None):
+        if peer := self._peers.forget(connection):
+            self._broker.positions.disconnect(peer)
             self._broker.clients.disconnect(peer)
 
     def heartbeat(self, connection: Connection, request: Command) -> Command:
         beat = fastjson.decode(request.body, Heartbeat)
-        peer = self._peers.setdefault(connection, RemotePeer(connection, self._broker.settings.broker_name))
+        peer = self._peers.of(connection)
         self._broker.clients.heartbeat(peer, beat, request.language, request.version, connection.account)
         # A reply that does not offer the short form of heartbeat keeps clients sending whole ones.
         return request.reply({"IS_SUB_CHANGE": "true"} if beat.without_sub else None)
 
     def unregister(self, connection: Connection, request: Command) -> Command:
-        if peer := self._peers.get(connection):
-            self._broker.clients.leave(peer, False, request.fields.get("producerGroup", ""))
-            self._broker.clients.leave(peer, True, request.fields.get("consumerGroup", ""))
+        peer = self._peers.of(connection)
+        self._broker.clients.leave(peer, False, request.fields.get("producerGroup", ""))
+        self._broker.clients.leave(peer, True, request.fields.get("consumerGroup", ""))
         return request.reply()
 
     def list_consumers(self, connection: Connection, request: Command) -> Command:
@@ -64,39 +63,6 @@ class ClientRequests:
             self._broker.settings.enable_property_filter,
         )
         return request.reply()
-
-    def query_offset(self, connection: Connection, request: Command) -> Command:
-        zero_if_young = request.boolean("setZeroIfNotFound", True)
-        topic = self._broker.topics.find(request.text("topic"))
-        offset: int | None
-        if topic is None:  # Some clients take any error for "no offset", and skip to the end.
-            offset = 0 if zero_if_young else None
-        else:
-            queue = topic.queue(request.int32("queueId"))
-            offset = self._broker.offsets.starting_point(request.text("consumerGroup"), queue, zero_if_young)
-        if offset is None:
-            raise Refusal(Status.QUERY_NOT_FOUND, "the group has no offset in this queue yet")
-        return request.reply({"offset": str(offset)})
-
-    def update_offset(self, connection: Connection, request: Command) -> Command | None:
-        broker = self._broker
-        queue = broker.topics.get(request.text("topic")).queue(request.int32("queueId"))
-        group = broker.groups.get(request.text("consumerGroup")).group_name
-        broker.offsets.commit(
-            broker.offsets.cursor(group, queue.topic, queue.queue_id), request.int64("commitOffset")
-        )
-        try:
-            if not request.is_one_way:
-                broker.offsets.save()
-        except Refusal as refusal:  # Consuming goes on while the log takes nothing.
-            raise Refusal(
-                refusal.status, f"it holds now, but may or may not last: {refusal.remark}"
-            ) from None
-        if request.is_one_way or not broker.journal.is_writable:
-            return request.reply()
-        # A repeated commit appends nothing, and the first may not be stable yet.
-        connection.send_when_stable(UnstableCommand(broker.store.log.end, request.reply()))
-        return None
 
     def lock(self, connection: Connection, request: Command) -> None:
         commit_log = self._broker.store.log

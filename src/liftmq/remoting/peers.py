@@ -1,5 +1,9 @@
 """A Remoting connection as the broker sees it: a client that it can nudge and ask."""
 
+import msgspec
+
+from liftmq.protocol import fastjson
+from liftmq.protocol.bodies import MessageQueue
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.properties import Property
@@ -18,6 +22,17 @@ class RemotePeer:
             Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": group}, flag=ONE_WAY)
         )
 
+    def tell_reset(self, group: str, topic: str, offsets: dict[int, int], language: str) -> None:
+        table = {MessageQueue(self._broker_name, queue_id, topic): at for queue_id, at in offsets.items()}
+        rows: object
+        if language == "CPP":
+            rows = [msgspec.to_builtins(queue) | {"offset": offset} for queue, offset in table.items()]
+        else:
+            rows = fastjson.bare_keys(table)
+        fields = {"topic": topic, "group": group, "timestamp": "-1", "isForce": "true"}
+        body = fastjson.encode({"offsetTable": rows})
+        self.connection.send(Command(Request.RESET_CONSUMER_CLIENT_OFFSET, fields, body, flag=ONE_WAY))
+
     def ask_for_outcome(self, half: Record, encoded: bytes) -> bool:
         if self.connection.is_ending or self.connection.is_congested:
             return False
@@ -35,4 +50,18 @@ class RemotePeer:
         return True
 
 
-Peers = dict[Connection, RemotePeer]
+class Peers:
+    """A connection gets its peer when it first acts as a producer or a consumer."""
+
+    def __init__(self, broker_name: str) -> None:
+        self._broker_name = broker_name
+        self._peers: dict[Connection, RemotePeer] = {}
+
+    def of(self, connection: Connection) -> RemotePeer:
+        peer = self._peers.get(connection)
+        if peer is None:
+            peer = self._peers[connection] = RemotePeer(connection, self._broker_name)
+        return peer
+
+    def forget(self, connection: Connection) -> RemotePeer | None:
+        return self._peers.pop(connection, None)

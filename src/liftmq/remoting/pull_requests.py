@@ -4,19 +4,21 @@ from typing import Final
 
 from liftmq.broker.clients import Clients
 from liftmq.broker.filters import Filter, filter_for
-from liftmq.broker.offsets import Cursor, Offsets
+from liftmq.broker.offsets import Offsets
+from liftmq.broker.places import ClaimedPosition
+from liftmq.broker.positions import Positions
 from liftmq.broker.pull import Pull, PullResult
 from liftmq.broker.pulls import Pulls
 from liftmq.protocol.codes import PullFlag, Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.frames import begin_reply, end_reply, write_decimal
-from liftmq.protocol.pull_header import PullHeader, ScannedPull, read_pull_header
+from liftmq.protocol.pull_header import GENERATION, PullHeader, ScannedPull, read_pull_header
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.peers import Peers
-from liftmq.store.queues import Queue
 
 MAX_HELD_PER_CONNECTION: Final = 32_768
+_LITE_PULL_FLAG: Final = 16
 
 # The Go client and mqadmin show the remark, and RocketMQ puts its store's own status there.
 _REMARKS: Final[dict[int, str]] = {
@@ -33,14 +35,14 @@ class RemotePull(Pull):
         connection: Connection,
         request: Command,
         header: PullHeader,
-        queue: Queue,
-        cursor: Cursor,
+        claim: ClaimedPosition,
         wanted: Filter,
     ) -> None:
-        super().__init__(queue, cursor, header.offset, wanted, header.max_count, header.max_bytes)
+        super().__init__(claim, wanted, header.max_count, header.max_bytes)
         self._connection = connection
         # Not the request itself: a held pull should not keep its fields and body in memory.
         self._reply = request.reply()
+        self.new_generation = ""  # To be told to the client.
 
     def is_abandoned(self) -> bool:
         return self._connection.is_ending
@@ -57,7 +59,8 @@ class RemotePull(Pull):
 
     def send(self, result: PullResult) -> None:
         connection, reply = self._connection, self._reply
-        if result.status != Status.SUCCESS or reply.binary or reply.opaque < 0 or connection.is_ending:
+        is_plain = result.status == Status.SUCCESS and self.new_generation == ""
+        if not is_plain or reply.binary or reply.opaque < 0 or connection.is_ending:
             connection.send(self._as_command(result))
             return
         out = connection.out
@@ -81,15 +84,24 @@ class RemotePull(Pull):
             "maxOffset": str(result.max_offset),
             "suggestWhichBrokerId": "0",
         }
+        if self.new_generation:
+            fields[GENERATION] = self.new_generation
         return self._reply.reply(fields, b"".join(result.runs), result.status, _REMARKS[result.status])
 
 
 class PullRequests:
     def __init__(
-        self, pulls: Pulls, offsets: Offsets, clients: Clients, peers: Peers, allow_sql: bool
+        self,
+        pulls: Pulls,
+        offsets: Offsets,
+        positions: Positions,
+        clients: Clients,
+        peers: Peers,
+        allow_sql: bool,
     ) -> None:
         self._pulls = pulls
         self._offsets = offsets
+        self._positions = positions
         self._clients = clients
         self._peers = peers
         self._allow_sql = allow_sql
@@ -103,21 +115,35 @@ class PullRequests:
         queue = self._pulls.readable_queue(group, header.topic, header.queue_id)
         if flags & PullFlag.CLASS_FILTER:
             raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, "class filters are not supported: use SQL92")
+        peer = self._peers.of(connection)
         if flags & PullFlag.SUBSCRIPTION:
             kind, expression = header.filter_kind, header.expression
         else:
-            peer = self._peers.get(connection)
             subscription = self._clients.current_subscription(
                 group, queue.topic, peer, header.subscription_version
             )
             kind, expression = subscription.expression_type, subscription.sub_string
-        cursor = self._offsets.cursor(group, queue.topic, queue.queue_id)
         wanted = filter_for(kind, expression, self._allow_sql)
-        pull = RemotePull(connection, request, header, queue, cursor, wanted)
-        if flags & PullFlag.COMMIT_OFFSET and header.commit_offset >= 0:
-            self._offsets.commit(cursor, header.commit_offset)
-        result = self._pulls.read(pull)
+        cursor = self._offsets.cursor(group, queue.topic, queue.queue_id)
+        claim = ClaimedPosition(self._positions.reader(peer), cursor, queue, header.offset, header.generation)
+        commits = flags & PullFlag.COMMIT_OFFSET != 0
+        claim.is_pull = True
+        claim.is_managed = commits or _is_push_or_lite(request, flags) or header.generation != ""
+        if commits or header.generation != "":
+            claim.unfinished = header.commit_offset
+        pull = RemotePull(connection, request, header, claim, wanted)
+        result = self._pulls.read(pull, header.commit_offset if commits else -1)
         hold = header.hold if flags & PullFlag.SUSPEND else 0
+        if result.is_stale:
+            if (
+                not flags & PullFlag.SUBSCRIPTION
+                and not header.generation
+                and self._clients.is_broadcasting(group)
+            ):
+                # Told to move, Java 4's push consumer would start again from the stale offset in its file.
+                result.status = Status.PULL_RETRY_IMMEDIATELY
+        elif header.generation != claim.place.generation:
+            pull.new_generation, hold = claim.place.generation, 0
         if request.is_one_way:
             return None
         if result.status != Status.PULL_NOT_FOUND or (hold <= 0 and not pull.is_cold):
@@ -130,3 +156,9 @@ class PullRequests:
         self._pulls.held.hold(pull, hold)
         connection.held_pulls += 1
         return None
+
+
+def _is_push_or_lite(request: Command, flags: int) -> bool:
+    """Only push consumers leave their subscription to the heartbeat."""
+    is_lite = flags & _LITE_PULL_FLAG != 0 or request.code == Request.LITE_PULL_MESSAGE
+    return is_lite or flags & PullFlag.SUBSCRIPTION == 0

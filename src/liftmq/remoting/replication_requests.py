@@ -10,7 +10,7 @@ from liftmq.protocol.errors import Refusal, quoted
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.replication.leader import Slave
 from liftmq.replication.replica import Replica
-from liftmq.replication.wire import LINK_VERSION, Batch, proof
+from liftmq.replication.wire import LINK_VERSION, Batch, decode_offsets, proof
 from liftmq.store.sealed import FORMAT_VERSION
 
 _MAX_NAME = 300
@@ -79,6 +79,8 @@ class ReplicationRequests:
             )
 
         slave = self._slave(connection)
+        for each in decode_offsets(request.body):
+            self._replica.broker.positions.adopt(*msgspec.structs.astuple(each))
         self._replica.leader.fetch(slave, request.int64("offset"), request.int64("acked"), answer)
 
     def confirm(self, connection: Connection, request: Command) -> Command:

@@ -1,5 +1,6 @@
 """The slave's side, with no sockets: whether it may follow a master, and taking in that master's log."""
 
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ from liftmq.broker.broker import Broker
 from liftmq.broker.epochs import common_end
 from liftmq.errors import LiftmqError
 from liftmq.protocol.errors import MalformedError
-from liftmq.replication.wire import Batch, Offer
+from liftmq.replication.wire import MAX_LOCAL_OFFSETS, Batch, LocalOffset, Offer
 from liftmq.store.replay import Replay
 from liftmq.store.rewind import Afresh, Cut, Rewind
 from liftmq.store.scanner import Scanner
@@ -46,6 +47,27 @@ class Follower:
     def on_committed(self) -> None:
         if self.on_durable is not None and self._store.durable > self._acknowledged:
             self.on_durable()
+
+    def local_offsets(self) -> list[LocalOffset]:
+        """Some of what consumers have committed here, for the next fetch. A slave's log cannot keep it."""
+        offsets, found = self._broker.offsets, []
+        for cursor, replaced in list(itertools.islice(offsets.local.items(), MAX_LOCAL_OFFSETS)):
+            topic = self._broker.topics.find(cursor.topic)
+            if topic is None or not offsets.is_kept(cursor):
+                del offsets.local[cursor]
+                continue
+            place = (cursor.group, cursor.topic, cursor.queue_id)
+            found.append(LocalOffset(*place, cursor.committed, replaced, topic.born, cursor.reset_at))
+        return found
+
+    def handed_over(self, sent: list[LocalOffset]) -> None:
+        offsets = self._broker.offsets
+        for each in sent:
+            cursor = offsets.find(each.group, each.topic, each.queue_id)
+            if cursor is not None and cursor.committed == each.offset:
+                offsets.local.pop(cursor, None)
+            elif cursor is not None and cursor in offsets.local:
+                offsets.local[cursor] = each.offset
 
     def tail(self) -> tuple[int, bytes]:
         """The log's last bytes, before any zeros that fill a closed segment, and their offset."""

@@ -16,7 +16,7 @@ from liftmq.protocol.errors import MalformedError
 from liftmq.replication.dialing import cause_of, dial
 from liftmq.replication.follower import DivergedError, Follower
 from liftmq.replication.replica import Replica
-from liftmq.replication.wire import LINK_VERSION, Batch, Offer, proof
+from liftmq.replication.wire import LINK_VERSION, Batch, Offer, encode_offsets, proof
 from liftmq.store.rewind import Rewind
 from liftmq.store.sealed import FORMAT_VERSION
 
@@ -72,7 +72,11 @@ class Link:
                 self._follower.on_durable = lambda: self._confirm(channel)
             while True:
                 fields = {"offset": str(self._store.log.end), "acked": str(self._follower.acknowledge())}
-                reply = await channel.call(Command(Request.FETCH_LOG, fields), TIMEOUT)
+                offsets = self._follower.local_offsets()
+                reply = await channel.call(
+                    Command(Request.FETCH_LOG, fields, encode_offsets(offsets)), TIMEOUT
+                )
+                self._follower.handed_over(offsets)
                 self._follower.take(Batch.of_reply(reply))
                 if self._replica.problems.pop("link", None):
                     log.info("following the master at %s", address)

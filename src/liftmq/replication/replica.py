@@ -24,6 +24,8 @@ class Replica:
 
     def _assume(self, role: Leader | Follower) -> None:
         self.role = role
+        if isinstance(role, Leader):
+            self.broker.positions.begin_run()
         self.broker.turn.on_committed = role.on_committed
         self.broker.turn.on_tick = role.reckon if isinstance(role, Leader) else None
 

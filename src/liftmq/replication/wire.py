@@ -1,7 +1,7 @@
 """What master and slave say to each other, as Remoting requests on the master's own port.
 
 A slave joins, compares the master's offer with its own log, and then fetches. Each fetch also tells how much
-of the log the slave has made safe.
+of the log the slave has made safe, and may carry offsets that consumers have committed on the slave.
 """
 
 import hmac
@@ -17,6 +17,7 @@ from liftmq.store.identity import Identity
 
 LINK_VERSION = 1
 MAX_READ = 1024 * 1024
+MAX_LOCAL_OFFSETS = 1000
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -28,6 +29,34 @@ class Offer(msgspec.Struct, frozen=True):
     history: History
     doubtful: set[int]  # The epochs whose masters may have lacked acknowledged messages.
     is_failover: bool
+
+
+class LocalOffset(msgspec.Struct, frozen=True):
+    """A commit that a slave took, and what it knew of the queue at the time."""
+
+    group: str
+    topic: str
+    queue_id: int
+    offset: int
+    replaced: int
+    born: int
+    reset_at: int
+
+
+def encode_offsets(offsets: list[LocalOffset]) -> bytes:
+    return msgspec.msgpack.encode(offsets) if offsets else b""
+
+
+def decode_offsets(body: bytes) -> list[LocalOffset]:
+    if len(body) > MAX_READ:
+        raise MalformedError(f"a fetch carries at most {MAX_READ} bytes of offsets")
+    try:
+        offsets = msgspec.msgpack.decode(body, type=list[LocalOffset]) if body else []
+    except msgspec.DecodeError as error:
+        raise MalformedError(f"the slave's offsets are unreadable: {error}") from None
+    if len(offsets) > MAX_LOCAL_OFFSETS:
+        raise MalformedError(f"a fetch carries at most {MAX_LOCAL_OFFSETS} offsets")
+    return offsets
 
 
 @dataclass(frozen=True, slots=True)

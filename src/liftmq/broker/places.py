@@ -1,0 +1,73 @@
+"""What each connection has been told of its groups' positions. `positions` draws the conclusions."""
+
+from typing import Final
+
+from liftmq.broker.clients import ConsumerPeer
+from liftmq.broker.offsets import Cursor
+from liftmq.store.queues import Queue
+
+MAX_PLACES_PER_READER: Final = 65_536
+
+
+class Place:
+    """One connection in one queue, for one group."""
+
+    def __init__(self) -> None:
+        # Where its last pull was found current: under which cursor, life of the topic and reset.
+        self.cursor: Cursor | None = None
+        self.born = -1
+        self.reset_at = 0
+        self.generation = ""  # The same as text, for a client that sends it.
+        # The offset that it was last given to start from, and the log's end at that moment.
+        self.given = -1
+        self.given_at = -1
+        # What it has been served since. While `is_watched`, it may commit nothing else.
+        self.low = 0
+        self.high = 0
+        self.is_watched = False
+        self.moving_until_ms = 0  # It has been sent a reset, and is given this long to carry that out.
+
+    def give(self, offset: int, log_end: int) -> None:
+        self.given = offset
+        self.given_at = log_end
+
+
+class Reader:
+    """One connection. The oldest of its places are forgotten past the bound, as if it had just connected."""
+
+    def __init__(self, peer: ConsumerPeer) -> None:
+        self.peer = peer
+        self.places: dict[tuple[str, str, int], Place] = {}
+        # By topic and queue id: the log's end when it last asked for an offset of the queue, as a seek does.
+        self.looked_up: dict[tuple[str, int], int] = {}
+
+    def place(self, group: str, topic: str, queue_id: int) -> Place:
+        key = (group, topic, queue_id)
+        place = self.places.get(key)
+        if place is None:
+            if len(self.places) >= MAX_PLACES_PER_READER:
+                del self.places[next(iter(self.places))]
+            place = self.places[key] = Place()
+        return place
+
+    def note_lookup(self, topic: str, queue_id: int, log_end: int) -> None:
+        if len(self.looked_up) >= MAX_PLACES_PER_READER:
+            del self.looked_up[next(iter(self.looked_up))]
+        self.looked_up[topic, queue_id] = log_end
+
+
+class ClaimedPosition:
+    """A position that a client presents, in a pull or a commit."""
+
+    def __init__(self, reader: Reader, cursor: Cursor, queue: Queue, offset: int, generation: str) -> None:
+        self.reader = reader
+        self.place = reader.place(cursor.group, cursor.topic, cursor.queue_id)
+        self.cursor = cursor
+        self.queue = queue
+        self.offset = offset
+        self.generation = generation  # Empty from clients that know nothing of it.
+        self.reset_at = cursor.reset_at  # When it was presented. A held pull can outlast that.
+        self.unfinished = -1  # The first offset that it has not finished, if it says.
+        self.is_pull = False
+        # It takes its positions from the broker, as push and lite-pull consumers do, and makes none up.
+        self.is_managed = False
