@@ -41,13 +41,6 @@ class CheckedReader(FileReader):
                 budget -= extent.size
                 self._index_ahead.insert(0, extent)
 
-    def forget(self, dropped: list[str]) -> None:
-        """These queue folders have been removed, so new files may take the old names."""
-        prefixes = tuple(self._layout.derived(QUEUE, name) + "/" for name in dropped)
-        for table in (self._unchecked, self._damaged):
-            for path in [each for each in table if each.startswith(prefixes)]:
-                del table[path]
-
     def forget_file(self, path: str) -> None:
         """It has been removed, so a new file may take its name."""
         self._unchecked.pop(path, None)
