@@ -186,6 +186,19 @@ def test_clients_with_their_own_offsets_read_anywhere(rig):
         assert bodies(rig.connect().pull("orders", 7, group=group)) == new[7:]
 
 
+def test_a_consumer_gets_past_a_reset_whose_offset_has_expired(make_rig):
+    rig = make_rig(delete_when=EVERY_HOUR)
+    fill(rig, 3)
+    Member(rig).consume()
+    reset(rig, 0)
+    rig.fill_segments(2)
+    rig.run_retention(5 * DAY)
+    member = Member(rig)
+    assert member.take(member.client.ask(member.request())) == Status.PULL_OFFSET_MOVED
+    member.commit()
+    assert rig.client.committed("orders") == 3
+
+
 def test_a_commit_past_the_end_is_refused(rig):
     fill(rig, 3)
     refused(rig.client.commit("orders", 4), Status.INVALID_PARAMETER, "past the end")

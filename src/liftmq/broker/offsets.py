@@ -269,17 +269,15 @@ class Offsets:
             return
         cursor = self.find(change.group, change.topic, change.queue_id)
         cursor = cursor or self._add(change.group, change.topic, change.queue_id)
-        # Records of the first release, and those of leases, say nothing of the last reset.
-        reset_at = change.reset_at or (
-            max(self._store.log.end - 1, 1) if change.is_reset else cursor.reset_at
-        )
+        # The first release does not say when it made a reset.
+        reset_at = change.reset_at or (max(self._store.log.end - 1, 1) if change.is_reset else 0)
         if reset_at != cursor.reset_at:
             cursor.low = cursor.high = change.offset
         cursor.committed = change.offset
         cursor.is_reset = change.is_reset
         cursor.reset_at = reset_at
         cursor.is_doubted = change.is_doubted or change.is_reset
-        cursor.run_start = change.run_start or cursor.run_start
+        cursor.run_start = change.run_start
         self.local.pop(cursor, None)
 
     def drop_topic(self, topic: str) -> None:

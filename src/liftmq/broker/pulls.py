@@ -72,9 +72,9 @@ class Pulls:
     def _read(self, pull: Pull) -> PullResult:
         queue, cursor = pull.queue, pull.cursor
         if pull.offset < queue.first:
-            return PullResult(Status.PULL_OFFSET_MOVED, [], queue.first, queue)
+            return _moved(pull, queue.first)
         if pull.offset > queue.end and self._store.read_only is None:  # A slave may just be behind.
-            return PullResult(Status.PULL_OFFSET_MOVED, [], queue.visible, queue)
+            return _moved(pull, queue.visible)
         is_grown = len(self._grown) > 0 and queue.topic in self._grown
         pull.limit = self.hold_back.limit(cursor.group, queue, pull.offset) if is_grown else queue.visible
         wanted = pull.wanted
@@ -102,3 +102,10 @@ class Pulls:
         self._positions.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
         self.held.wake(queue)
         return offset
+
+
+def _moved(pull: Pull, offset: int) -> PullResult:
+    """Into the queue. The consumer will commit that offset, which must not pass for a stale one."""
+    place = pull.claim.place
+    place.low, place.high = min(place.low, offset), max(place.high, offset)
+    return PullResult(Status.PULL_OFFSET_MOVED, [], offset, pull.queue)
