@@ -10,7 +10,8 @@ import ngh2
 import pytest
 
 from liftmq import Producer
-from liftmq.broker import lease_picking, pops
+from liftmq.broker import pops
+from liftmq.broker.leases import Leases
 from liftmq.clock import Clock
 from liftmq.protocol.hosts import split_address
 from liftmq.proxy import delivering, http2, wire
@@ -251,8 +252,8 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
     monkeypatch.setattr("liftmq.proxy.links.MAX_UNSETTLED", 700_000)
     taken, filled = [], []
-    note, encode = lease_picking.LeasesGiven, delivering.encode_handle
-    monkeypatch.setattr(lease_picking, "LeasesGiven", lambda *given: taken.append(1) or note(*given))
+    note, encode = Leases.giving, delivering.encode_handle
+    monkeypatch.setattr(Leases, "giving", lambda *given: taken.append(1) or note(*given))
     monkeypatch.setattr(delivering, "encode_handle", lambda *given: filled.append(1) or encode(*given))
     caller = connect(server.grpc_address)
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"

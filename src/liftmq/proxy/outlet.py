@@ -9,10 +9,11 @@ from liftmq.protocol.hosts import host_address
 from liftmq.protocol.names import DLQ_PREFIX
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Record
+from liftmq.protocol.reserved import RESERVED
 from liftmq.proxy import wire
 from liftmq.proxy.bodies import Body
 from liftmq.proxy.encoding import write_bytes, write_length, write_number, write_pair, write_text, write_time
-from liftmq.proxy.intake import BORN_HOST, KEY_SEPARATOR, RESERVED, TRACE_CONTEXT, WHOLE_KEYS
+from liftmq.proxy.intake import BORN_HOST, KEY_SEPARATOR, TRACE_CONTEXT, WHOLE_KEYS
 
 _LAST_MILLI: Final = 253_402_300_799_999  # The SDKs refuse a time after the year 9999.
 
