@@ -81,6 +81,18 @@ def test_a_late_ack_is_not_a_success(rig, reader, held):
     assert attempts(reader.drain()) == [(b"a", 2)]
 
 
+@pytest.mark.parametrize("what", ["topic", "group"])
+def test_it_goes_with_its_topic_or_group(rig, reader, held, what):
+    if what == "topic":
+        rig.broker.topics.delete("orders")
+    else:
+        rig.broker.groups.delete("readers", with_offsets=True)
+    rig.advance()
+    rig.create_topic("orders")
+    assert reader.settle("ack", held) == [False]
+    assert after(rig, reader, DAY) == []
+
+
 def test_a_last_attempt_is_a_dead_letter_only_if_its_holder_fails(rig, reader):
     for body in (b"done", b"dropped"):
         rig.client.send("orders", body)

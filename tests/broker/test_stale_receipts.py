@@ -2,9 +2,11 @@
 
 import pytest
 
+from liftmq.protocol import leases
 from liftmq.protocol.codes import Request
-from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, step_calendar
+from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, bodies, leased_in, step_calendar
 from tests.support.replicas import FAILOVER, Tie, promote
+from tests.support.rig import DAY, HOUR
 
 ACTIONS = ("ack", "renew", "retry", "release", "bury")
 
@@ -94,3 +96,25 @@ def test_a_receipt_whose_record_a_failover_lost_holds_no_other_message(make_rig)
     assert fresh.receipt[:2] == stale.receipt[:2] and holds(reader, stale) == []
     reader.ack(fresh)
     assert holds(reader, stale) == []
+
+
+@pytest.mark.parametrize("restart", [lambda rig: None, *RESTARTS.values()], ids=["running", *RESTARTS])
+@pytest.mark.parametrize("queue_id", [leases.ALL_QUEUES, 1])
+@pytest.mark.parametrize("start", ["latest", "time"])
+def test_an_online_group_gets_all_of_a_topic_that_is_made_again(rig, start, queue_id, restart):
+    rig.create_topic("orders", queues=2)
+    reader = Leaser(
+        rig, start=leases.LATEST if start == "latest" else rig.clock.now() + DAY, queue_id=queue_id
+    )
+    reader.receive()
+    rig.advance(HOUR)
+    reply = reader.hold()
+    rig.client.send("orders", b"old", 1)
+    reader.ack(*leased_in(reply()))
+    rig.broker.topics.delete("orders")
+    rig.create_topic("orders", queues=2)
+    for body in (b"a", b"b"):
+        rig.client.send("orders", body, 1)
+    restart(rig)
+    assert bodies(reader.drain()) == [b"a", b"b"]
+    assert Leaser(rig, group="newcomers", start=leases.LATEST).receive() == []

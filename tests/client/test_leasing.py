@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from datetime import UTC, datetime
 
 import pytest
 
@@ -222,3 +223,14 @@ def test_mistakes_are_named(cluster, line, join):
         cluster.consumer({line: Sql("a >")}, lease=30)
     with pytest.raises(UsageError, match="holds no queues"):
         join().seek("earliest")
+
+
+@pytest.mark.parametrize("start", ["latest", datetime(2200, 1, 1, tzinfo=UTC)], ids=["latest", "a time"])
+def test_an_online_consumer_gets_all_of_a_topic_that_is_made_again(cluster, join, line, start):
+    consumer = join(start=start)
+    fill(cluster, line, ["old"])
+    take(consumer, 1)
+    cluster.admin.delete_topic(line)
+    cluster.topic(queues=1, name=line)
+    fill(cluster, line, numbers(15))
+    assert sorted(texts(take(consumer, 15))) == numbers(15)

@@ -108,6 +108,27 @@ def test_a_simple_consumer_acknowledges_and_changes_the_invisible_time(sdk, remo
     wait_until_finished(remoting, group, topic)
 
 
+@pytest.mark.parametrize(("sdk", "reads_status"), [("grpc-java", True), ("grpc-go", False)], indirect=["sdk"])
+def test_a_consumer_gets_all_of_a_topic_that_is_made_again(sdk, reads_status, remoting, group):
+    topic = new_topic(remoting, "NORMAL")
+    remoting.producer().send(topic, "old", order_key="one queue")
+    consumer = sdk.open("simple_consumer", {"topic": topic, "group": group})
+    (old,) = receive(consumer, 1)
+
+    remoting.admin.delete_topic(topic)
+    remoting.admin.create_topic(topic, 4, message_type="NORMAL")
+    for text in numbers(3):
+        remoting.producer().send(topic, text, order_key="one queue")
+
+    new = receive(consumer, 3)
+    assert texts(new) == numbers(3)
+    for each in new:
+        consumer.ack(id=each.id)
+    if reads_status:  # Go's Ack returns no error for a refusal.
+        with pytest.raises(ClientError, match="the lease has run out"):
+            consumer.ack(id=old.id)
+
+
 def test_the_console_shows_a_consumer_online_with_its_true_lag(sdk, site, remoting, group):
     topic = new_topic(remoting, "NORMAL")
     remoting.producer().send_batch(topic, ["body"] * 10)

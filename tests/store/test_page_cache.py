@@ -107,7 +107,8 @@ def post_to_slow_disk(rig, request):
 
     def finish():
         rig.workers.read.is_held = False
-        rig.settle()
+        for _ in range(10):  # A load that ends begins a turn, which may ask for the next.
+            rig.settle()
         return client.reply_to(opaque)
 
     return finish
@@ -164,6 +165,7 @@ def test_pages_that_were_evicted_are_noticed_again(cold):
 
 @pytest.mark.parametrize("wait", [0, 20_000])
 def test_a_receive_waits_for_the_disk(cold, wait):
+    cold.advance()  # The watch's first round would read the age of the group's oldest message.
     finish = post_to_slow_disk(cold, Leaser(cold).request(4, wait=wait))
     assert [each.body for each in leased_in(finish())] == SENT[:4]
     assert cold.disk.stalls == []
@@ -172,6 +174,12 @@ def test_a_receive_waits_for_the_disk(cold, wait):
 def test_a_receive_that_asked_for_no_wait_ends_when_the_disk_brings_nothing(cold):
     finish = post_to_slow_disk(cold, Leaser(cold).request(4, expression="absent"))
     assert leased_in(finish()) == []
+
+
+def test_a_receive_that_asked_for_no_wait_is_told_when_the_disk_takes_too_long(cold):
+    finish = post_to_slow_disk(cold, Leaser(cold).request(4))
+    cold.advance(1000)
+    refused(finish(), Status.SYSTEM_BUSY, "still looking")
 
 
 def test_a_look_up_waits_for_the_disk(cold):

@@ -144,6 +144,7 @@ class Desk:
         self.size = 0
         self.copy_count = 0
         self.is_closed = False
+        self.is_deleted = False  # It was closed along with its topic or group.
         self.turn = 0
         self.opened = 0  # The topic's queues before this id have had their books opened.
         # While a group that is new to the topic opens them: its start setting, and the stable log's end then.

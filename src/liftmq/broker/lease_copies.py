@@ -4,6 +4,8 @@ Until then its lease goes on in `Book.copies`, and its holder's word cancels or 
 comes through the group's retry topic, or is a dead letter if that would break its order.
 """
 
+from typing import Final
+
 from liftmq.broker.drafts import giving_up_on
 from liftmq.broker.journal import Journal
 from liftmq.broker.lease_book import OUT, UNORDERED, Book, Lease
@@ -11,6 +13,8 @@ from liftmq.broker.leases import Leases
 from liftmq.broker.retries import Retries
 from liftmq.protocol.record import Record
 from liftmq.store.store import Store
+
+_CANCELLED_PER_STEP: Final = 250
 
 
 class LeaseCopies:
@@ -51,3 +55,14 @@ class LeaseCopies:
         if parked is not None:
             self._retries.uncarry(parked)
         self._journal.record(self._leases.copying(book, [lease.offset], []))
+
+    def cancel_orphans(self) -> bool:
+        """A copy goes with its topic or group, as its message would have. True if there are more."""
+        orphans = self._leases.orphans
+        for _ in range(min(len(orphans), _CANCELLED_PER_STEP)):
+            if (parked := self._retries.carried(orphans[0])) is not None:
+                self._retries.uncarry(parked)
+            orphans.popleft()
+            if self._store.budget.is_spent():
+                break
+        return len(orphans) > 0

@@ -83,6 +83,8 @@ class Opening:
         committed = self._offsets.cursor(ask.group, queue.topic, queue.queue_id).committed
         if committed >= 0:
             return min(max(committed, queue.first), queue.visible)
+        if self._offsets.has_outlived(ask.group, queue.topic):
+            return queue.first
         if setting >= 0:
             return self._store.offset_at_time(queue, setting)
         if setting == EARLIEST_IF_YOUNG and self._offsets.starting_point(ask.group, queue, True) is not None:

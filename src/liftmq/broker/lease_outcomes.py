@@ -206,6 +206,14 @@ class LeaseOutcomes:
             self._free(book)
         return has_more or len(expiries.lapsed) > 0
 
+    def tidy(self) -> bool:
+        """A step of what time and deletions have left to do. True if there is more."""
+        has_more = self._leases.free_dropped()
+        has_more |= self.expire(self._leases.clock.now_ms())
+        with contextlib.suppress(Refusal, OSError):  # Wake-ups must not wait for it.
+            has_more |= self._copies.cancel_orphans()
+        return has_more
+
     def preserve(self, before: int) -> bool:
         """Copy on some of the unacknowledged messages stored before this log offset. True once all are."""
         preserving, self._preserving = self._preserving, None  # After a failure it starts again.

@@ -45,6 +45,7 @@ class Leases:
         self.expiries = Expiries(self.tally)
         self.clock = LeaseClock(store, clock)
         self.tickets = Tickets()
+        self.orphans: deque[int] = deque()  # The log offsets of copies whose topic or group is deleted.
         self._store = store
         self._offsets = offsets
         self._by_group: dict[str, dict[str, Desk]] = {}  # The same desks, by group and topic.
@@ -201,16 +202,18 @@ class Leases:
     def _forget_copies(self, book: Book) -> None:
         for lease in book.copies.values():
             self.expiries.lapsed.pop(lease, None)
+            if book.desk.is_deleted and self._store.read_only is None:
+                self.orphans.append(lease.copy)
 
     def _close(self, book: Book) -> None:
         self._remove(book)
         if not book.desk.books:
-            self._drop([book.desk])
+            self._drop([book.desk], is_deleted=False)
 
-    def _drop(self, desks: Iterable[Desk]) -> None:
+    def _drop(self, desks: Iterable[Desk], is_deleted: bool) -> None:
         for desk in desks:
             if not desk.is_closed:
-                desk.is_closed = True
+                desk.is_closed, desk.is_deleted = True, is_deleted
                 self._closed.append(desk)
         self.free_dropped()
 
@@ -247,7 +250,7 @@ class Leases:
             self._close(book)
 
     def drop_topic(self, topic: str) -> None:
-        self._drop(self.table.get(topic, {}).values())
+        self._drop(self.table.get(topic, {}).values(), is_deleted=True)
         if topic.startswith(RETRY_PREFIX):
             for desk in list(self._by_group.get(topic.removeprefix(RETRY_PREFIX), {}).values()):
                 for book in [each for each in desk.books.values() if each.queue_id < 0]:
@@ -255,7 +258,7 @@ class Leases:
                         self._close(book)
 
     def drop_group(self, group: str) -> None:
-        self._drop(self._by_group.get(group, {}).values())
+        self._drop(self._by_group.get(group, {}).values(), is_deleted=True)
 
     def clock_state(self) -> list[journal.Change]:
         """The last ticket and the lease time, which outlast the books, as a receive of nothing by nobody."""

@@ -307,8 +307,7 @@ class PopWaits:
             if held.receiver.can_be_answered():
                 self._queue_up(held)
                 self.wake_group(held.ask.group, held.ask.topic)
-        has_more = self._leases.free_dropped()
-        has_more |= self._pops.expire()
+        has_more = self._pops.tidy()
         freed = self._leases.expiries.freed
         for _ in range(min(len(freed), _STEP)):
             desk = freed.popitem()[0]
@@ -341,6 +340,6 @@ def _rotate(line: _Line) -> Iterator[_Held]:
 
 def _timed_out(held: _Held) -> Received | Refusal:
     """To a consumer that does not wait, no message would mean that there is none."""
-    if held.is_scanning and held.ask.wait < _SCAN_WAIT_MS:
+    if held.ask.wait <= 0 or (held.is_scanning and held.ask.wait < _SCAN_WAIT_MS):
         return Refusal(Status.SYSTEM_BUSY, "the broker is still looking through the queues: ask again")
     return Received([])

@@ -208,9 +208,8 @@ class Pops:
         self._journal.record(*changes)
         return Received(deliveries, attempt.ticket, self._leases.clock.to_calendar(until))
 
-    def expire(self) -> bool:
-        """End some of the leases that have run out. True if there are more."""
-        return self._outcomes.expire(self._leases.clock.now_ms())
+    def tidy(self) -> bool:
+        return self._outcomes.tidy()
 
     def save_skipped(self) -> bool:
         """What filters rule out reaches the log now and then, not for each message. True if there is more."""
