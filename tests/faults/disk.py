@@ -4,8 +4,10 @@ Until a file is synced, a power cut leaves each of its sectors in any state that
 synced, the same goes for each name in it. A sync that fails forgets the writes, which reads go on seeing.
 """
 
+import contextlib
 import errno
 import os
+from dataclasses import dataclass
 
 from liftmq.store.disk import Disk, File
 from liftmq.store.workers import Worker
@@ -15,6 +17,16 @@ SECTOR = 512
 
 class Crash(BaseException):
     """The process dies here."""
+
+
+@dataclass
+class ReadFault:
+    """After so many more calls of its kind, "read" or "open", this many fail."""
+
+    kind: str
+    code: int
+    after: int
+    count: int
 
 
 def _resize(data, size):
@@ -104,6 +116,7 @@ class SimulatedFile(File):
         return len(self._inode.data)
 
     def read(self, position, size):
+        self._disk.look("read")
         return bytes(self._inode.data[position : position + size])
 
     def __getitem__(self, span):
@@ -168,6 +181,9 @@ class SimulatedDisk(Disk):
         self.skips_sync = skips_sync
         self.crash_in = None  # How many more changes succeed.
         self.fail_next = None  # The kind of change that is to fail, once.
+        self.read_fault = None
+        self.errors = 0  # Since the process started, as is the next.
+        self.has_refused_writes = False
         self.is_full = False
         self.is_dead = False
         self.writes_in_part = True
@@ -184,15 +200,39 @@ class SimulatedDisk(Disk):
                 raise Crash
         if kind == self.fail_next:
             self.fail_next = None
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
+            self._fail(errno.EIO, is_write=True)
         if needs_room and self.is_full:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._fail(errno.ENOSPC, is_write=True)
+
+    def look(self, kind, is_write=False):
+        fault = self.read_fault
+        if fault is not None and fault.kind == kind:
+            fault.after -= 1
+            if -fault.count <= fault.after < 0:
+                self._fail(fault.code, is_write)
+
+    def _fail(self, code, is_write):
+        self.errors += 1
+        self.has_refused_writes |= is_write
+        raise OSError(code, os.strerror(code))
+
+    @contextlib.contextmanager
+    def reading_soundly(self):
+        fault, self.read_fault = self.read_fault, None
+        try:
+            yield
+        finally:
+            self.read_fault = fault
+
+    def mend(self):
+        self.is_full, self.fail_next, self.read_fault, self.crash_in = False, None, None, None
 
     def revive(self, after_power_cut):
         if after_power_cut:
             share = self.random.choice([0, 0.5, 0.9, 0.99])
             self._root.lose_power(lambda: self.random.random() < share)
         self.is_dead, self.crash_in, self.writes_in_part = False, None, True
+        self.errors, self.has_refused_writes = 0, self.is_full
 
     def _find(self, path):
         node = self._root
@@ -208,6 +248,7 @@ class SimulatedDisk(Disk):
         return parent, name
 
     def open(self, path, write=False):
+        self.look("open", write)
         parent, name = self._place(path)
         if name not in parent.entries:
             if not write:
@@ -220,6 +261,10 @@ class SimulatedDisk(Disk):
         return self._find(path) is not None
 
     def names(self, folder):
+        self.look("open")
+        return self._names(folder)
+
+    def _names(self, folder):
         node = self._find(folder)
         return sorted(node.entries) if isinstance(node, Folder) else []
 
@@ -229,6 +274,7 @@ class SimulatedDisk(Disk):
         parent.change({name: Folder()})
 
     def sync_folder(self, path):
+        self.look("open", is_write=True)
         self.step("sync folder")
         if not self.skips_sync(path):
             self._find(path).sync()
@@ -250,14 +296,14 @@ class SimulatedDisk(Disk):
 
     def remove(self, path):
         if self.exists(path):
-            for name in self.names(path):
+            for name in self._names(path):
                 self.remove(f"{path}/{name}")
             self.step("remove")
             parent, name = self._place(path)
             parent.change({name: None})
 
     def remove_if_empty(self, folder):
-        if isinstance(self._find(folder), Folder) and not self.names(folder):
+        if isinstance(self._find(folder), Folder) and not self._names(folder):
             self.remove(folder)
 
     def is_writable(self, folder):

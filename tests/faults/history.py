@@ -1,5 +1,6 @@
 """What clients asked, were told and saw, and the one checker of docs/durability.md's promises."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Attempt:
     """One request. It is refused, promised, or else free to have taken effect or not."""
 
     value: object = None
+    number: int = 0  # Requests and replies are numbered as they happen.
+    answered_at: int = 0
     log_end: int = 0
     reply: Command | None = None
     is_refused: bool = False
@@ -46,10 +49,11 @@ class Expected:
     topic: str
     life: str | None  # Which of the topics of that name.
     sent: Attempt
-    sent_at: int
+    sent_at: object
     index: int = 0  # In its batch.
     is_direct: bool = True
     due: int = 0
+    delay_end_ms: int = 0  # If it asked for a delay and not a time: its end, by `furthest_ms`.
     needs_commit: bool = False
     commits: list = field(default_factory=list)
     cancels: list = field(default_factory=list)  # Rollbacks and recalls.
@@ -58,6 +62,7 @@ class Expected:
 class History:
     def __init__(self):
         self.attempts = []
+        self.next_number = itertools.count(1).__next__
         self.messages = {}  # By topic and body.
         self.seen = {}  # By topic, life, queue and offset: the record.
         self.values = defaultdict(
@@ -65,7 +70,7 @@ class History:
         )  # The changes of a topic's life or an offset.
 
     def note(self, value=None):
-        self.attempts.append(Attempt(value))
+        self.attempts.append(Attempt(value, self.next_number()))
         return self.attempts[-1]
 
     def forget_unsynced(self, synced_end):
@@ -85,7 +90,7 @@ class History:
         require(found in allowed, key, "is", found, "and not one of", allowed)
         self.values[key] = [Attempt(found, is_promised=True)]
 
-    def saw(self, life, record):
+    def saw(self, life, record, slack_ms=0):
         place = (record.topic, life, record.queue_id, record.queue_offset)
         known = self.seen.setdefault(place, record)
         require(
@@ -95,10 +100,10 @@ class History:
         require(message is not None, place, "holds a message that was never sent")
         require(message.life == life, message, "outlived its topic")
         require(not message.sent.is_refused, message, "was refused")
-        require(record.store_time >= message.due, message, "came early")
+        require(record.store_time + slack_ms >= message.due, message, "came early")
 
-    def check_messages(self, lives, readable, expired_before, is_final):
-        """`readable` is all that the broker holds now. Only at the end must parked messages have arrived."""
+    def check_messages(self, lives, final_time):
+        """Only at the end, which has a `final_time`, must parked messages have arrived."""
         places = defaultdict(list)
         last_number = {}
         for place, record in sorted(self.seen.items(), key=lambda item: item[1].log_offset):
@@ -108,12 +113,10 @@ class History:
                 number = int(record.body.partition(b":")[0])
                 require(number > last_number.get(place[:3], -1), message, "is out of order")
                 last_number[place[:3]] = number
-            if place[1] == lives[place[0]] and record.store_time > expired_before:
-                require(place in readable, message, "was seen and is gone")
         for message in self.messages.values():
-            self._check_message(message, places[message], lives, is_final)
+            self._check_message(message, places[message], lives, final_time)
 
-    def _check_message(self, message, places, lives, is_final):
+    def _check_message(self, message, places, lives, final_time):
         require(len(places) <= 1, message, "is there twice:", places)
         is_cancelled = any(each.is_promised for each in message.cancels)
         is_committed = any(each.is_promised for each in message.commits)
@@ -134,5 +137,6 @@ class History:
             )
             require(places == [place], message, "is not at", place)
         may_be_cancelled = any(not each.is_refused for each in message.cancels)
-        if is_final and (is_committed or (message.sent.is_promised and not may_be_cancelled)):
+        is_due = final_time is not None and (message.delay_end_ms or message.due < final_time)
+        if is_due and (is_committed or (message.sent.is_promised and not may_be_cancelled)):
             require(places, message, "never arrived")

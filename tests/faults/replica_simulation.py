@@ -6,6 +6,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import sys
 from collections import Counter
 from pathlib import Path
@@ -386,7 +387,7 @@ class ReplicaSimulation:
         self._check()
 
     def _check(self):
-        self.history.check_messages({TOPIC: None}, (), self.clock.now(), is_final=True)
+        self.history.check_messages({TOPIC: None}, math.inf)
         rigs = [node.rig for node in self.nodes]
         start = max(rig.store.log.start for rig in rigs)
         require(len({log_of(rig, start) for rig in rigs}) == 1, "the logs differ")

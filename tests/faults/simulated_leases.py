@@ -1,168 +1,184 @@
 """The simulation's consumer on lease, and the checker of what leases promise. Bodies name the messages."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
-from liftmq.protocol.record import Record
-from tests.faults.history import require
-from tests.support.leasing import Leaser, leased_in
+from tests.faults.group_history import GroupHistory
+from tests.faults.history import Attempt, require
+from tests.faults.observer import TOPICS
+from tests.support.leasing import Leased, Leaser, leased_in
 
 GROUP = "leasers"
 TIMES = (1000, 30_000, 90_000)
 
 
+class Held(NamedTuple):
+    topic: str
+    message: Leased
+    receive: Attempt
+
+    @property
+    def line(self):
+        receipt = self.message.receipt
+        return self.topic, receipt.queue_id, receipt.ticket, key_of(self.message.record)
+
+
 class SimulatedLeases:
+    """Each request about a message is kept with the receive that it follows from: a reset voids those."""
+
+    topics = TOPICS
+
     def __init__(self, simulation):
         self.simulation = simulation
-        self.random = simulation.random
+        self.random, self.clock, self.observer = simulation.random, simulation.clock, simulation.observer
+        self.session = simulation.new_session()
+        self.group = GroupHistory(GROUP, simulation.history)
         self.is_ordered = self.random.random() < 0.4
         self.max_retries = self.random.choice([1, 3])
-        self.on_answer = {}
-        self.held = []  # Each delivery's topic and message, until the consumer is done with it.
+        self.held = []  # Until the consumer is done with them.
         self.acks = defaultdict(list)
         self.ends = defaultdict(list)  # The requests that set when a lease ends, with that as their value.
         self.attempts = {}  # The last delivery's request, and its count.
-        self.dead = set()
         self.last_in_line = {}  # By delivery and key: the last ack or burial.
         self.follows = {}  # The same for the message before an ack's own, in its line.
 
     def leaser(self, topic):
-        return Leaser(
-            self.simulation.rig, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries
-        )
-
-    def answered(self, attempt):
-        if (then := self.on_answer.pop(attempt, None)) and attempt.reply.code == Status.SUCCESS:
-            then()
+        return Leaser(None, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries)
 
     def receive(self, topic=None, count=None):
-        simulation = self.simulation
-        topic, invisible = topic or simulation.pick_topic(), self.random.choice(TIMES)
-        now, life = simulation.rig.clock.now(), simulation.life_of(topic)
-        attempt = simulation.history.note(now + invisible)
-        self.on_answer[attempt] = lambda: self.received(topic, life, now, attempt)
+        topic, invisible = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES)
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + invisible)
         request = self.leaser(topic).request(count or self.random.choice([1, 4]), invisible=invisible)
-        simulation.post(attempt, request)
-        return attempt
+        return self.session.post(request, lambda attempt: self.received(topic, attempt), attempt)
 
-    def received(self, topic, life, now, attempt):
-        batch = leased_in(attempt.reply)
+    def received(self, topic, attempt):
+        batch = leased_in(attempt.reply) if attempt.reply.code == Status.SUCCESS else []
         for index, message in enumerate(batch):
             # What retention has moved to the retry topic may come again whatever became of the original.
             if message.receipt.queue_id >= 0:
-                self.check_delivery(message, now)
-                if self.is_ordered and life == self.simulation.life_of(topic):
-                    self.check_order(topic, message, batch[:index])
-                self.ends[message.body].append(attempt)
+                self.check_delivery(message, attempt)
+                if self.is_ordered:
+                    self.check_order(message, attempt, batch[:index])
+                self.ends[message.body].append((attempt, attempt))
                 self.attempts[message.body] = (attempt, message.attempt)
-            self.held.append((topic, message))
+            self.held.append(Held(topic, message, attempt))
             self.simulation.counts["leases: returned" if message.attempt > 1 else "leases: given"] += 1
 
-    def check_delivery(self, message, now):
-        body, name = message.body, message.body[:8]
-        require(not any(map(self.is_firm, self.acks[body])), name, "came back after its ack")
-        ends = [each for each in self.ends[body] if not each.is_refused]
+    def check_delivery(self, message, attempt):
+        body, name, reset_at = message.body, message.body[:8], self.group.last_reset_at(message.record)
+        self.group.check_not_skipped(message.record, attempt.number)
+        acks = [each for each, receive in self.acks[body] if receive.number > reset_at]
+        require(not any(map(self.is_firm, acks)), name, "came back after its ack")
+        ends = [
+            each for each, receive in self.ends[body] if not each.is_refused and receive.number > reset_at
+        ]
         promised = [index for index, each in enumerate(ends) if each.is_promised]
         if promised:
             earliest = min(each.value for each in ends[promised[-1] :])
-            require(now >= earliest, name, "was delivered while it was invisible")
+            require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
         if body in self.attempts and not self.is_ordered:
             request, count = self.attempts[body]
-            require(
-                not request.is_promised or message.attempt > count, name, "has lost count of its attempts"
-            )
+            is_counted = request.is_promised and request.number > reset_at
+            require(not is_counted or message.attempt > count, name, "has lost count of its attempts")
         require(message.attempt <= self.max_retries + 1, name, "was delivered past its limit")
 
     def is_firm(self, ack):
         """In order, an ack counts only if those before it in its line do."""
         return ack is None or (ack.is_promised and self.is_firm(self.follows.get(ack)))
 
-    def check_order(self, topic, message, before_in_batch):
-        self.poll_dead_letters()
-        queue = self.simulation.rig.broker.topics.get(topic).queue(message.receipt.queue_id)
-        excused = {each.body for each in before_in_batch}
-        for earlier in self.records(queue, message.receipt.offset):
-            if key_of(earlier) == key_of(message.record) and earlier.body not in excused:
-                require(self.may_be_finished(earlier), message.body[:8], "came out of order")
+    def check_order(self, message, attempt, before_in_batch):
+        record, excused = message.record, {each.body for each in before_in_batch}
+        line = self.group.line_of(record)
+        if line[1] != self.observer.life_of(line[0]) or attempt.number < self.group.last_reset_at(record):
+            return
+        for earlier in self.observer.records(*line):
+            if earlier.queue_offset < record.queue_offset and key_of(earlier) == key_of(record):
+                is_in_turn = earlier.body in excused or not self.is_owed(earlier)
+                require(is_in_turn, message.body[:8], "came out of order")
 
-    def may_be_finished(self, record):
-        """A power cut can bring back a segment that had expired, and that the group has passed."""
-        if record.log_offset < self.simulation.expired_before:
-            return True
-        return record.body in self.dead or any(not each.is_refused for each in self.acks[record.body])
+    def is_owed(self, record):
+        if record.body in self.observer.dead_letters:
+            return False
+        acked = [receive.answered_at for ack, receive in self.acks[record.body] if not ack.is_refused]
+        return self.group.is_owed(record, max(acked, default=0))
 
     def settle(self):
         if self.held:
-            topic, message = self.random.choice(self.held[-6:])
-            self.tell(topic, message, self.random.choice(["ack"] * 5 + ["renew", "retry", "retry", "bury"]))
+            action = self.random.choice(["ack"] * 5 + ["renew", "retry", "retry", "bury"])
+            self.tell(self.random.choice(self.held[-6:]), action)
 
-    def tell(self, topic, message, action):
-        simulation, delay = self.simulation, self.random.choice((0, *TIMES))
-        if self.is_ordered and action in ("ack", "bury"):
-            topic, message = next(each for each in self.held if line_of(*each) == line_of(topic, message))
-        if action in ("ack", "bury") or (action == "retry" and not self.is_ordered):
-            self.held.remove((topic, message))
-        attempt = simulation.history.note(simulation.rig.clock.now() + delay)
-        if self.is_ordered and action in ("ack", "bury"):
-            self.follows[attempt] = self.last_in_line.get(line_of(topic, message))
-            self.last_in_line[line_of(topic, message)] = attempt
-        if action == "ack":
-            self.acks[message.body].append(attempt)
-        elif action != "bury" and message.receipt.queue_id >= 0:
-            self.ends[message.body].append(attempt)
-
-        def answered():
-            if leases.decode(attempt.reply.body, list[bool]) != [True]:
+    def tell(self, held, action):
+        def answered(attempt):
+            if attempt.is_promised and leases.decode(attempt.reply.body, list[bool]) != [True]:
                 attempt.is_promised, attempt.is_refused = False, True
 
-        self.on_answer[attempt] = answered
-        request = self.leaser(topic).settlement(action, [message], delay, max_retries=self.max_retries)
-        simulation.post(attempt, request)
+        delay, is_last = self.random.choice((0, *TIMES)), action in ("ack", "bury")
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + delay)
+        if self.is_ordered and is_last:
+            held = next(each for each in self.held if each.line == held.line)
+            self.follows[attempt] = self.last_in_line.get(held.line)
+            self.last_in_line[held.line] = attempt
+        if is_last or (action == "retry" and not self.is_ordered):
+            self.held.remove(held)
+        message = held.message
+        if action == "ack":
+            self.acks[message.body].append((attempt, held.receive))
+        elif action != "bury" and message.receipt.queue_id >= 0:
+            self.ends[message.body].append((attempt, held.receive))
+        request = self.leaser(held.topic).settlement(action, [message], delay, max_retries=self.max_retries)
+        self.session.post(request, answered, attempt)
 
-    def records(self, queue, end):
-        store, offset = self.simulation.rig.store, queue.first
-        while offset < min(end, queue.visible):
-            found = store.read(queue, offset, min(end - offset, 100), 2**20)
-            yield from map(Record, found.records)
-            offset = found.next_offset
+    def finish(self):
+        """With no more faults, every lease runs out, and the group gets all that it has not finished."""
+        simulation, server = self.simulation, self.simulation.server
+        topics = list(filter(self.observer.life_of, TOPICS))
+        # Retention may be copying a lease as it ends, and the copy then comes a moment later.
+        for pause_ms in (max(TIMES), 1000, 1000, 1000):
+            simulation.pass_time(pause_ms)
+            server.run_ticks(1)
+            for topic in topics:
+                self.drain(topic)
+            if not (owed := self.all_owed()):
+                break
+        require(not owed, owed and owed[0].body[:8], "was skipped, or its lease never ends")
+        for queue in (queue for topic in topics for queue in server.broker.topics.get(topic).queues()):
+            committed = server.broker.offsets.find(GROUP, queue.topic, queue.queue_id).committed
+            require(max(committed, queue.first) == queue.visible, queue.name, "has its offset at", committed)
+        simulation.counts["leases: dead letters"] += len(self.observer.dead_letters)
 
-    def poll_dead_letters(self):
-        topic = self.simulation.rig.broker.topics.find("%DLQ%" + GROUP)
-        for queue in topic.queues() if topic else ():
-            self.dead.update(record.body for record in self.records(queue, queue.visible))
+    def all_owed(self):
+        self.observer.poll()
+        return [
+            record
+            for (topic, life, _, _), record in self.simulation.history.seen.items()
+            if topic in TOPICS and life == self.observer.life_of(topic)
+            if (record.log_offset >= self.observer.expired_before or self.outlasts_retention(record))
+            and self.is_owed(record)
+        ]
 
-    def finish(self, topics):
-        """With no more faults, the group gets all that it has not finished."""
-        simulation, rig = self.simulation, self.simulation.rig
-        topics = [topic for topic in topics if simulation.life_of(topic) is not None]
-        rig.clock.advance(max(TIMES))
-        rig.broker.timers.fire_due()
-        simulation.quiesce()
-        for topic in topics:
-            log_end = None
-            while log_end != rig.store.log.end:  # A receive may do nothing but make dead letters.
-                self.held.clear()
-                log_end = rig.store.log.end
-                attempt = self.receive(topic, 32)
-                simulation.quiesce()
-                require(attempt.is_promised, "a receive fails:", attempt.reply)
-                while self.held:
-                    self.tell(*self.held[0], "ack")
-                simulation.quiesce()
-        simulation.poll()
-        simulation.counts["leases: dead letters"] += len(self.dead)
-        for topic in topics:
-            for queue in rig.broker.topics.get(topic).queues():
-                for record in self.records(queue, queue.visible):
-                    require(self.may_be_finished(record), record.body[:8], "was skipped")
-                committed = rig.broker.offsets.find(GROUP, topic, queue.queue_id).committed
-                require(committed == queue.visible, queue.name, "has its offset at", committed)
+    def outlasts_retention(self, record):
+        receive, _ = self.attempts.get(record.body, (None, 0))
+        is_leased = receive and receive.is_promised and receive.number > self.group.last_reset_at(record)
+        return is_leased and self.simulation.has_retention_kept_all()
+
+    def drain(self, topic):
+        server, log_end = self.simulation.server, None
+        server.quiesce()
+        while log_end != server.store.log.end:  # A receive may do nothing but make dead letters.
+            self.held.clear()
+            log_end = server.store.log.end
+            attempt = self.receive(topic, 32)
+            server.quiesce()
+            require(attempt.is_promised, "a receive fails:", attempt.reply)
+            if self.held:
+                for held in self.held:
+                    self.acks[held.message.body].append((ack := self.simulation.history.note(), attempt))
+                    ack.is_promised = True
+                self.session.post(self.leaser(topic).settlement("ack", [each.message for each in self.held]))
+                server.quiesce()
 
 
 def key_of(record):
     return record.properties().get("__SHARDINGKEY")
-
-
-def line_of(topic, message):
-    return topic, message.receipt.queue_id, message.receipt.ticket, key_of(message.record)

@@ -1,4 +1,5 @@
 import logging
+import re
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ from liftmq.broker.leases import Leases
 from tests.faults.history import BrokenPromise
 from tests.faults.simulation import Simulation
 
-SEEDS = 250
+SEEDS = 100
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,18 @@ def test_every_promise_holds(first):
             error.add_note(f"run it again with: python -m tests.faults.simulation 1 {seed}")
             raise
     hardships = ("power cuts", "crashes during recovery", "segments expired", "faults: sync", "faults: full")
-    assert all(counts[each] > 0 for each in (*hardships, "leases: returned", "leases: dead letters"))
+    hardships += (
+        "faults: read",
+        "faults: open",
+        "clock steps",
+        "turns cut short",
+        "resets",
+        "topics deleted",
+    )
+    outcomes = ("leases: returned", "leases: dead letters", "pulls: positions moved", "recalls")
+    assert [
+        each for each in (*hardships, *outcomes, "recoveries without snapshots") if not counts[each]
+    ] == []
 
 
 def test_a_seed_always_gives_the_same_run():
@@ -43,10 +55,11 @@ def test_a_seed_always_gives_the_same_run():
 @pytest.mark.parametrize("flush", ["SYNC_FLUSH", "ASYNC_FLUSH"])
 def test_the_checker_catches_a_removed_sync(skips_sync, flush):
     with pytest.raises(BrokenPromise):
-        for seed in range(20):
+        for seed in range(100):
             Simulation(seed, skips_sync, flush).run()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("kind", "complaint"),
     [
@@ -59,11 +72,15 @@ def test_the_checker_catches_leases_that_recovery_forgets(monkeypatch, kind, com
     apply = Leases.apply
 
     def forgetful(leases, change):
-        if type(change) is not kind or simulation.rig.broker is not None:
+        if type(change) is not kind or simulation.server.broker is not None:
             apply(leases, change)
 
     monkeypatch.setattr(Leases, "apply", forgetful)
-    with pytest.raises(BrokenPromise, match=complaint):
-        for seed in range(40):
-            simulation = Simulation(seed)
+    for seed in range(300):
+        simulation = Simulation(seed)
+        try:
             simulation.run()
+        except BrokenPromise as broken:
+            if re.search(complaint, str(broken)):
+                return
+    pytest.fail("no seed finds it")

@@ -1,0 +1,49 @@
+"""What one consumer group is owed, given the resets that it has had. Bodies name the messages."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tests.faults.history import Attempt, require
+
+
+class Reset(NamedTuple):
+    attempt: Attempt
+    skipped: set  # What lay before its target. All else is owed, or owed again.
+
+
+class GroupHistory:
+    """Times are the numbers that `History` gives to requests and replies."""
+
+    def __init__(self, name, history):
+        self.name = name
+        self._history = history
+        self._resets = defaultdict(list)  # By topic, life and queue.
+
+    def note_reset(self, line, attempt, skipped):
+        self._resets[line].append(Reset(attempt, skipped))
+
+    def line_of(self, record):
+        return record.topic, self._history.messages[record.topic, record.body].life, record.queue_id
+
+    def _resets_of(self, record):
+        """Those that may have taken effect."""
+        return [each for each in self._resets.get(self.line_of(record), ()) if not each.attempt.is_refused]
+
+    def last_reset_at(self, record):
+        resets = self._resets_of(record)
+        return resets[-1].attempt.number if resets else 0
+
+    def is_owed(self, record, handed_at):
+        """`handed_at` is when the group last got it and then finished it, or 0."""
+        for reset in reversed(self._resets_of(record)):
+            if record.body in reset.skipped:
+                return False
+            if reset.attempt.is_promised:
+                return handed_at < reset.attempt.number
+        return handed_at == 0
+
+    def check_not_skipped(self, record, asked_at):
+        resets = self._resets_of(record)
+        if resets and resets[-1].attempt.is_promised and resets[-1].attempt.number < asked_at:
+            is_skipped = record.body in resets[-1].skipped
+            require(not is_skipped, self.name, "is handed", record.body[:8], "which a reset skipped")
