@@ -270,6 +270,26 @@ def test_offsets_that_a_power_cut_gives_out_again_are_read_again(
 
 
 @either_client
+def test_a_power_cut_before_a_groups_first_commit_skips_nothing(make_rig, generation):
+    disk = SimulatedDisk(random.Random(1))
+    rig = make_rig(disk=disk, flush_disk_type="ASYNC_FLUSH")
+    old = fill(rig, 4)
+    member = Member(rig, generation=generation)
+    rig.checkpoint()
+    fill(rig, 6, "lost")
+    member.fetch()
+    rig.kill()
+    disk.revive(after_power_cut=True)
+    rig.start()
+    new = fill(rig, 10, "new")
+    if generation:
+        rig.restart("stop")
+    member.connect(rig)
+    consumed = member.consume()
+    assert (consumed[:4], consumed[-10:]) == (old, new)
+
+
+@either_client
 @pytest.mark.parametrize("how", ["kill", "stop"])
 def test_an_ordinary_restart_repeats_nothing(rig, generation, how):
     old = fill(rig, 10)

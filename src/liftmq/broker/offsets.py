@@ -208,7 +208,7 @@ class Offsets:
         run = self.runs.current = Run(self._store.log.end, secrets.token_hex(4))
         self.runs.is_first = self._journal.length <= 1 and self._count == 0 and self._store.log.start == 0
         self.local.clear()
-        if self._count > 0:
+        if not self.runs.is_first:
             with contextlib.suppress(Refusal):  # A store that takes nothing gives no offset out again.
                 self._journal.record(run.change())
 

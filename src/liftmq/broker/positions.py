@@ -252,6 +252,8 @@ class Positions:
             offset = 0
         else:
             offset = self._lasted_for(cursor, queue)
+            if claim.is_managed and not self._clients.is_broadcasting(cursor.group):
+                offset = min(offset, max(claim.unfinished, 0))  # It drops what it holds. Java commits no 0.
         return min(max(offset, queue.first), queue.visible)
 
     def _take_up(self, claim: ClaimedPosition) -> None:
