@@ -1,6 +1,8 @@
 """A real broker for tests: `with EmbeddedServer() as server:`, or pytest's `liftmq_server` fixture."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import dataclasses
 import logging
 import math
@@ -13,6 +15,8 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
+from liftmq.client.consuming.core import open_consumers
+from liftmq.client.errors import ClientError, UsageError
 from liftmq.clock import Clock
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.load import load_keywords
@@ -21,6 +25,8 @@ from liftmq.errors import LiftmqError
 from liftmq.server import RunningNode, start_all
 
 T = TypeVar("T")
+
+_VERDICTS_TIMEOUT_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -116,12 +122,16 @@ class EmbeddedServer:
         self._call(self._start())
 
     def advance(self, seconds: float | timedelta) -> None:
-        """Move the broker's calendar on. What falls due (delays, retries, check-backs) fires at once."""
+        """Move the broker's calendar on. What falls due (delays, retries, check-backs) fires at once.
+
+        It first waits until this process's consumers have told the broker of their retries so far.
+        """
         if isinstance(seconds, timedelta):
             seconds = seconds.total_seconds()
         if seconds < 0:
             raise ValueError("time only moves forward")
         broker = self._running.broker.broker
+        self._await_verdicts()
 
         async def advance() -> None:
             self._clock.advance(math.ceil(seconds * 1000) + 1)
@@ -131,6 +141,27 @@ class EmbeddedServer:
             broker.finish_turn()
 
         self._call(advance())
+
+    def _await_verdicts(self) -> None:
+        """`retry()` returns before the broker has heard of it, and its delay counts from then."""
+        own_loop = None
+        with contextlib.suppress(RuntimeError):
+            own_loop = asyncio.get_running_loop()
+        port = f":{self._namesrv_port}"
+        for core in open_consumers():
+            loop = core.inbox.loop
+            if not any(address.endswith(port) for address in core.name_servers):
+                continue
+            if loop is not own_loop and loop.is_running():
+                telling = asyncio.run_coroutine_threadsafe(core.tell_verdicts(), loop)
+                # The consumer reports its own failures, and may be closing.
+                with contextlib.suppress(ClientError, concurrent.futures.CancelledError):
+                    telling.result(_VERDICTS_TIMEOUT_S)
+            elif core.has_untold_failures:
+                raise UsageError(
+                    "a consumer on this event loop has a retry that the broker has not heard of, and its "
+                    "delay would begin after the advance: `await consumer.commit()` first"
+                )
 
     def __enter__(self) -> Self:
         return self.start()

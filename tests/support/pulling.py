@@ -64,7 +64,6 @@ class Member:
     def take(self, reply):
         if reply.code == Status.PULL_OFFSET_MOVED:
             self.buffer.clear()
-            self.generation = self.generation and "0"
         self.generation = reply.fields.get("generation", self.generation)
         self.buffer += decode_records(reply.body)
         self.offset = int(reply.fields["nextBeginOffset"])

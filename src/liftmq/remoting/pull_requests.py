@@ -13,7 +13,7 @@ from liftmq.protocol.codes import PullFlag, Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.frames import begin_reply, end_reply, write_decimal
-from liftmq.protocol.pull_header import GENERATION, PullHeader, ScannedPull, read_pull_header
+from liftmq.protocol.pull_header import GENERATION, NO_GENERATION, PullHeader, ScannedPull, read_pull_header
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.peers import Peers
 
@@ -84,7 +84,9 @@ class RemotePull(Pull):
             "maxOffset": str(result.max_offset),
             "suggestWhichBrokerId": "0",
         }
-        if self.new_generation:
+        if result.is_stale and self.claim.generation:
+            fields[GENERATION] = NO_GENERATION
+        elif self.new_generation:
             fields[GENERATION] = self.new_generation
         return self._reply.reply(fields, b"".join(result.runs), result.status, _REMARKS[result.status])
 

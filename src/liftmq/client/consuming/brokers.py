@@ -22,6 +22,7 @@ from liftmq.protocol.bodies import (
 from liftmq.protocol.codes import PullFlag, Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.names import retry_topic
+from liftmq.protocol.pull_header import GENERATION, NO_GENERATION
 
 PULL_HOLD: Final = 15.0
 # Apache's broker looks for held pulls that have expired only every five seconds.
@@ -29,6 +30,12 @@ _PULL_GRACE: Final = 10.0
 _PULL_ANSWERS: Final = (
     *(Status.SUCCESS, Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED),
 )
+
+
+class StalePositionError(ServerError):
+    """A commit was from before a reset or of an earlier topic. The group is at `offset`."""
+
+    offset = 0
 
 
 class Brokers:
@@ -72,9 +79,20 @@ class Brokers:
             raise
         return read_number(reply, "offset")
 
-    async def store_offset(self, queue: MessageQueue, offset: int) -> None:
-        fields = self._fields(queue, commitOffset=str(offset))
-        await self._call(queue.broker_name, Request.UPDATE_CONSUMER_OFFSET, fields)
+    def generation_of(self, queue: MessageQueue) -> str:
+        """An offset that the broker has just given needs none."""
+        return NO_GENERATION
+
+    async def store_offset(self, queue: MessageQueue, offset: int, generation: str) -> None:
+        fields = self._fields(queue, commitOffset=str(offset), **{GENERATION: generation})
+        channel = await self._channel(self._address(queue.broker_name))
+        reply = await channel.request(Command(Request.UPDATE_CONSUMER_OFFSET, fields), self._session.timeout)
+        if reply.code == Status.PULL_OFFSET_MOVED:
+            stale = StalePositionError(channel.address, reply.code, reply.remark)
+            stale.offset = read_number(reply, "nextBeginOffset")
+            raise stale
+        if reply.code != Status.SUCCESS:
+            raise ServerError(channel.address, reply.code, reply.remark)
 
     async def offset_at(self, queue: MessageQueue, position: Position) -> int:
         fields = {"topic": queue.topic, "queueId": str(queue.queue_id), "bname": queue.broker_name}
@@ -86,20 +104,29 @@ class Brokers:
         return max(read_number(await self._call(queue.broker_name, code, fields), "offset"), 0)
 
     async def pull(
-        self, queue: MessageQueue, subscription: Subscription, offset: int, count: int, commit: int | None
+        self,
+        queue: MessageQueue,
+        subscription: Subscription,
+        offset: int,
+        count: int,
+        *,
+        unfinished: int,
+        commits: bool,
+        generation: str,
     ) -> Command:
         # The filter travels with each pull, so another member's different one cannot make this one skip.
-        flags = PullFlag.SUSPEND | PullFlag.SUBSCRIPTION | (0 if commit is None else PullFlag.COMMIT_OFFSET)
+        flags = PullFlag.SUSPEND | PullFlag.SUBSCRIPTION | (PullFlag.COMMIT_OFFSET if commits else 0)
         fields = self._fields(
             queue,
             queueOffset=str(offset),
             maxMsgNums=str(count),
             sysFlag=str(flags),
-            commitOffset=str(commit or 0),
+            commitOffset=str(unfinished),
             suspendTimeoutMillis=str(round(PULL_HOLD * 1000)),
             subscription=subscription.sub_string or "*",
             subVersion=str(subscription.sub_version),
             expressionType=subscription.expression_type or "TAG",
+            **{GENERATION: generation},
         )
         channel = await self._channel(self._address(queue.broker_name))
         timeout = PULL_HOLD + _PULL_GRACE + self._session.timeout

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Awaitable
 from datetime import datetime
 from typing import Final
@@ -27,6 +28,14 @@ from liftmq.protocol.names import retry_topic
 
 COMMIT_EVERY: Final = 0.5
 _SLOW: Final = 60.0
+
+# Those of this process that are open. The embedded server waits for their verdicts before it moves its clock.
+_open: Final[set[weakref.ref["ConsumerCore"]]] = set()
+
+
+def open_consumers() -> list["ConsumerCore"]:
+    cores = [each() for each in _open.copy()]
+    return [core for core in cores if core is not None and core.pid == os.getpid()]
 
 
 class ConsumerCore:
@@ -51,6 +60,7 @@ class ConsumerCore:
         # The threads or tasks of `run`. Any other taker may have passed its messages on.
         self.workers: set[object] = set()
         self._committing: set[QueueReader] = set()
+        self._sending_back: set[asyncio.Task[None]] = set()
         self._slow: set[Message] = set()
         self._closers: set[object] = set()
         self._closing: asyncio.Task[None] | None = None
@@ -65,6 +75,7 @@ class ConsumerCore:
             await self.close(None)
             raise
         self._session.spawn(self._keep_house())
+        _open.add(weakref.ref(self, _open.discard))
 
     async def _join(self) -> None:
         await self._group.join()
@@ -75,7 +86,25 @@ class ConsumerCore:
     async def queues(self) -> list[MessageQueue]:
         return sorted(reader.queue for reader in self._own_readers())
 
+    @property
+    def name_servers(self) -> list[str]:
+        return list(self._settings.target.addresses)
+
+    @property
+    def has_untold_failures(self) -> bool:
+        """Whether a retry or a dead letter has yet to reach its broker."""
+        if self._settings.orderly or self._settings.broadcast:  # These retry by themselves.
+            return bool(self._sending_back)
+        return any(map(self._is_sending_back, self._holdings()))
+
+    async def tell_verdicts(self) -> None:
+        """Returns once the brokers have been told of every message that has failed so far."""
+        await asyncio.sleep(0)  # A failure reaches the loop as a callback.
+        if self._sending_back:
+            await asyncio.wait(self._sending_back)
+
     async def commit(self) -> None:
+        await self.tell_verdicts()
         await finish_all([reader.commit() for reader in self._group.active()])
 
     async def seek(self, position: Position | int, topic: str | None, queue: MessageQueue | None) -> None:
@@ -125,6 +154,7 @@ class ConsumerCore:
                 log.warning("closing with unfinished messages, which will be delivered again")
             await self._let_go()
         finally:
+            _open.discard(weakref.ref(self))
             self.inbox.close()
             await self._session.close({"consumerGroup": self._settings.group})
 
@@ -164,9 +194,11 @@ class ConsumerCore:
             if time.monotonic() > deadline:
                 raise UnreachableError(f"cannot seek yet: {reader.queue} is still being taken over")
             await asyncio.sleep(POLL)
-        if not isinstance(position, int):
-            position = await self._brokers.offset_at(reader.queue, position)
-        await reader.seek(position)
+        # A look-up also shows the broker that the next position is this consumer's own choice.
+        found = await self._brokers.offset_at(
+            reader.queue, "latest" if isinstance(position, int) else position
+        )
+        await reader.seek(min(position, found) if isinstance(position, int) else found)
 
     def _failed(self, holding: Holding, message: Message, delay: float | None, for_good: bool) -> None:
         settings = self._settings
@@ -178,7 +210,9 @@ class ConsumerCore:
             self.inbox.finish(holding, message)
         else:
             level = -1 if used_up else 0 if delay is None else delay_level(delay)
-            self._session.spawn(self._send_back(holding, message, level))
+            task = self._session.spawn(self._send_back(holding, message, level))
+            self._sending_back.add(task)
+            task.add_done_callback(self._sending_back.discard)
 
     async def _send_back(self, holding: Holding, message: Message, level: int) -> None:
         try:

@@ -173,7 +173,16 @@ class LeaseCore(ConsumerCore):
     async def seek(self, position: Position | int, topic: str | None, queue: MessageQueue | None) -> None:
         raise UsageError("a consumer with lease= holds no queues: move the group with Admin.reset_offsets")
 
+    @property
+    def has_untold_failures(self) -> bool:
+        is_on_its_way = any(map(self._is_sending_back, self._holdings()))
+        return is_on_its_way or any(source.has_untold_failures for source in self._all_sources())
+
     async def commit(self) -> None:
+        await self.tell_verdicts()
+
+    async def tell_verdicts(self) -> None:
+        await super().tell_verdicts()
         self._collect_acks()
         await finish_all([source.flush() for source in self._all_sources()])
 

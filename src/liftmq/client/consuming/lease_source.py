@@ -142,6 +142,10 @@ class LeaseSource:
         self._verdicts.setdefault((action, _millis(delay)), []).append(receipt)
         self._has_verdicts.set()
 
+    @property
+    def has_untold_failures(self) -> bool:
+        return any(action in ("retry", "bury") for action, _ in self._verdicts)
+
     def conclude(self, lot: Lot, message: Message, action: Action, delay: float = 0) -> None:
         if (receipt := lot.receipts.pop(message, None)) is not None:
             self.tell(action, receipt, delay)

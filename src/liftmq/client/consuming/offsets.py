@@ -12,6 +12,7 @@ from liftmq.client.consuming.brokers import Brokers
 from liftmq.client.consuming.settings import Position
 from liftmq.client.errors import ClientError, UsageError
 from liftmq.protocol.bodies import MessageQueue
+from liftmq.protocol.pull_header import NO_GENERATION
 
 # Time for a member that started a moment earlier to finish storing a new group's first offsets.
 SEEDING_TIME: Final = 1.0
@@ -20,13 +21,17 @@ SEEDING_TIME: Final = 1.0
 class OffsetStore(Protocol):
     async def stored_offset(self, queue: MessageQueue) -> int | None: ...
 
-    async def store_offset(self, queue: MessageQueue, offset: int) -> None: ...
+    def generation_of(self, queue: MessageQueue) -> str:
+        """Which life of the topic the stored offset belongs to, in the broker's words."""
+
+    async def store_offset(self, queue: MessageQueue, offset: int, generation: str) -> None: ...
 
 
 class _Saved(msgspec.Struct, rename="camel"):
     group: str
     queue: MessageQueue
     offset: int
+    generation: str = NO_GENERATION
 
 
 class LocalOffsets:
@@ -35,7 +40,7 @@ class LocalOffsets:
     def __init__(self, group: str, path: Path | None) -> None:
         self._group = group
         self._path = path
-        self._offsets: dict[tuple[str, MessageQueue], int] = {}
+        self._offsets: dict[tuple[str, MessageQueue], _Saved] = {}
         self._changes = 0
         self._written = 0
         self._writing = asyncio.Lock()
@@ -44,15 +49,20 @@ class LocalOffsets:
                 saved = msgspec.json.decode(path.read_bytes(), type=list[_Saved])
             except (OSError, ValueError, msgspec.MsgspecError) as error:
                 raise UsageError(f"cannot read the offsets in {path}: {error}") from None
-            self._offsets = {(item.group, item.queue): item.offset for item in saved}
+            self._offsets = {(item.group, item.queue): item for item in saved}
         elif path is not None:
             _replace(path, b"[]")
 
     async def stored_offset(self, queue: MessageQueue) -> int | None:
-        return self._offsets.get((self._group, queue))
+        saved = self._offsets.get((self._group, queue))
+        return None if saved is None else saved.offset
 
-    async def store_offset(self, queue: MessageQueue, offset: int) -> None:
-        self._offsets[self._group, queue] = offset
+    def generation_of(self, queue: MessageQueue) -> str:
+        saved = self._offsets.get((self._group, queue))
+        return NO_GENERATION if saved is None else saved.generation
+
+    async def store_offset(self, queue: MessageQueue, offset: int, generation: str) -> None:
+        self._offsets[self._group, queue] = _Saved(self._group, queue, offset, generation)
         self._changes += 1
         if self._path is not None:
             await asyncio.shield(self._write(self._path, self._changes))
@@ -61,7 +71,7 @@ class LocalOffsets:
         async with self._writing:
             if self._written < change:
                 changes = self._changes
-                saved = [_Saved(group, queue, offset) for (group, queue), offset in self._offsets.items()]
+                saved = list(self._offsets.values())
                 await asyncio.to_thread(_replace, path, msgspec.json.encode(saved))
                 self._written = changes
 
@@ -120,4 +130,4 @@ class Beginnings:
         return await self._brokers.offset_at(queue, position), False
 
     async def _begin_at_end(self, queue: MessageQueue) -> None:
-        await self._store.store_offset(queue, await self._brokers.offset_at(queue, "latest"))
+        await self._store.store_offset(queue, await self._brokers.offset_at(queue, "latest"), NO_GENERATION)

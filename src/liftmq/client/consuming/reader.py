@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from liftmq.client.channel import log
-from liftmq.client.consuming.brokers import Brokers
+from liftmq.client.consuming.brokers import Brokers, StalePositionError
 from liftmq.client.consuming.inbox import Inbox
 from liftmq.client.consuming.offsets import Beginnings, OffsetStore
 from liftmq.client.consuming.settings import ConsumerSettings
@@ -19,6 +19,7 @@ from liftmq.protocol.bodies import MessageQueue
 from liftmq.protocol.codes import Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.names import retry_topic
+from liftmq.protocol.pull_header import GENERATION, NO_GENERATION
 
 # A broker keeps a lock for 60 s. Trusting it for half of that leaves the last handler time to finish.
 LEASE: Final = 30.0
@@ -52,8 +53,11 @@ class QueueReader:
         self._tags = frozenset(self._subscription.tags_set)
         self._name = f"{queue.topic} on {queue.broker_name}"
         self._committed = -1
+        # The broker's name for the life of the topic and the reset that the position belongs to.
+        self._generation = NO_GENERATION
         self._committing = asyncio.Lock()
         self._disconnects = 0
+        self._locking: asyncio.Task[bool] | None = None
         self._lock_in_doubt = asyncio.Event()
         self._pulling: asyncio.Task[None] | None = None
         self._claiming = shared.session.spawn(
@@ -89,9 +93,16 @@ class QueueReader:
                 return
             if not self.has_lease:
                 raise UnreachableError(f"the lock on {self._name} is lost for now")
-            position = self._inbox.position(self.holding)
-            await self._shared.store.store_offset(self.queue, position)
-            self._committed = position
+            position, epoch = self._inbox.position(self.holding), self.holding.epoch
+            generation = self._generation
+            try:
+                await self._shared.store.store_offset(self.queue, position, generation)
+            except StalePositionError as stale:
+                if epoch == self.holding.epoch and generation == self._generation:
+                    self._obey(stale.offset)
+                return
+            if epoch == self.holding.epoch and generation == self._generation:
+                self._committed = position
 
     async def seek(self, offset: int) -> None:
         self.move(offset)
@@ -122,6 +133,8 @@ class QueueReader:
         self._inbox.drop(self.holding)
         if unlock and self._shared.settings.locks_queues:
             try:
+                if self._locking is not None:  # Apache's broker may take two requests in either order.
+                    await asyncio.wait([self._locking])
                 await self._shared.brokers.unlock(self.queue)
             except ClientError as error:
                 log.warning("cannot unlock %s, so its lock will run out by itself: %s", self._name, error)
@@ -136,9 +149,16 @@ class QueueReader:
         except ClientError as error:
             log.warning("cannot commit %s, so some messages may come again: %s", self._name, error)
 
-    def move(self, offset: int) -> None:
+    def _obey(self, offset: int) -> None:
+        log.info("the broker moves queue %d of %s to offset %d", self.queue.queue_id, self._name, offset)
+        self.move(offset)
+        self._committed = -1
+
+    def move(self, offset: int, generation: str = NO_GENERATION) -> None:
+        """To an offset that the broker has just given, unless it comes with its generation."""
         if self._pulling is not None:
             self._pulling.cancel()
+        self._generation = generation
         self._inbox.move(self.holding, offset)
         self.placed.set()
         if self.holding.is_open:
@@ -149,7 +169,7 @@ class QueueReader:
         offset, is_stored = await self._shared.beginnings.first_offset(self.queue, is_retry)
         if not self.placed.is_set():
             self._committed = offset if is_stored else -1
-            self.move(offset)
+            self.move(offset, self._shared.store.generation_of(self.queue))
         elif is_stored and offset > self._inbox.position(self.holding):
             # Another member had the queue while the lock was lost.
             self.move(offset)
@@ -180,7 +200,9 @@ class QueueReader:
 
     async def _renew_lock(self) -> bool:
         asked_at, disconnects = time.monotonic(), self._disconnects
-        if not await self._shared.brokers.lock(self.queue):
+        self._locking = locking = self._shared.session.spawn(self._shared.brokers.lock(self.queue))
+        locking.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if not await asyncio.shield(locking):
             self._inbox.lease(self.holding, 0.0)
             return False
         if not self.has_lease:
@@ -214,16 +236,25 @@ class QueueReader:
         """False if the answer led nowhere, so that asking again at once would only spin."""
         settings = self._shared.settings
         offset = self.holding.next_offset
-        # Repeating the position mends a broker that lost it, or that a former owner set back.
-        commit = None if settings.broadcast else self._inbox.position(self.holding)
         asked_at = time.monotonic()
         self.pulled_at = time.time()
-        reply = await self._shared.brokers.pull(self.queue, self._subscription, offset, count, commit)
+        reply = await self._shared.brokers.pull(
+            *(self.queue, self._subscription, offset, count),
+            unfinished=self._inbox.position(self.holding),
+            # Repeating the position mends a broker that lost it, or that a former owner set back.
+            commits=not settings.broadcast,
+            generation=self._generation,
+        )
         next_offset = read_number(reply, "nextBeginOffset")
         if reply.code == Status.PULL_OFFSET_MOVED:
             return self._follow(reply, offset, next_offset)
+        is_news = GENERATION in reply.fields
+        if is_news:
+            self._generation = reply.fields[GENERATION]
+            if settings.broadcast:  # Its file is to have the generation too.
+                self._committed = -1
         if next_offset <= offset:
-            return time.monotonic() - asked_at > 1.0
+            return is_news or time.monotonic() - asked_at > 1.0
         broker_name, namespace = self.queue.broker_name, settings.target.namespace
         messages = messages_of(reply.body, broker_name, namespace)
         if self._tags:
@@ -233,18 +264,20 @@ class QueueReader:
         return True
 
     def _follow(self, reply: Command, offset: int, target: int) -> bool:
-        if offset < target <= read_number(reply, "minOffset"):
+        is_stale = reply.fields.get(GENERATION) == NO_GENERATION
+        if not is_stale and offset < target <= read_number(reply, "minOffset"):
             log.warning(
                 "offsets %d to %d of %s expired before they were read", offset, target - 1, self._name
             )
             self._inbox.put(self.holding, [], target)
-        elif self._shared.brokers.has_master(self.queue.broker_name):
+        elif is_stale or self._shared.brokers.has_master(self.queue.broker_name):
             log.info("the broker moves queue %d of %s to offset %d", self.queue.queue_id, self._name, target)
             self._inbox.move(self.holding, target)
             self._committed = -1
         else:
             # A slave that is behind says nothing about where the group stands.
             return False
+        self._generation = reply.fields.get(GENERATION, self._generation)
         return target != offset
 
     def _report(self, action: str, error: LiftmqError | None) -> None:
