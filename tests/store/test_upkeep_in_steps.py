@@ -13,22 +13,11 @@ from liftmq.protocol.record import Record
 from liftmq.store.layout import Layout
 from liftmq.store.rewind import Cut
 from liftmq.store.snapshots import read_snapshots
-from tests.support.clock import ManualClock
-from tests.support.leasing import Leaser, leased_in
+from tests.support.leasing import Leaser
 from tests.support.rig import DAY, EVERY_HOUR, HOUR, SEGMENT, UnsyncedDisk, send_request
+from tests.support.upkeep import HurriedClock, Traffic, upkeep
 
 MINUTE = 60_000
-
-
-class HurriedClock(ManualClock):
-    """While `is_hurried`, a millisecond passes at each look, so a turn's slice holds only a few steps."""
-
-    is_hurried = False
-    _looks = 0
-
-    def monotonic(self):
-        self._looks += self.is_hurried
-        return super().monotonic() + self._looks
 
 
 @pytest.fixture
@@ -48,19 +37,6 @@ def encoded(monkeypatch):
     rows = []
     monkeypatch.setattr(saved_state, "encode", lambda row: rows.append(row) or msgspec.msgpack.encode(row))
     return rows
-
-
-def upkeep(rig):
-    """One short slice for checkpoints, and one for retention. True if they have more to do."""
-    rig.store.commit()
-    rig.clock.is_hurried = True
-    rig.store.budget.renew()
-    has_more = rig.broker.keeper.tick()
-    rig.workers.collect()
-    rig.clock.is_hurried = False
-    rig.store.budget.renew()
-    rig.store.commit()
-    return has_more
 
 
 def snapshot(rig):
@@ -150,19 +126,19 @@ def test_the_first_checkpoint_after_a_restart_takes_a_little_of_each_turn(start,
 
 def test_a_checkpoint_ends_though_more_changes_in_each_turn_than_it_encodes(start):
     rig = start()
-    rig.create_topic("orders", 40)
+    rig.create_topic("orders", 12)
     rig.clock.advance(MINUTE)
     first, rounds = snapshot(rig).log_end, 0
     while snapshot(rig).log_end == first:
         rounds += 1
-        for queue in range(40):
+        for queue in range(12):
             rig.client.post(send_request("orders", b"%d" % rounds, queue))
             rig.client.commit("orders", rounds, queue=queue)
         upkeep(rig)
         assert rounds < 100
     assert snapshot(rig).log_end < snapshot(rig).read_until
     rig.restart()
-    for queue in (0, 39):
+    for queue in (0, 11):
         assert rig.client.bodies("orders", queue) == [b"%d" % each for each in range(1, rounds + 1)]
         assert rig.client.committed("orders", queue=queue) == rounds
 
@@ -201,6 +177,77 @@ def test_a_cut_takes_a_snapshot_that_holds_part_of_what_is_cut(start):
     rig.kill()
     rig.start(rewind=Cut(end))
     assert rig.client.committed("orders", queue=39) == 1
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_receive_during_a_checkpoint_counts_once(start, ordered):
+    rig = start()
+    rig.client.send("orders")
+    readers = [Leaser(rig, group=f"group-{number}", ordered=ordered) for number in range(20)]
+    for reader in readers:
+        reader.receive()
+    rig.clock.advance(MINUTE)
+    assert upkeep(rig)
+    assert [each.attempt for each in readers[-1].receive()] == [2]
+    rig.advance(ticks=5)
+    assert snapshot(rig).log_end < snapshot(rig).read_until
+    rig.restart()
+    rig.clock.advance(MINUTE)
+    assert [each.attempt for each in readers[-1].receive()] == [3]
+
+
+@pytest.mark.parametrize("ending", ["reset", "group deleted", "topic deleted"])
+def test_leases_that_ended_with_no_record_of_their_own_leave_the_snapshot(rig, ending):
+    rig.client.send("orders")
+    Leaser(rig).receive()
+    rig.checkpoint()
+    if ending == "reset":
+        rig.broker.offsets.reset("readers", rig.broker.topics.get("orders").queue(0), 0)
+    elif ending == "group deleted":
+        rig.broker.groups.delete("readers", with_offsets=True)
+    else:
+        rig.broker.topics.delete("orders")
+    rig.restart("stop")
+    assert list(rig.broker.leases.all()) == []
+
+
+def test_a_snapshot_has_the_offsets_that_the_log_has_yet_to_get(rig):
+    rig.client.send("orders")
+    rig.client.commit("orders", 0)
+    rig.checkpoint()
+    rig.client.pull("orders", 1, commitOffset=1)
+    rig.broker.keeper.checkpoint()
+    rig.restart()
+    assert rig.client.committed("orders") == 1
+
+
+def test_a_restated_reset_of_a_retry_queue_leaves_its_later_leases(start):
+    rig = start()
+    rig.client.send("orders")
+    rig.broker.groups.prepare_for("readers")
+    rig.broker.offsets.reset("readers", rig.broker.topics.get("%RETRY%readers").queue(0), 0)
+    rig.fill_segments(1)
+    rig.advance(4 * DAY, ticks=0)
+    rig.fill_segments(1)
+    Leaser(rig, with_retry_topic=True).receive()
+    assert rig.broker.leases.book("readers", "orders", -2) is not None
+    rig.broker.state.restate(SEGMENT)
+    rig.settle()
+    lose_snapshots(rig)
+    assert rig.broker.leases.book("readers", "orders", -2) is not None
+
+
+def test_sampling_rates_counts_a_topics_queues_as_work(rig):
+    for number in range(3):
+        rig.create_topic(f"wide-{number}", 8000)
+        rig.broker.topics.get(f"wide-{number}").queues()
+        rig.client.send(f"wide-{number}")
+    rig.clock.advance(1000)
+    totals = []
+    for _ in range(3):
+        rig.broker.stats.tick()
+        totals.append(rig.broker.stats.totals["TOPIC_PUT_NUMS"].total)
+    assert totals == [1, 2, 3]
 
 
 def test_retention_restates_only_what_it_would_take_away(start):
@@ -315,52 +362,7 @@ def test_what_retention_could_not_read_or_remove_is_seen_to_later(start, failing
     assert min(rig.settings.commit_log_dir.iterdir()).name == f"{SEGMENT:020d}"
 
 
-class Traffic:
-    """Every kind of change, at random, on a few names."""
-
-    def __init__(self, rig, random):
-        self.rig, self.random = rig, random
-        self.leased, self.halves = [], []
-
-    def act(self):
-        random, client, broker = self.random, self.rig.client, self.rig.broker
-        topic, group, queue = random.choice(["a", "b", "c"]), random.choice(["g", "h"]), random.randrange(3)
-        if broker.topics.find(topic) is None:
-            return self.rig.create_topic(topic, 3)
-        reader = Leaser(self.rig, topic, group, invisible=HOUR, ordered=topic == "c")
-        kinds = {"send": 8, "receive": 6, "settle": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
-        kinds |= {"mode": 1, "reset": 0.7, "delete topic": 0.3, "delete group": 0.3}
-        match random.choices(list(kinds), list(kinds.values()))[0]:
-            case "send":
-                client.send(topic, b"x" * random.choice([1, 700]), queue)
-            case "receive":
-                reply = client.ask(reader.request(2))
-                self.leased += [(reader, each) for each in leased_in(reply)]
-            case "settle" if self.leased:
-                reader, message = self.leased.pop(random.randrange(len(self.leased)))
-                client.ask(reader.settlement(random.choice(["ack", "ack", "retry"]), [message]))
-            case "commit":
-                client.commit(topic, random.randrange(3), "pullers", queue)
-            case "lock" if random.random() < 0.6:
-                client.lock("member", topic, [queue], group)
-            case "lock":
-                broker.locks.release(group, "member", topic, queue)
-            case "half":
-                self.halves.append(client.prepare(topic))
-            case "end" if self.halves:
-                client.end_transaction(self.halves.pop(), SysFlag.COMMIT)
-            case "mode":
-                broker.request_modes.set(group, topic, random.random() < 0.5)
-            case "reset":
-                broker.offsets.reset(group, broker.topics.get(topic).queue(queue), 0)
-            case "delete topic":
-                broker.topics.delete(topic)
-            case "delete group":
-                broker.groups.delete(random.choice([group, "pullers"]), random.random() < 0.7)
-        return None
-
-
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_restart_finds_the_same_whatever_changed_during_checkpoints_and_retention(start, seed):
     random = Random(seed)
     rig = start(

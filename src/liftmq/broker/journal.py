@@ -235,8 +235,8 @@ class JournalRows:
             place = (change.group, change.topic, change.queue_id)
             if isinstance(change, LeasesOpened) and change.is_fresh:
                 self.books.note(place, log_offset)
-                if change.queue_id >= 0:
-                    self.offsets.note(place, log_offset)
+                if change.queue_id >= 0:  # It sets the offset, but says nothing of the last reset.
+                    self.offsets.note(place)
             elif change.group:  # A restated book may have been cut short, so that does not count as whole.
                 self.books.note(place)
         elif isinstance(change, OffsetSet):

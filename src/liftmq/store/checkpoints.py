@@ -148,8 +148,16 @@ class Checkpoints:
         """Start one, unless one is under way. `proceed` takes it further."""
         commit_log = self._store.log
         if not self.is_busy and commit_log.written == commit_log.end and not self._store.failure():
-            self._work = self._capture(commit_log.end, is_final=False)
-            self.is_busy = True
+            try:
+                self._work = self._capture(commit_log.end, is_final=False)
+                self.is_busy = True
+            except OSError as error:
+                self._report(error)
+
+    def _report(self, error: OSError) -> None:
+        if self.problem is None:
+            log.error("cannot save a checkpoint, and will keep trying: %s", error)
+        self.problem = str(error)
 
     def proceed(self) -> bool:
         """Go on for as long as the turn's budget allows. True if there is more to do at once."""
@@ -159,9 +167,7 @@ class Checkpoints:
                     return True
                 self._step(self._work)
         except OSError as error:
-            if self.problem is None:
-                log.error("cannot save a checkpoint, and will keep trying: %s", error)
-            self.problem = str(error)
+            self._report(error)
         self.submit_if_ready()
         return False
 

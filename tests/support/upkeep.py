@@ -1,0 +1,75 @@
+"""Checkpoints and retention a few steps at a time, with changes between the steps."""
+
+from liftmq.protocol.codes import SysFlag
+from tests.support.clock import ManualClock
+from tests.support.leasing import Leaser, leased_in
+from tests.support.rig import HOUR
+
+
+class HurriedClock(ManualClock):
+    """While `is_hurried`, a millisecond passes at each look, so a turn's slice holds only a few steps."""
+
+    is_hurried = False
+    _looks = 0
+
+    def monotonic(self):
+        self._looks += self.is_hurried
+        return super().monotonic() + self._looks
+
+
+def upkeep(rig):
+    """One short slice for checkpoints, and one for retention. True if they have more to do."""
+    rig.store.commit()
+    rig.clock.is_hurried = True
+    rig.store.budget.renew()
+    has_more = rig.broker.keeper.tick()
+    rig.workers.collect()
+    rig.clock.is_hurried = False
+    rig.store.budget.renew()
+    rig.store.commit()
+    return has_more
+
+
+class Traffic:
+    """Every kind of change, at random, on a few names."""
+
+    def __init__(self, rig, random):
+        self.rig, self.random = rig, random
+        self.leased, self.halves = [], []
+
+    def act(self):
+        random, client, broker = self.random, self.rig.client, self.rig.broker
+        topic, group, queue = random.choice(["a", "b", "c"]), random.choice(["g", "h"]), random.randrange(3)
+        if broker.topics.find(topic) is None:
+            return self.rig.create_topic(topic, 3)
+        reader = Leaser(self.rig, topic, group, invisible=HOUR, ordered=topic == "c")
+        kinds = {"send": 8, "receive": 6, "settle": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
+        kinds |= {"mode": 1, "reset": 0.7, "delete topic": 0.3, "delete group": 0.3}
+        match random.choices(list(kinds), list(kinds.values()))[0]:
+            case "send":
+                client.send(topic, b"x" * random.choice([1, 700]), queue)
+            case "receive":
+                reply = client.ask(reader.request(2))
+                self.leased += [(reader, each) for each in leased_in(reply)]
+            case "settle" if self.leased:
+                reader, message = self.leased.pop(random.randrange(len(self.leased)))
+                client.ask(reader.settlement(random.choice(["ack", "ack", "retry"]), [message]))
+            case "commit":
+                client.commit(topic, random.randrange(3), "pullers", queue)
+            case "lock" if random.random() < 0.6:
+                client.lock("member", topic, [queue], group)
+            case "lock":
+                broker.locks.release(group, "member", topic, queue)
+            case "half":
+                self.halves.append(client.prepare(topic))
+            case "end" if self.halves:
+                client.end_transaction(self.halves.pop(), SysFlag.COMMIT)
+            case "mode":
+                broker.request_modes.set(group, topic, random.random() < 0.5)
+            case "reset":
+                broker.offsets.reset(group, broker.topics.get(topic).queue(queue), 0)
+            case "delete topic":
+                broker.topics.delete(topic)
+            case "delete group":
+                broker.groups.delete(random.choice([group, "pullers"]), random.random() < 0.7)
+        return None
