@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import itertools
 import logging
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -27,6 +28,7 @@ MAX_GROUPS_PER_PEER = 4096
 MAX_SUBSCRIPTIONS_SIZE = 128 * 1024 * 1024
 _MEMBER_SIZE = 512
 _MAX_CONFLICTS = 20
+_MEMBERS_PER_STEP = 1000
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +98,19 @@ class Clients:
         self._memberships: dict[Peer, set[tuple[bool, str]]] = {}  # Whether as a consumer, and the group.
         self._reported: dict[str, list[str]] = {}
         self._changed: dict[str, None] = {}
+        self._announcing: Iterator[None] | None = None
+        self._by_last_seen: OrderedDict[tuple[Peer, bool, str], int] = OrderedDict()
 
     def heartbeat(
         self, peer: Peer, beat: Heartbeat, language: str, version: int, account: Account | None = None
     ) -> None:
-        """One connection carries many groups, so a group that is refused does not fail the others."""
+        for _ in self.take_heartbeat(peer, beat, language, version, account):
+            pass
+
+    def take_heartbeat(
+        self, peer: Peer, beat: Heartbeat, language: str, version: int, account: Account | None = None
+    ) -> Iterator[None]:
+        """In steps. One connection carries many groups, so one that is refused does not fail the others."""
         check_client_id(beat.client_id)
         _check_group_count(len(beat.producer_data_set or ()) + len(beat.consumer_data_set or ()))
         now = self._clock.monotonic()
@@ -108,8 +118,10 @@ class Clients:
             member = Member(peer, beat.client_id, language[:32], version, now, account=account)
             member.size += len(producer.group_name)
             self._join(False, producer.group_name, member)
+            yield
         refusals = []
         for data in beat.consumer_data_set or ():
+            yield
             try:
                 self._groups.prepare_for(data.group_name)
             except Refusal as refusal:
@@ -120,9 +132,8 @@ class Clients:
             old = self.consumers.get(data.group_name, {}).get(peer)
             if beat.without_sub and old is not None:
                 data.subscription_data_set = list(old.subscriptions.values())
-            _subscribe(member, data)
+            yield from _subscribe(member, data)
             self._join(True, data.group_name, member)
-            member.wishes = _wishes(member)
             if old is None or old.client_id != member.client_id or old.wishes != member.wishes:
                 self._changed[data.group_name] = None
         if refusals:
@@ -140,6 +151,8 @@ class Clients:
         self._size = size
         table.setdefault(group, {})[member.peer] = member
         self._memberships.setdefault(member.peer, set()).add((as_consumer, group))
+        self._by_last_seen[member.peer, as_consumer, group] = member.last_seen
+        self._by_last_seen.move_to_end((member.peer, as_consumer, group))
 
     def leave(self, peer: Peer, as_consumer: bool, group: str) -> None:
         table = self.consumers if as_consumer else self.producers
@@ -147,6 +160,7 @@ class Clients:
         if member is None:
             return
         self._size -= member.size
+        del self._by_last_seen[peer, as_consumer, group]
         if not table[group]:
             del table[group]
         self._memberships[peer].discard((as_consumer, group))
@@ -159,27 +173,43 @@ class Clients:
         for as_consumer, group in list(self._memberships.get(peer, ())):
             self.leave(peer, as_consumer, group)
 
-    def expire_silent(self) -> None:
+    def expire_silent(self) -> bool:
+        """True if there may be more."""
         limit = self._clock.monotonic() - SILENCE_LIMIT
-        for as_consumer, table in ((False, self.producers), (True, self.consumers)):
-            for group, members in list(table.items()):
-                for member in [each for each in members.values() if each.last_seen < limit]:
-                    self.leave(member.peer, as_consumer, group)
+        for _ in range(_MEMBERS_PER_STEP):
+            oldest = next(iter(self._by_last_seen.items()), None)
+            if oldest is None or oldest[1] >= limit:
+                return False
+            self.leave(*oldest[0])
+        return True
 
     def announce_changes(self) -> None:
-        """Tell the groups that have changed, once each however many members came and went."""
+        """Tell the groups that have changed, once each however many members came and went.
+
+        What is too much for one turn is left for the next, which the tick brings at the latest.
+        """
+        if self._announcing is None and self._changed:
+            self._announcing = self._announce()
+        if self._announcing is not None:
+            steps, self._announcing = self._announcing, None
+            if sum(1 for _ in itertools.islice(steps, _MEMBERS_PER_STEP)) == _MEMBERS_PER_STEP:
+                self._announcing = steps
+
+    def _announce(self) -> Iterator[None]:
         while self._changed:
             group, _ = self._changed.popitem()
             config = self._groups.table.get(group)
             if config is None or config.notify_consumer_ids_changed_enable:
                 for peer in list(self.consumers.get(group, ())):
                     peer.ask_to_rebalance(group)
+                    yield
             known = self._reported.pop(group, [])
             if conflicts := self.conflicts(group):
                 self._reported[group] = conflicts
             for conflict in conflicts:
                 if conflict not in known:
                     self._conflicts_log.warning(f"group {group}: {conflict}")
+            yield
 
     def consumer_ids(self, group: str) -> list[str]:
         return sorted({member.client_id for member in self.consumers.get(group, {}).values()})
@@ -241,8 +271,9 @@ def _check_group_count(count: int) -> None:
         raise Refusal(Status.ILLEGAL_OPERATION, f"a connection joins at most {MAX_GROUPS_PER_PEER} groups")
 
 
-def _subscribe(member: Member, data: ConsumerData) -> None:
+def _subscribe(member: Member, data: ConsumerData) -> Iterator[None]:
     """Every text that is kept counts towards the member's size."""
+    member.wishes["as its message model"] = quoted(str(data.message_model))
     for text in (data.consume_type, data.message_model, data.consume_from_where):
         member.size += len(str(text))
     for each in data.subscription_data_set or ():
@@ -252,6 +283,9 @@ def _subscribe(member: Member, data: ConsumerData) -> None:
         member.subscriptions[each.topic] = each
         member.size += _MEMBER_SIZE + len(each.topic)
         member.size += len(each.sub_string or "") + len(each.expression_type or "")
+        if not each.topic.startswith(RETRY_PREFIX):  # Clients add that themselves, and not all of them do.
+            member.wishes[f"on the topic {quoted(each.topic)}"] = _wish(each)
+        yield
 
 
 def _conflicts(members: list[Member]) -> Iterator[str]:
@@ -280,16 +314,9 @@ def _brief(expression: str) -> str:
     return shown
 
 
-def _wishes(member: Member) -> dict[str, str]:
+def _wish(subscription: Subscription) -> str:
     """What must agree across a group, in a form in which `a||b` equals `b || a`."""
-    wishes = {"as its message model": quoted(str(member.consumer.message_model))} if member.consumer else {}
-    for topic, subscription in member.subscriptions.items():
-        if topic.startswith(RETRY_PREFIX):  # Clients add this themselves, and not all of them do.
-            continue
-        expression = (subscription.sub_string or "").strip()
-        if subscription.expression_type == "SQL92":
-            wish = f"SQL92 {_brief(expression)}"
-        else:
-            wish = "the tags " + _brief("||".join(sorted(tags_of(expression))) or "*")
-        wishes[f"on the topic {quoted(topic)}"] = wish
-    return wishes
+    expression = (subscription.sub_string or "").strip()
+    if subscription.expression_type == "SQL92":
+        return f"SQL92 {_brief(expression)}"
+    return "the tags " + _brief("||".join(sorted(tags_of(expression))) or "*")

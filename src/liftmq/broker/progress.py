@@ -1,12 +1,13 @@
 """Where a group stands in its topics, and moving it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from liftmq.broker.clients import Clients
 from liftmq.broker.groups import Groups
+from liftmq.broker.jobs import Job
 from liftmq.broker.leases import LeaseCounts, Leases
-from liftmq.broker.offsets import Cursor, Offsets
+from liftmq.broker.offsets import Offsets
 from liftmq.broker.pulls import Pulls
 from liftmq.broker.topics import Topics
 from liftmq.protocol.codes import Status
@@ -50,36 +51,48 @@ class Progress:
         self._offsets = offsets
         self._clients = clients
         self._pulls = pulls
+        self._notices = pulls.notices
         self._leases = leases
 
     def groups_of(self, topic: str) -> list[str]:
-        """Those that have an offset in it, or are subscribed to it now."""
-        groups = self._offsets.table.get(topic, {})
-        found = {group for group, cursors in groups.items() if _any_committed(cursors.values())}
-        found.update(group for group in self._clients.consumers if self._clients.subscription(group, topic))
-        return sorted(found)
+        return sorted({group for group in self.scan_groups(topic) if group})
 
-    def topics_of(self, group: str) -> list[str]:
+    def scan_groups(self, topic: str) -> Iterator[str | None]:
+        """Those that have an offset in it, or are subscribed to it now, and None for each other."""
+        for group in list(self._offsets.table.get(topic, ())):
+            yield group if self._has_offset(group, topic) else None
+        for group in list(self._clients.consumers):
+            yield group if self._clients.subscription(group, topic) else None
+
+    def topics_of(self, group: str) -> Job[list[str]]:
         """Those that it has an offset in, or is to get one in. Broadcasting members keep their own."""
-        table = self._offsets.table
-        topics = self._offsets.topics_of(group)
-        found = {topic for topic in topics if _any_committed(table[topic][group].values())}
+        found = set()
+        for topic in self._offsets.topics_of(group):
+            if self._has_offset(group, topic):
+                found.add(topic)
+            yield
         if not self.is_broadcasting(group):
-            for member in self._clients.consumers.get(group, {}).values():
+            for member in list(self._clients.consumers.get(group, {}).values()):
                 found.update(member.subscriptions)
+                yield
             retries = self._store.queues.of_topic(retry_topic(group))
             if any(queue.end > queue.first for queue in retries):  # Leases leave no offset in it.
                 found.add(retry_topic(group))
         return sorted(found)
 
+    def _has_offset(self, group: str, topic: str) -> bool:
+        cursors = self._offsets.table.get(topic, {}).get(group, {})
+        return any(cursor.committed >= 0 for cursor in cursors.values())
+
     def is_broadcasting(self, group: str) -> bool:
         return self._clients.is_broadcasting(group)
 
     def standings(self, group: str, topic_name: str) -> list[Standing]:
+        return list(self.each_standing(group, topic_name))
+
+    def each_standing(self, group: str, topic_name: str) -> Iterator[Standing]:
         """None for a topic that is not here: tools ask every broker of the group."""
-        topic = self._topics.find(topic_name)
-        standings = []
-        for queue in topic.queues()[: topic.read_count] if topic else ():
+        for queue in self._readable_queues(topic_name):
             cursor = self._offsets.find(group, topic_name, queue.queue_id)
             committed = cursor.committed if cursor and cursor.committed >= 0 else queue.first
             pulled = max(cursor.pulled, committed) if cursor and not cursor.is_reset else committed
@@ -87,37 +100,45 @@ class Progress:
             if leases is not None:
                 committed, pulled = leases.floor, leases.next
             stored = self._store.store_time(queue, committed - 1) if committed > queue.first else None
-            standings.append(
-                Standing(queue, committed, pulled, stored, leases, self._store.store_time(queue, committed))
-            )
-        return standings
+            yield Standing(queue, committed, pulled, stored, leases, self._store.store_time(queue, committed))
 
-    def targets(
+    def _readable_queues(self, topic_name: str) -> Iterator[Queue]:
+        """They end early if the topic is deleted between two of them."""
+        topic, queue_id = self._topics.find(topic_name), 0
+        while topic is not None and topic is self._topics.find(topic_name) and queue_id < topic.read_count:
+            yield topic.queue(queue_id)
+            queue_id += 1
+
+    def reset(
         self, group: str, topic_name: str, time: int, queue_id: int | None, offset: int | None, force: bool
-    ) -> dict[Queue, int]:
-        """Where a reset leads. A negative time is the end, and only `force` skips what is unconsumed."""
+    ) -> Job[dict[int, int]]:
+        """Returns the offsets by queue id. A negative time is the end. Only `force` moves forwards."""
         self._groups.existing(group)
         topic = self._topics.get(topic_name)
+        is_broadcasting = self.is_broadcasting(group)
         targets = {}
-        for queue in topic.queues()[: topic.read_count] if queue_id is None else [topic.queue(queue_id)]:
-            if offset is None:
-                target = queue.visible if time < 0 else self._store.offset_at_time(queue, time)
-            elif queue.first <= offset <= queue.visible:
-                target = offset
-            else:
-                raise Refusal(
-                    Status.INVALID_PARAMETER,
-                    f"the offset {offset} is outside the queue, from {queue.first} to {queue.visible}",
-                )
-            cursor = self._offsets.find(group, topic_name, queue.queue_id)
-            if not force and cursor and cursor.committed >= 0:
-                target = min(target, cursor.committed)
-            targets[queue] = target
+        for queue in self._readable_queues(topic_name) if queue_id is None else [topic.queue(queue_id)]:
+            self._groups.existing(group)
+            target = self._target(group, queue, time, offset, force)
+            targets[queue.queue_id] = target if is_broadcasting else self._pulls.reset(group, queue, target)
+            yield
+        if self._topics.find(topic_name) is not topic:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic_name} was deleted during the reset")
+        if is_broadcasting:
+            yield from self._notices.tell_broadcasters(group, topic_name, targets)
+        else:
+            self._notices.send_due()
         return targets
 
-    def reset(self, group: str, targets: dict[Queue, int]) -> dict[Queue, int]:
-        return {queue: self._pulls.reset(group, queue, offset) for queue, offset in targets.items()}
-
-
-def _any_committed(cursors: Iterable[Cursor]) -> bool:
-    return any(cursor.committed >= 0 for cursor in cursors)
+    def _target(self, group: str, queue: Queue, time: int, offset: int | None, force: bool) -> int:
+        if offset is None:
+            target = queue.visible if time < 0 else self._store.offset_at_time(queue, time)
+        elif queue.first <= offset <= queue.visible:
+            target = offset
+        else:
+            raise Refusal(
+                Status.INVALID_PARAMETER,
+                f"the offset {offset} is outside the queue, from {queue.first} to {queue.visible}",
+            )
+        cursor = self._offsets.find(group, queue.topic, queue.queue_id)
+        return min(target, cursor.committed) if not force and cursor and cursor.committed >= 0 else target

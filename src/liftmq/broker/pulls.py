@@ -35,6 +35,7 @@ class Pulls:
         self._groups = groups
         self._offsets = offsets
         self._positions = positions
+        self.notices = positions.notices
         self.hold_back = hold_back
         self._grown = hold_back.growths
 
@@ -99,7 +100,7 @@ class Pulls:
     def reset(self, group: str, queue: Queue, offset: int) -> int:
         """Move a group to `offset`, kept within the queue, and return where it now stands."""
         offset = self._offsets.reset(group, queue, offset)
-        self._positions.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
+        self.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
         self.held.wake(queue)
         return offset
 

@@ -1,5 +1,6 @@
 """Tells a consumer of a reset when it does not pull, as happens once its buffer is full."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -46,6 +47,16 @@ class ResetNotices:
         if claim.cursor.reset_at > 0 and member is not None and member.is_pushed_to:
             notice = self._notice(claim.reader, claim.cursor, PATIENCE_MS, MOVING_MS)
             notice.queues[claim.cursor] = (claim.place, claim.queue)
+
+    def tell_broadcasters(self, group: str, topic: str, offsets: dict[int, int]) -> Iterator[None]:
+        """They keep their own offsets, so each has to move itself. One a step."""
+        for peer, member in list(self._clients.consumers.get(group, {}).items()):
+            if (reader := self._readers.get(peer)) is not None:
+                for queue_id, offset in offsets.items():
+                    if (place := reader.places.get((group, topic, queue_id))) is not None:
+                        place.give(offset, self._store.log.end)
+                reader.peer.tell_reset(group, topic, offsets, member.language)
+            yield
 
     def _notice(self, reader: Reader, cursor: Cursor, delay_ms: int, pause_ms: int) -> _Notice:
         key = (reader, cursor.group, cursor.topic)

@@ -1,17 +1,20 @@
 """Administration requests about consumer groups: their settings and their offsets."""
 
+from collections.abc import Iterator
+
 from liftmq.broker.access_rules import Right
 from liftmq.broker.broker import Broker
+from liftmq.broker.jobs import Job
 from liftmq.broker.stats import GROUP_GET_NUMS, MINUTE
 from liftmq.protocol import fastjson
 from liftmq.protocol.admin_bodies import GroupList, LeaseProgress, QueueProgress
 from liftmq.protocol.bodies import GroupConfig, MessageQueue
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import Command
-from liftmq.remoting.admin_broker import asked_topics, data_version, json_reply, possible_topic
+from liftmq.remoting.admin_broker import asked_topics, json_reply, possible_topic
+from liftmq.remoting.admin_tables import body_reply, data_version, joined
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.peers import RemotePeer
-from liftmq.store.queues import Queue
+from liftmq.remoting.long_requests import answer_when_done
 
 
 class GroupAdminRequests:
@@ -30,7 +33,7 @@ class GroupAdminRequests:
         }
 
     def update(self, connection: Connection, request: Command) -> Command:
-        self._broker.groups.update(fastjson.decode(request.body, GroupConfig))
+        self._broker.groups.update(fastjson.decode_small(request.body, GroupConfig, 64 * 1024))
         return request.reply()
 
     def delete(self, connection: Connection, request: Command) -> Command:
@@ -42,64 +45,87 @@ class GroupAdminRequests:
     def group(self, connection: Connection, request: Command) -> Command:
         return json_reply(request, self._broker.groups.existing(request.text("group")))
 
-    def groups_of_topic(self, connection: Connection, request: Command) -> Command:
-        topic = possible_topic(request.text("topic"))
-        account, groups = connection.account, self._broker.progress.groups_of(topic)
-        return json_reply(request, GroupList([g for g in groups if not account or account.may_use_group(g)]))
+    def groups_of_topic(self, connection: Connection, request: Command) -> None:
+        topic, account = possible_topic(request.text("topic")), connection.account
 
-    def progress(self, connection: Connection, request: Command) -> Command:
-        broker, group = self._broker, request.text("consumerGroup")
-        asked = [possible_topic(name) for name in asked_topics(request)]
-        broker.stats.refresh()
-        table: dict[MessageQueue, QueueProgress] = {}
-        rate = 0.0
-        for topic in asked or broker.progress.topics_of(group):
-            if connection.account and not connection.account.may_use_topic(topic, Right.EITHER):
-                continue
-            for each in broker.progress.standings(group, topic):
-                leases = each.leases
-                table[self._named(each.queue)] = QueueProgress(
-                    *(each.queue.visible, each.committed, each.pulled, each.last_stored or 0),
-                    LeaseProgress(each.lag, leases.in_flight, leases.retrying) if leases else None,
-                    each.oldest_stored or 0,
-                )
-            if meter := broker.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
-                rate += meter.read(broker.stats.uptime, MINUTE)[1]
-        return json_reply(request, {"consumeTps": rate, "offsetTable": fastjson.bare_keys(table)})
+        def job() -> Job[Command]:
+            found = set()
+            for group in self._broker.progress.scan_groups(topic):
+                if group and (not account or account.may_use_group(group)):
+                    found.add(group)
+                yield
+            return json_reply(request, GroupList(sorted(found)))
 
-    def all_offsets(self, connection: Connection, request: Command) -> Command:
-        offsets: dict[str, dict[int, int]] = {}
-        for cursor in self._broker.offsets.all():
-            if cursor.committed >= 0:
-                offsets.setdefault(f"{cursor.topic}@{cursor.group}", {})[cursor.queue_id] = cursor.committed
-        table = {key: fastjson.bare_keys(queues) for key, queues in offsets.items()}
-        return json_reply(request, {"dataVersion": data_version(self._broker), "offsetTable": table})
+        answer_when_done(self._broker, connection, request, job())
 
-    def reset(self, connection: Connection, request: Command) -> Command:
-        progress, group = self._broker.progress, request.text("group")
+    def progress(self, connection: Connection, request: Command) -> None:
+        broker, group, account = self._broker, request.text("consumerGroup"), connection.account
+        asked = list(dict.fromkeys(possible_topic(name) for name in asked_topics(request)))
+        rates: list[float] = []
+
+        def rows(topics: list[str]) -> Iterator[bytes]:
+            for topic in topics:
+                yield b""
+                if account and not account.may_use_topic(topic, Right.EITHER):
+                    continue
+                for each in broker.progress.each_standing(group, topic):
+                    leases = each.leases
+                    progress = QueueProgress(
+                        *(each.queue.visible, each.committed, each.pulled, each.last_stored or 0),
+                        LeaseProgress(each.lag, leases.in_flight, leases.retrying) if leases else None,
+                        each.oldest_stored or 0,
+                    )
+                    yield self._row(topic, each.queue.queue_id, progress)
+                if meter := broker.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
+                    rates.append(meter.read(broker.stats.uptime, MINUTE)[1])
+
+        def job() -> Job[Command]:
+            broker.stats.refresh()
+            table = yield from joined(rows(asked or (yield from broker.progress.topics_of(group))))
+            rate = fastjson.encode(sum(rates, 0.0))
+            return body_reply(request, b'{"consumeTps":%s,"offsetTable":{%s}}' % (rate, table))
+
+        answer_when_done(broker, connection, request, job())
+
+    def all_offsets(self, connection: Connection, request: Command) -> None:
+        table = self._broker.offsets.table
+
+        def rows() -> Iterator[bytes]:
+            for topic in list(table):
+                yield b""
+                for group in list(table.get(topic, ())):
+                    cursors = table.get(topic, {}).get(group, {}).values()
+                    pairs = [b"%d:%d" % (it.queue_id, it.committed) for it in cursors if it.committed >= 0]
+                    yield (
+                        b"%s:{%s}" % (fastjson.encode(f"{topic}@{group}"), b",".join(pairs)) if pairs else b""
+                    )
+
+        def job() -> Job[Command]:
+            offsets = yield from joined(rows())
+            version = fastjson.encode(data_version(self._broker))
+            return body_reply(request, b'{"dataVersion":%s,"offsetTable":{%s}}' % (version, offsets))
+
+        answer_when_done(self._broker, connection, request, job())
+
+    def reset(self, connection: Connection, request: Command) -> None:
+        progress, group, topic = self._broker.progress, request.text("group"), request.text("topic")
         queue_id, offset = request.int32("queueId", -1), request.int64("offset", -1)
         is_one_queue = queue_id >= 0
-        targets = progress.targets(
-            *(group, request.text("topic"), request.int64("timestamp")),
+        resetting = progress.reset(
+            *(group, topic, request.int64("timestamp")),
             queue_id=queue_id if is_one_queue else None,
             offset=offset if is_one_queue and offset != -1 else None,
             # mqadmin leaves isForce off when it names a queue, whichever way it means to move.
             force=is_one_queue or request.boolean("isForce"),
         )
-        is_broadcasting = progress.is_broadcasting(group)
-        if not is_broadcasting:
-            targets = progress.reset(group, targets)
-        table = {self._named(queue): target for queue, target in targets.items()}
-        if is_broadcasting:
-            self._tell_members(request, table)
-        return json_reply(request, {"offsetTable": fastjson.bare_keys(table)})
 
-    def _tell_members(self, request: Command, table: dict[MessageQueue, int]) -> None:
-        """Broadcasting members keep their own offsets, so each has to move itself."""
-        group, offsets = request.text("group"), {queue.queue_id: offset for queue, offset in table.items()}
-        for member in self._broker.clients.consumers[group].values():
-            if isinstance(member.peer, RemotePeer):
-                member.peer.tell_reset(group, request.text("topic"), offsets, member.language)
+        def job() -> Job[Command]:
+            targets = yield from resetting
+            table = yield from joined(self._row(topic, *target) for target in targets.items())
+            return body_reply(request, b'{"offsetTable":{%s}}' % table)
 
-    def _named(self, queue: Queue) -> MessageQueue:
-        return MessageQueue(self._broker.settings.broker_name, queue.queue_id, queue.topic)
+        answer_when_done(self._broker, connection, request, job(), writes=not progress.is_broadcasting(group))
+
+    def _row(self, topic: str, queue_id: int, value: object) -> bytes:
+        queue = MessageQueue(self._broker.settings.broker_name, queue_id, topic)
+        return fastjson.encode(queue) + b":" + fastjson.encode(value)

@@ -33,6 +33,18 @@ def _check_size(size: int) -> None:
         )
 
 
+def joined(pieces: Iterable[bytes]) -> Job[bytes]:
+    """With commas between those that are not empty. One a step."""
+    body = bytearray()
+    for piece in pieces:
+        if piece and body:
+            body += b","
+        body += piece
+        _check_size(len(body))
+        yield
+    return bytes(body)
+
+
 def data_version(broker: Broker) -> DataVersion:
     """It moves with every change to topics, groups or offsets."""
     return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started)
@@ -86,15 +98,7 @@ class TableRequests:
         self, connection: Connection, request: Command, start: bytes, pieces: Iterable[bytes], end: bytes
     ) -> None:
         def job() -> Job[Command]:
-            body = bytearray(start)
-            for piece in pieces:
-                if piece and len(body) > len(start):
-                    body += b","
-                body += piece
-                _check_size(len(body))
-                yield
-            body += end
-            return body_reply(request, bytes(body))
+            return body_reply(request, start + (yield from joined(pieces)) + end)
 
         answer_when_done(self._broker, connection, request, job())
 

@@ -1,16 +1,33 @@
 """Heartbeats, group membership and queue locks."""
 
+from collections.abc import Callable
+from typing import Final
+
 from liftmq.broker.broker import Broker
 from liftmq.broker.clients import check_client_id
 from liftmq.broker.filters import filter_for
+from liftmq.broker.jobs import Job
 from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import ClientConfigCheck, ConsumerIdList, Heartbeat, LockRequest, LockResult
+from liftmq.protocol.bodies import (
+    ClientConfigCheck,
+    ConsumerIdList,
+    Heartbeat,
+    LockRequest,
+    LockResult,
+    MessageQueue,
+)
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.remoting.connection import Connection, Handler, UnstableCommand
+from liftmq.remoting.front import as_refusal
 from liftmq.remoting.peers import Peers
 from liftmq.store.queues import Queue
+
+# Enough for a heartbeat of 4,096 groups, or a lock on each of a topic's 16,384 queues.
+MAX_BODY: Final = 3 * 1024 * 1024
+# A request of up to this size is answered at once, and so needs no place among the long ones.
+_SMALL_BODY: Final = 8 * 1024
 
 
 class ClientRequests:
@@ -34,12 +51,38 @@ class ClientRequests:
             self._broker.positions.disconnect(peer)
             self._broker.clients.disconnect(peer)
 
-    def heartbeat(self, connection: Connection, request: Command) -> Command:
-        beat = fastjson.decode(request.body, Heartbeat)
-        peer = self._peers.of(connection)
-        self._broker.clients.heartbeat(peer, beat, request.language, request.version, connection.account)
-        # A reply that does not offer the short form of heartbeat keeps clients sending whole ones.
-        return request.reply({"IS_SUB_CHANGE": "true"} if beat.without_sub else None)
+    def _run(
+        self, connection: Connection, request: Command, job: Job[Command], send: Callable[[Command], None]
+    ) -> None:
+        def done(outcome: Command | Exception) -> None:
+            if request.is_one_way:
+                return
+            if isinstance(outcome, Exception):
+                connection.send(request.refuse(as_refusal(outcome, request)))
+            else:
+                send(outcome)
+
+        if len(request.body) > _SMALL_BODY:
+            self._broker.jobs.start(job, done)
+        else:
+            done(_finish(job))
+
+    def heartbeat(self, connection: Connection, request: Command) -> None:
+        beat = fastjson.decode_small(request.body, Heartbeat, MAX_BODY)
+        clients, peer = self._broker.clients, self._peers.of(connection)
+        if beat.consumer_data_set:
+            self._broker.positions.reader(peer)  # So that it can be told of a reset.
+        steps = clients.take_heartbeat(peer, beat, request.language, request.version, connection.account)
+
+        def job() -> Job[Command]:
+            for _ in steps:
+                yield
+                if connection.closed:  # What it had joined, it has left.
+                    break
+            # A reply that does not offer the short form of heartbeat keeps clients sending whole ones.
+            return request.reply({"IS_SUB_CHANGE": "true"} if beat.without_sub else None)
+
+        self._run(connection, request, job(), connection.send)
 
     def unregister(self, connection: Connection, request: Command) -> Command:
         peer = self._peers.of(connection)
@@ -56,7 +99,7 @@ class ClientRequests:
         return request.reply(body=fastjson.encode(ConsumerIdList(ids)))
 
     def check_subscription(self, connection: Connection, request: Command) -> Command:
-        subscription = fastjson.decode(request.body, ClientConfigCheck).subscription_data
+        subscription = fastjson.decode_small(request.body, ClientConfigCheck).subscription_data
         filter_for(
             subscription.expression_type,
             subscription.sub_string,
@@ -65,29 +108,54 @@ class ClientRequests:
         return request.reply()
 
     def lock(self, connection: Connection, request: Command) -> None:
-        commit_log = self._broker.store.log
-        log_end = commit_log.end
-        wanted = fastjson.decode(request.body, LockRequest)
+        broker = self._broker
+        wanted = fastjson.decode_small(request.body, LockRequest, MAX_BODY)
         check_client_id(wanted.client_id)
-        group = self._broker.groups.get(wanted.consumer_group).group_name
-        granted = []
-        for each in wanted.mq_set or ():
-            queue = self._existing_queue(each.topic, each.queue_id)
-            if queue is not None and self._broker.locks.acquire(group, wanted.client_id, queue):
-                granted.append(each)
-        if commit_log.end > log_end:
-            self._locked_through = commit_log.end
-        if not request.is_one_way:  # A renewal appends nothing, and the lock may not be stable yet.
-            needed = max(self._locked_through, self._broker.epochs.current_start) if granted else 0
-            reply = request.reply(body=fastjson.encode(LockResult(granted)))
+        queues = wanted.mq_set or []
+        granted: list[MessageQueue] = []
+
+        def job() -> Job[Command]:
+            log_end = broker.store.log.end
+            group = broker.groups.get(wanted.consumer_group).group_name
+            for each in queues:
+                queue = self._existing_queue(each.topic, each.queue_id)
+                if queue is not None and broker.locks.acquire(
+                    group, wanted.client_id, queue, len(queues) > 1
+                ):
+                    granted.append(each)
+                if broker.store.log.end > log_end:
+                    self._locked_through = broker.store.log.end
+                yield
+                log_end = broker.store.log.end
+            return request.reply(body=fastjson.encode(LockResult(granted)))
+
+        def send(reply: Command) -> None:
+            # A renewal appends nothing, and the lock may not be stable yet.
+            needed = max(self._locked_through, broker.epochs.current_start) if granted else 0
             connection.send_when_stable(UnstableCommand(needed, reply))
+
+        self._run(connection, request, job(), send)
 
     def _existing_queue(self, topic_name: str, queue_id: int) -> Queue | None:
         topic = self._broker.topics.find(topic_name)
         return topic.queue(queue_id) if topic is not None and 0 <= queue_id < topic.queue_count else None
 
-    def unlock(self, connection: Connection, request: Command) -> Command:
-        held = fastjson.decode(request.body, LockRequest)
-        for each in held.mq_set or ():
-            self._broker.locks.release(held.consumer_group, held.client_id, each.topic, each.queue_id)
-        return request.reply()
+    def unlock(self, connection: Connection, request: Command) -> None:
+        held = fastjson.decode_small(request.body, LockRequest, MAX_BODY)
+
+        def job() -> Job[Command]:
+            for each in held.mq_set or ():
+                self._broker.locks.release(held.consumer_group, held.client_id, each.topic, each.queue_id)
+                yield
+            return request.reply()
+
+        self._run(connection, request, job(), connection.send)
+
+
+def _finish(job: Job[Command]) -> Command:
+    try:
+        while True:
+            next(job)
+    except StopIteration as finished:
+        reply: Command = finished.value
+        return reply

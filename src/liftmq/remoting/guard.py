@@ -17,6 +17,7 @@ from liftmq.protocol.pop_bodies import AckBatch, AssignmentQuery
 from liftmq.protocol.recall import RecallHandle
 from liftmq.protocol.signature import RELAYED, signature
 from liftmq.remoting.admin_broker import asked_topics
+from liftmq.remoting.client_requests import MAX_BODY
 from liftmq.remoting.connection import Connection
 
 Check = Callable[[Account, Command], None]
@@ -303,7 +304,7 @@ def _recall(account: Account, request: Command) -> None:
 
 
 def _heartbeat(account: Account, request: Command) -> None:
-    for consumer in fastjson.decode(request.body, Heartbeat).consumer_data_set or ():
+    for consumer in fastjson.decode_small(request.body, Heartbeat, MAX_BODY).consumer_data_set or ():
         account.require_group(consumer.group_name)
         for subscription in consumer.subscription_data_set or ():
             account.require_topic(subscription.topic, Right.SUB)
@@ -329,7 +330,7 @@ def _unregister(account: Account, request: Command) -> None:
 
 
 def _lock(account: Account, request: Command) -> None:
-    locks = fastjson.decode(request.body, LockRequest)
+    locks = fastjson.decode_small(request.body, LockRequest, MAX_BODY)
     account.require_group(locks.consumer_group)
     for queue in locks.mq_set or ():
         account.require_topic(queue.topic, Right.SUB)
