@@ -198,6 +198,7 @@ def test_a_receive_during_a_checkpoint_counts_once(start, ordered):
 
 @pytest.mark.parametrize("ending", ["reset", "group deleted", "topic deleted"])
 def test_leases_that_ended_with_no_record_of_their_own_leave_the_snapshot(rig, ending):
+    rig.create_topic("orders")
     rig.client.send("orders")
     Leaser(rig).receive()
     rig.checkpoint()

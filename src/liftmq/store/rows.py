@@ -14,6 +14,7 @@ Steps = Iterator[None]
 # The log offset of a row that retention never has to see to.
 NEVER: Final = 2**63 - 1
 
+_SHARDS: Final = 31  # One dict of a million keys takes too long to grow.
 _SCANNED_PER_STEP: Final = 1024
 _JOINED_AT_ONCE: Final = 4096
 _PIECE_SIZE: Final = 1024 * 1024
@@ -48,7 +49,7 @@ class Rows(Generic[Key]):
     def __init__(self) -> None:
         self.count = 0
         self.size = 0
-        self._slots: _Slots[Key] = _Slots()
+        self._slots: list[_Slots[Key]] = [_Slots() for _ in range(_SHARDS)]
         self._free = array("i")
         self._keys: list[Key | None] = []
         self._data: list[bytes] = []
@@ -69,12 +70,12 @@ class Rows(Generic[Key]):
             self._stated_at.append(0)
             self._changed.append(0)
             self._captured.append(0)
-        self._slots[key] = slot
+        self._slots[hash(key) % _SHARDS][key] = slot
         return slot
 
     def note(self, key: Key, stated_at: int | None = None) -> None:
         """The row has changed, or is new, or is gone."""
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         if slot is None:
             slot = self._add(key)
         self._changed[slot] = 1
@@ -82,7 +83,7 @@ class Rows(Generic[Key]):
             self._stated_at[slot] = stated_at
 
     def note_stated(self, key: Key, stated_at: int) -> None:
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         if slot is not None:
             self._stated_at[slot] = stated_at
 
@@ -91,11 +92,11 @@ class Rows(Generic[Key]):
         self._captured, self._changed = self._changed, bytearray(len(self._changed))
 
     def add_captured(self, key: Key) -> None:
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         self._captured[self._add(key) if slot is None else slot] = 1
 
     def is_captured(self, key: Key) -> bool:
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         return slot is not None and self._captured[slot] == 1
 
     def captured(self) -> Iterator[Key]:
@@ -105,19 +106,19 @@ class Rows(Generic[Key]):
                 yield key
 
     def get(self, key: Key) -> bytes:
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         return b"" if slot is None else self._data[slot]
 
     def put(self, key: Key, data: bytes, count: int = 1) -> None:
         """`data` holds `count` values. With none, the row is gone."""
-        slot = self._slots.get(key)
+        slot = self._slots[hash(key) % _SHARDS].get(key)
         if slot is None:
             slot = self._add(key)
         self.count += count - self._counts[slot]
         self.size += len(data) - len(self._data[slot])
         self._data[slot], self._counts[slot], self._captured[slot] = data, count, 0
         if count == 0 and not self._changed[slot]:
-            del self._slots[key]
+            del self._slots[hash(key) % _SHARDS][key]
             self._keys[slot], self._stated_at[slot] = None, NEVER
             self._free.append(slot)
 
