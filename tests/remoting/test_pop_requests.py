@@ -70,6 +70,16 @@ def test_a_changed_handle_acknowledges_and_a_stale_one_does_not(rig):
     assert rig.client.ask(pop()).code == Status.POLLING_TIMEOUT
 
 
+def test_an_ordered_pop_counts_the_deliveries_of_those_behind_the_first_too(rig):
+    for body in (b"a", b"b"):
+        rig.client.send("orders", body)
+    for count in range(3):
+        popped = rig.client.ask(pop(order="true"))
+        assert [each.reconsume_times for each in decode_records(popped.body)] == [count, count]
+        rig.restart("stop")
+        rig.advance(10 * SECOND)
+
+
 def test_a_batch_ack_counts_its_bits_from_the_start_offset(rig):
     for number in range(12):
         rig.client.send("orders", b"%d" % number)

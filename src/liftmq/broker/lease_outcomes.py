@@ -262,10 +262,6 @@ class LeaseOutcomes:
         self._free(book)
         return True
 
-    def report_overtaken(self, queue: Queue) -> None:
-        for _ in self.overtake(queue):
-            pass
-
     def overtake(self, queue: Queue) -> Iterator[None]:
         """Run it before `Offsets` reports, which would also count what was acknowledged past the offset."""
         for book in self._leases.books_of(queue):
