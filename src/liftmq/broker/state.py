@@ -80,6 +80,7 @@ class StateMachine:
         ]
         self._halves = HalfRows()
         self._has_captured_books = False
+        self._carrying_parked_before: int | None = None
         self._restating: tuple[int, Steps] | None = None
 
     def apply(self, change: journal.Change) -> None:
@@ -213,11 +214,15 @@ class StateMachine:
         self.offsets.report_overtaken(queue)
 
     def carry_on(self, before: int) -> bool:
-        return (
-            self.lease_outcomes.preserve(before)
-            and self.timers.preserve(before)
-            and self.transactions.preserve(before)
-        )
+        """Leases go first, since they have copies among the timers. Each look at them passes every book."""
+        is_resumed = self._carrying_parked_before == before
+        if not is_resumed and not self.lease_outcomes.preserve(before):
+            return False
+        self._carrying_parked_before = before
+        if not (self.timers.preserve(before) and self.transactions.preserve(before)):
+            return False
+        self._carrying_parked_before = None
+        return not is_resumed  # Else old messages may have been leased meanwhile.
 
     def restate(self, before: int = END_OF_TIME) -> bool:
         under_way, self._restating = (
