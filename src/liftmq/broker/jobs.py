@@ -24,6 +24,11 @@ class Jobs:
         self._budget = budget
         self._waiting: deque[tuple[Job[Any], Callable[[Any], None]]] = deque()
 
+    @property
+    def is_crowded(self) -> bool:
+        """A request that can wait in its connection should, so that the others are not refused."""
+        return len(self._waiting) >= MAX_JOBS // 4
+
     def start(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
         """`done` may be called at once."""
         if len(self._waiting) >= MAX_JOBS:

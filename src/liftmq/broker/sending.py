@@ -114,8 +114,9 @@ class Sending:
         queue = self._queue_for_batch(topic, queue_id, messages)
         return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
 
-    def is_long(self, topic: Topic, messages: list[Message]) -> bool:
-        return len(messages) > (_LONG_BATCH_WITH_RESEND_WINDOW if topic.resend_window > 0 else _LONG_BATCH)
+    def most_at_once(self, topic: Topic) -> int:
+        """A batch with more messages is for `sending_batch`."""
+        return _LONG_BATCH_WITH_RESEND_WINDOW if topic.resend_window > 0 else _LONG_BATCH
 
     def sending_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Job[Receipt]:
         """`send_batch` with pauses. All that can fail comes before the one step that stores."""

@@ -24,6 +24,16 @@ def write_batch_entry(out: BytesWriter, body: bytes, properties: bytes, flag: in
     out.write(properties)
 
 
+def has_more_entries_than(data: bytes, count: int) -> bool:
+    """Without unpacking them. It says nothing of whether the batch is well formed."""
+    at: i64 = 0
+    for _ in range(count):
+        if len(data) - at < ENTRY_OVERHEAD:
+            return False
+        at += max(i64(read_i32_be(data, at)), i64(ENTRY_OVERHEAD))
+    return at < len(data)
+
+
 def decode_batch(data: bytes, sys_flag: int, born_time: int, born_host: bytes) -> list[Message]:
     messages: list[Message] = []
     at: i64 = 0

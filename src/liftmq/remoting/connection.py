@@ -261,7 +261,8 @@ class Connection:
             self._front.schedule(self)
 
     def buffered(self) -> int:
-        return self._reader.buffered + len(self.out) + self._transport.get_write_buffer_size()
+        unhandled = self._reader.buffered + (0 if self._repeated is None else len(self._repeated.body))
+        return unhandled + len(self.out) + self._transport.get_write_buffer_size()
 
     def send(self, command: Command) -> None:
         if not self.is_ending:

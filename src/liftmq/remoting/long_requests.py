@@ -13,12 +13,16 @@ def answer_when_done(
     """The job returns the reply, or raises. The reply of one that `writes` waits until the log is safe."""
 
     def done(outcome: Command | Exception) -> None:
+        connection.promised -= 1
         reply = request.refuse(as_refusal(outcome, request)) if isinstance(outcome, Exception) else outcome
         if request.is_one_way:
             return
         if writes and reply is outcome:
             connection.send_when_stable(UnstableCommand(broker.store.log.end, reply))
+        elif connection.is_ending:  # `send` would drop it.
+            connection.send_when_stable(UnstableCommand(0, reply))
         else:
             connection.send(reply)
 
     broker.jobs.start(job, done)
+    connection.promised += 1  # Only now, since `start` may refuse.

@@ -10,10 +10,10 @@ from liftmq.broker.jobs import Job, Jobs
 from liftmq.broker.receipts import Receipt
 from liftmq.broker.sending import Sending
 from liftmq.broker.topics import Topic, Topics
-from liftmq.protocol.batch import decode_batch
+from liftmq.protocol.batch import decode_batch, has_more_entries_than
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import RESPONSE, Command
-from liftmq.protocol.errors import MalformedError, Refusal
+from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.frames import begin_reply, end_reply, with_fields, write_decimal, write_frame
 from liftmq.protocol.hosts import offset_message_id
 from liftmq.protocol.json_header import encode_json
@@ -175,8 +175,11 @@ class SendRequests:
             header.reconsume_times,
         )
         if header.is_batch:
+            most = self._sending.most_at_once(topic)
+            if may_pause and self._jobs.is_crowded and has_more_entries_than(message.body, most):
+                raise Unfinished(Status.SYSTEM_BUSY, "the broker is working on other long requests")
             messages = self._unpack(message)
-            if may_pause and self._sending.is_long(topic, messages):
+            if may_pause and len(messages) > most:
                 self._start(
                     connection, request, self._sending.sending_batch(topic, header.queue_id, messages)
                 )
