@@ -222,6 +222,25 @@ def test_a_snapshot_has_the_offsets_that_the_log_has_yet_to_get(rig):
     assert rig.client.committed("orders") == 1
 
 
+def test_a_large_book_is_restored_and_rebuilt_as_it_was(start):
+    rig = start()
+    place, offsets = ("readers", "orders", 0), [*range(1000), *range(2**31 - 50, 2**31 + 50)]
+    keys = [(-1, 127, 128, 2**31 - 1, 2**62)[each % 5] for each in offsets]
+    rig.broker.journal.record(
+        journal.LeasesOpened(*place, 0, is_fresh=True),
+        journal.LeasesFound(*place, 0, 2**32, offsets, keys, [each % 200 for each in offsets]),
+        journal.LeasesGiven(*place, offsets[::2], rig.clock.now() * 1000, rig.clock.now() + HOUR),
+    )
+    before = list(rig.broker.leases.state_of(*place))
+    rig.restart("stop")
+    assert list(rig.broker.leases.state_of(*place)) == before
+    length = rig.broker.journal.length
+    rig.broker.state.restate()
+    rig.settle()
+    restated = journal_since(rig, length)
+    assert [each for each in restated if isinstance(each, journal.LeaseChangeBase) and each.group] == before
+
+
 def test_a_restated_reset_of_a_retry_queue_leaves_its_later_leases(start):
     rig = start()
     rig.client.send("orders")

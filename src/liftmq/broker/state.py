@@ -11,6 +11,7 @@ from liftmq.broker.groups import Groups
 from liftmq.broker.growths import Growths
 from liftmq.broker.journal import Change, Journal, Place
 from liftmq.broker.lease_outcomes import LeaseOutcomes
+from liftmq.broker.lease_packing import packed_state_of
 from liftmq.broker.leases import Leases
 from liftmq.broker.locks import Locks
 from liftmq.broker.offsets import Cursor, Offsets
@@ -63,7 +64,7 @@ class StateMachine:
 
     def __post_init__(self) -> None:
         rows = self.changes.rows
-        self._books = Table(rows.books, lambda place: self.leases.state_of(*place))
+        self._books = Table(rows.books, lambda place: packed_state_of(self.leases, *place))
         self._growths = Table(rows.growths, lambda key: _some(self.growths.find(*key)), rows_per_step=1)
         self._offsets = Table(rows.offsets, lambda place: _some(self.offsets.state_of(*place)))
         self._locks = Table(rows.locks, lambda place: _some(self.locks.state_of(*place)))
@@ -253,12 +254,12 @@ class StateMachine:
             yield change
             queue = self.store.queues.find(change.topic, change.queue_id) if change.is_reset else None
             for book in self.leases.books_of(queue, change.group) if queue is not None else ():
-                yield from self.leases.state_of(change.group, book.desk.topic, book.queue_id)
+                yield from self._books.state_of((change.group, book.desk.topic, book.queue_id))
 
     def _book_with_offset(self, place: Place) -> Iterator[Change]:
         if place[2] >= 0:
             yield from _some(self.offsets.state_of(*place))
-        yield from self.leases.state_of(*place)
+        yield from self._books.state_of(place)
 
 
 def _some(change: Change | None) -> tuple[Change, ...]:
