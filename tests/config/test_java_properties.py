@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
+import zoneinfo
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -111,7 +113,8 @@ def test_user_home_does_not_lead_away_from_a_store_in_use(load):
 
 def test_shares_of_the_disk_take_effect(load, tmp_path):
     floor = max(shutil.disk_usage(tmp_path).total * 3 // 10, 256 << 20)
-    assert load("", "diskSpaceWarningLevelRatio=70").settings.disk_min_free_bytes == floor
+    for share in ("70", "0.7"):
+        assert load("", f"diskSpaceWarningLevelRatio={share}").settings.disk_min_free_bytes == floor
     prefix = "-Drocketmq.broker.diskSpace"
     settings = load(f"{prefix}WarningLevelRatio=0.7 {prefix}CleanForciblyRatio=0.58").settings
     assert (settings.disk_min_free_bytes, settings.disk_space_clean_forcibly_ratio) == (floor, 58)
@@ -121,6 +124,16 @@ def test_shares_of_the_disk_take_effect(load, tmp_path):
 def test_a_zone_is_spelt_as_the_system_reads_it(load, zone, offset):
     environment = os.environ | {"TZ": load(f"-Duser.timezone={zone}").time_zone}
     assert subprocess.check_output(["date", "+%z"], env=environment, text=True).strip() == offset
+
+
+def test_a_zone_that_only_python_has_takes_effect(load, tmp_path, monkeypatch):
+    """conda's Python has its own tzdata, where the C library does not look."""
+    (tmp_path / "Only").mkdir()
+    counts_and_type = struct.pack(">6ilBB", 0, 0, 0, 0, 1, 4, 8 * 3600, 0, 0)
+    (tmp_path / "Only/Here").write_bytes(b"TZif" + bytes(16) + counts_and_type + b"CST\0")
+    monkeypatch.setattr(zoneinfo, "TZPATH", (str(tmp_path),))
+    environment = os.environ | {"TZ": load("-Duser.timezone=Only/Here").time_zone}
+    assert subprocess.check_output(["date", "+%z"], env=environment, text=True).strip() == "+0800"
 
 
 @pytest.mark.parametrize(

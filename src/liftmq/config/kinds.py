@@ -101,9 +101,11 @@ def _time_zone(text: str) -> str:
     from zoneinfo import TZPATH
 
     _matching(r"[A-Za-z][\w+-]*(/[\w+-]+)*", text)
-    if not any(Path(folder, text).is_file() for folder in TZPATH):
-        raise ValueError(text)
-    return text
+    # By its path, since the C library does not look in all of these, and would take the name for UTC.
+    for path in (Path(folder, text) for folder in TZPATH):
+        if path.is_file():
+            return f":{path}"
+    raise ValueError(text)
 
 
 _TRUE_OR_FALSE = choice("true", "false")
@@ -140,6 +142,10 @@ OPTIONAL_PATH = Kind(PATH.allowed, _path)  # an empty value leaves it unset
 PORT = integer(0, 65535)
 PERCENT = integer(1, 100, "percent")
 FRACTION = Kind("a fraction from 0.01 to 1", _percent_of_fraction)  # Read as a percentage.
+PERCENT_OR_FRACTION = Kind(
+    f"{PERCENT.allowed}, or a fraction such as 0.9",
+    lambda text: (FRACTION if "." in text else PERCENT).parse(text),
+)
 TIME_ZONE = Kind("an offset such as GMT+08:00, or a zone that the system's tzdata has", _time_zone)
 PAGES = integer(0, unit="4 KiB pages")
 MILLISECONDS = integer(1, unit="milliseconds")

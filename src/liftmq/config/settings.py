@@ -20,6 +20,7 @@ from liftmq.config.kinds import (
     PAGES,
     PATH,
     PERCENT,
+    PERCENT_OR_FRACTION,
     PORT,
     TOPIC,
     Kind,
@@ -211,7 +212,9 @@ class BrokerSettings(ProxySettings):
     disk_space_clean_forcibly_ratio: Annotated[int, Key("diskSpaceCleanForciblyRatio", PERCENT)] = 85
     clean_file_forcibly_enable: Annotated[bool, Key("cleanFileForciblyEnable", BOOLEAN)] = False
     clean_resource_interval: Annotated[int, Key("cleanResourceInterval", MILLISECONDS)] = 10_000
-    disk_space_warning_level_ratio: Annotated[int, Key("diskSpaceWarningLevelRatio", PERCENT)] = 100
+    disk_space_warning_level_ratio: Annotated[int, Key("diskSpaceWarningLevelRatio", PERCENT_OR_FRACTION)] = (
+        100
+    )
     disk_min_free_bytes: Annotated[int, Key("diskMinFreeBytes", integer(0, 2**63 - 1, "bytes"))] = 256 * MIB
 
     metrics_exporter_type: Annotated[
