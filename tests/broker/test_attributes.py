@@ -56,6 +56,7 @@ def test_what_a_topic_would_ignore_is_refused(rig, edits, fields, name):
         ({}, {"brokerId": 1}, "brokerId"),
         ({}, {"whichBrokerWhenConsumeSlowly": 2}, "whichBrokerWhenConsumeSlowly"),
         ({}, {"groupSysFlag": 1}, "groupSysFlag"),
+        ({}, {"subscriptionDataSet": [{"topic": "orders", "expression": "paid"}]}, "subscriptionDataSet"),
         ({}, {"consumeTimeoutMinute": 1}, "consumeTimeoutMinute"),
         ({}, {"groupRetryPolicy": {"type": "LINEAR"}}, "groupRetryPolicy"),
         ({}, {"groupRetryPolicy": {"customizedRetryPolicy": {"next": [-1]}}}, "customizedRetryPolicy"),
@@ -106,3 +107,8 @@ def test_a_new_number_of_retry_queues_reaches_a_retry_topic_that_exists(rig):
     assert (retries.read_count, retries.write_count) == (4, 4)
     update_group(rig, retryQueueNums=2)
     assert (retries.read_count, retries.write_count) == (4, 2)
+
+
+@pytest.mark.parametrize("none", [None, []])
+def test_a_group_may_say_that_it_has_no_static_subscriptions(rig, none):
+    assert update_group(rig, subscriptionDataSet=none).code == Status.SUCCESS

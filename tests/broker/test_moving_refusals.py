@@ -1,5 +1,6 @@
 """What liftmq cannot carry stops the move by name, and the store stays as it was."""
 
+import errno
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,32 @@ def test_what_holds_nothing_of_value_is_no_obstacle(store, caplog):
     store.rig.start()
     assert store.rig.client.bodies("orders") == [b"kept"]
     assert "group 'slow' keeps a setting that has no effect here: whichBroker" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["lost+found", ".snapshot", "logs", "archive"])
+def test_a_folder_of_another_user_stops_the_move_only_if_it_is_unknown(store, name):
+    store.files = {f"{name}/part": b"x"}
+    store.write()
+    names = store.rig.disk.names
+
+    def deny(folder):
+        if Path(folder).name == name:
+            raise PermissionError(errno.EACCES, "Permission denied", folder)
+        return names(folder)
+
+    store.rig.disk.names = deny
+    if name == "archive":
+        with pytest.raises(StartError, match="archive"):
+            store.rig.start()
+    else:
+        store.rig.start()
+        assert store.rig.client.bodies("orders") == [b"kept"]
+
+
+def test_static_subscriptions_are_named_and_go_back_to_apache(store, caplog):
+    store.groups["readers"] = {"subscriptionDataSet": [{"topic": "orders", "expression": "paid"}]}
+    store.write()
+    store.rig.start()
+    assert "group 'readers' keeps a setting that has no effect here: subscriptionDataSet" in caplog.text
+    store.rig.restart()
+    assert '"expression":"paid"' in Path(store.root, "config/subscriptionGroup.json").read_text()

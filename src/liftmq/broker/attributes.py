@@ -74,6 +74,9 @@ _FIELDS: Final[dict[type[Config], dict[str, _Rule]]] = {
         ),
         "group_sys_flag": _Rule("0", _NO_UNITS),
         "consume_timeout_minute": _Rule("15", "each consumer sets its own, so it must be 15 (the default)"),
+        "subscription_data_set": _Rule(
+            r"UNSET|None|\[\]", "liftmq takes subscriptions from the consumers, so it must be empty"
+        ),
     },
 }
 

@@ -54,6 +54,7 @@ class GroupConfig(Body):
     consume_timeout_minute: int = 15
     group_retry_policy: dict[str, Any] = {}
     attributes: dict[str, str] = {}
+    subscription_data_set: list[Any] | msgspec.UnsetType | None = msgspec.UNSET
 
 
 class Subscription(Body):

@@ -34,18 +34,19 @@ _KNOWN_IN_ROOT = frozenset(
         *("consumequeue", "consumequeue_ext", "index", "timerwheel", "timerlog", "rocksdbstore"),
         # A replica's place under a controller.
         *("epochFileCheckpoint", "brokerIdentity", "brokerIdentity-temp"),
-        # Not the broker's: hidden files, and what commonly shares its folder.
-        *("", "lost+found", "namesrv", "logs", "conf", "bin", "lib"),
     )
 )
 _KNOWN_IN_CONFIG = frozenset(
     (
         *(name.partition(".")[0] for name in apache.CONFIG_FILES),
         # Progress that the log shows too, counters, filters that consumers send again, and broker.conf.
-        *("timercheck", "timermetrics", "transactionMetrics", "consumerFilter", "broker", ""),
+        *("timercheck", "timermetrics", "transactionMetrics", "consumerFilter", "broker"),
     )
 )
-_NOT_DATA = re.compile(r".*\.(conf|properties|yml|log|out|pid|sh|txt|md|tar|gz|zip)")
+# Hidden files, and what commonly shares a broker's folder. They may be another user's, so none is opened.
+_NOT_DATA = re.compile(
+    r"(|lost\+found|namesrv|logs|conf|bin|lib)(\..*)?|.*\.(conf|properties|yml|log|out|pid|sh|txt|md|tar|gz|zip)"
+)
 
 log = logging.getLogger(__name__)
 
