@@ -11,7 +11,7 @@ from liftmq.protocol.batch import ENTRY_OVERHEAD
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.properties import Property
 from liftmq.protocol.record import Message
-from liftmq.protocol.reserved import RESERVED as RESERVED
+from liftmq.protocol.reserved import RESERVED
 from liftmq.proxy import wire
 from liftmq.proxy.encoding import write_bytes, write_number, write_text
 from liftmq.proxy.failures import ENCODED_OK, Failure
