@@ -63,3 +63,20 @@ def test_a_pin_ends_with_its_topic_unless_one_of_its_brokers_is_away(namesrv):
         namesrv.kv.put(ORDER_NAMESPACE, topic, pin)
         namesrv.delete_topic(topic, "")
     assert list(namesrv.kv.namespace(ORDER_NAMESPACE)) == ["b"]
+
+
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_an_old_name_that_still_lingers_is_forgotten_when_it_leaves(tmp_path, is_a_copy):
+    """A host that dies closes no connection. A copy of a store has its id too, but both go on running."""
+    clock = ManualClock()
+    namesrv = NameServer(NamesrvSettings(kv_config_path=tmp_path / "kv.json"), clock)
+    register(namesrv.routes, "h:1")
+    for name in ("one", "two", *(["one"] if is_a_copy else [])):
+        namesrv.remember(name, KnownBroker("C", "store"))
+    clock.advance(1000)
+    namesrv.tick()
+    assert "one" in namesrv.kv.namespace(BROKER_NAMES_NAMESPACE)
+
+    clock.advance(600_000)
+    namesrv.tick()
+    assert ("one" in namesrv.kv.namespace(BROKER_NAMES_NAMESPACE)) == is_a_copy

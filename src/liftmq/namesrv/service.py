@@ -8,7 +8,7 @@ from liftmq.namesrv.kv_config import KvConfig
 from liftmq.namesrv.route_table import MAX_BROKER_NAMES, RouteTable
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal, quoted
-from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, KnownBroker
+from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, BROKER_NAMESPACES, KnownBroker
 from liftmq.protocol.ordering import pinned_counts
 from liftmq.protocol.routes import ORDER_NAMESPACE, TopicRoute
 
@@ -22,15 +22,19 @@ class NameServer:
         self.kv = KvConfig(settings.kv_config_path)
         self._clock = clock
         self._scan = Every(1000, clock.monotonic())
+        self._renamed: set[str] = set()  # Names whose store has come back under another.
 
     def tick(self) -> None:
         if self._scan.due(self._clock.monotonic()):
             self.routes.expire()
+            self._forget_renamed()
 
     def remember(self, name: str, broker: KnownBroker) -> None:
         """Note a broker name that has registered, so that admin tools miss it while it is away."""
         known = self.kv.namespace(BROKER_NAMES_NAMESPACE)
-        if name in known and not broker.store_id:
+        if broker.store_id:
+            self._renamed.discard(name)  # Its master runs, so the other store is a copy.
+        elif name in known:
             broker = broker._replace(store_id=KnownBroker.parse(known[name]).store_id)
         if known.get(name) == broker.text():
             return
@@ -38,13 +42,23 @@ class NameServer:
             return
         try:
             self.kv.put(BROKER_NAMES_NAMESPACE, name, broker.text())
-            for other, text in known.items():
-                is_renamed = broker.store_id and KnownBroker.parse(text).store_id == broker.store_id
-                if is_renamed and not self.routes.is_registered(other):
-                    self.kv.delete(BROKER_NAMES_NAMESPACE, other)
         except Refusal as refusal:
             log.warning("Broker %s is remembered only until a restart: %s", quoted(name), refusal.remark)
             self.kv.put_unsaved(BROKER_NAMES_NAMESPACE, name, broker.text())
+        for other, text in known.items() if broker.store_id else ():
+            if other != name and KnownBroker.parse(text).store_id == broker.store_id:
+                self._renamed.add(other)
+        self._forget_renamed()
+
+    def _forget_renamed(self) -> None:
+        """An old name stays in the routes for a while if its host has died, or its slaves still run."""
+        for name in [each for each in self._renamed if not self.routes.is_registered(each)]:
+            self._renamed.remove(name)
+            try:
+                for namespace in BROKER_NAMESPACES:
+                    self.kv.delete(namespace, name)
+            except Refusal as refusal:
+                log.warning("The former broker name %s stays: %s", quoted(name), refusal.remark)
 
     def delete_topic(self, topic: str, cluster: str) -> None:
         """Its pin goes too, or it would bind the next topic of that name. Not while a broker may have it."""

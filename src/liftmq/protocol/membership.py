@@ -1,8 +1,13 @@
 """The broker names that a cluster remembers. They are in the KV config, which every name server can keep."""
 
+from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 BROKER_NAMES_NAMESPACE: Final = "LIFTMQ_BROKER_NAMES"
+# Under a broker's name, its ordered topics that have messages and no pin, separated by ;.
+UNPINNED_NAMESPACE: Final = "LIFTMQ_UNPINNED_TOPICS"
+# All that have a broker's name for a key. The name itself is last, so that forgetting can be repeated.
+BROKER_NAMESPACES: Final = (UNPINNED_NAMESPACE, BROKER_NAMES_NAMESPACE)
 # In a master's registration. It tells a broker that was renamed from one that is away.
 STORE_ID_FIELD: Final = "storeId"
 
@@ -20,3 +25,8 @@ class KnownBroker(NamedTuple):
 
     def text(self) -> str:
         return f"{self.cluster};{self.store_id}"
+
+
+def holders_of(topic: str, unpinned: Mapping[str, str]) -> list[str]:
+    """The broker names that list the topic in UNPINNED_NAMESPACE."""
+    return sorted(name for name, topics in unpinned.items() if f";{topic};" in f";{topics};")
