@@ -57,6 +57,16 @@ def test_a_name_that_cannot_be_saved_is_kept_in_memory(tmp_path, caplog):
     assert caplog.text.count("only until a restart") == 1
 
 
+def test_a_name_that_was_never_saved_can_be_forgotten(tmp_path):
+    (tmp_path / "file").touch()
+    namesrv = name_server(tmp_path / "file/kv.json")
+    for name in ("old", "new"):
+        namesrv.remember(name, KnownBroker("C", "store"))
+    assert list(namesrv.kv.namespace(BROKER_NAMES_NAMESPACE)) == ["new"]
+    namesrv.kv.delete(BROKER_NAMES_NAMESPACE, "new")
+    assert not namesrv.kv.namespace(BROKER_NAMES_NAMESPACE)
+
+
 def test_a_pin_ends_with_its_topic_unless_one_of_its_brokers_is_away(namesrv):
     register(namesrv.routes, "h:1")
     for topic, pin in (("a", "one:4"), ("b", "one:4;two:4")):

@@ -26,7 +26,7 @@ class KvConfig:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._table = self._load()
+        self._table = self._saved = self._load()
         self.version = 0  # Counts the changes since the start.
 
     def namespace(self, namespace: str) -> Mapping[str, str]:
@@ -47,7 +47,11 @@ class KvConfig:
     def delete(self, namespace: str, key: str) -> None:
         if key in self.namespace(namespace):
             rest = {name: value for name, value in self.namespace(namespace).items() if name != key}
-            self._save({name: keys for name, keys in {**self._table, namespace: rest}.items() if keys})
+            table = {name: keys for name, keys in {**self._table, namespace: rest}.items() if keys}
+            if key in self._saved.get(namespace, {}):
+                self._save(table)
+            else:
+                self._table = table
 
     def _load(self) -> _Table:
         try:
@@ -77,5 +81,5 @@ class KvConfig:
                 os.close(folder)
         except OSError as error:
             raise Refusal(Status.SYSTEM_ERROR, f"the KV config cannot be saved: {error.strerror}") from None
-        self._table = table
+        self._table = self._saved = table
         self.version += 1
