@@ -11,6 +11,7 @@ from liftmq import (
     ServerError,
     UsageError,
 )
+from liftmq.broker.topics import MAX_QUEUES
 from liftmq.client.errors import MissedBrokersError
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import GroupConfig
@@ -95,6 +96,37 @@ def test_a_send_does_not_create_an_ordered_topic_while_its_broker_is_away(site):
     assert topics.find("orders") is None
 
 
+def test_a_fifo_topic_without_a_pin_does_not_spread_once_it_has_messages(site):
+    def create_on(name):
+        return update_topic(site.brokers[name].address, "orders", 2, attributes="+message.type=FIFO")
+
+    def start_and_await_notes(name, holders):
+        site.start_broker(name)
+        topics = site.brokers[name].broker.topics
+        wait_until(lambda: topics.pins.holders("orders") == holders)
+
+    succeeded(create_on("broker-a"))
+    site.start_broker("broker-b")
+    succeeded(create_on("broker-b"))  # `mqadmin updateTopic -c` makes it on one broker after another.
+    before = places(site, "orders")
+    start_and_await_notes("broker-c", ["broker-a", "broker-b"])
+    refused(create_on("broker-c"), Status.ILLEGAL_OPERATION, "would move its keys")
+    assert places(site, "orders") == before
+
+    for name in ("broker-a", "broker-b"):
+        site.stop_broker(name)
+    with Producer(site.address, retries=0) as producer, pytest.raises(SendRefusedError, match="ordered"):
+        producer.send("orders", "early", order_key="key")
+    with pytest.raises(AlreadyExistsError):
+        site.admin.create_topic("orders", broker="broker-c")
+
+    site.admin.forget_broker("broker-b")
+    site.start_broker("broker-a")
+    site.admin.delete_topic("orders")
+    wait_until(lambda: not site.brokers["broker-c"].broker.topics.pins.holders("orders"))
+    succeeded(create_on("broker-c"))
+
+
 def test_no_update_moves_the_keys_of_an_ordered_topic_unless_told_to(site):
     site.start_broker("broker-b")
     site.admin.create_topic("orders", 2, ordered=True)
@@ -121,14 +153,14 @@ def test_no_update_moves_the_keys_of_an_ordered_topic_unless_told_to(site):
 
 def test_a_change_that_one_broker_refuses_says_where_it_was_done_and_can_be_finished(site):
     site.start_broker("broker-b")
-    store = site.brokers["broker-b"].broker.store
-    site.on_loop(lambda: setattr(store, "read_only", "the disk is full"))
+    topics = site.brokers["broker-b"].broker.topics
+    site.on_loop(lambda: setattr(topics, "_queue_total", MAX_QUEUES))
     with pytest.raises(
-        ServerError, match=r"missed the broker 'broker-b' .the disk is full.*done on 'broker-a'"
+        ServerError, match=r"missed the broker 'broker-b' .a broker holds.*done on 'broker-a'"
     ):
         site.admin.create_topic("orders", 2, ordered=True)
 
-    site.on_loop(lambda: setattr(store, "read_only", None))
+    site.on_loop(lambda: setattr(topics, "_queue_total", 0))
     (made,) = site.admin.create_topic("orders", ordered=True)
     assert (made.broker_name, made.write_queues) == ("broker-b", 2)
 

@@ -104,7 +104,7 @@ class Topics:
         self.on_change: Callable[[str], None] | None = None
         self.table: dict[str, Topic] = {}
         self.growing: set[str] = set()
-        self.pins = Pins()
+        self.pins = Pins(self._has_messages)
         self._settings = settings
         self._store = store
         self._journal = journal
@@ -145,14 +145,23 @@ class Topics:
         model = self.table.get(template)
         if not self._settings.auto_create_topic_enable or model is None or not model.perm & Perm.INHERIT:
             return self.get(name)
-        if name not in self.table and (pin := self.pins.of(name)):
+        if name not in self.table and (home := self._home_of_keys(name)):
             # A producer that finds no route, as while the topic's brokers are away, tries any other.
             raise Refusal(
                 Status.TOPIC_NOT_EXIST,
-                f"the topic {name} is ordered and pinned to {quoted(pin_text(pin))}, "
+                f"the topic {name} is ordered and {home}, "
                 f"so a send does not create it on {self._settings.broker_name}",
             )
         return self.ensure(name, max(1, min(queue_count, model.write_count)), model.perm & ~Perm.INHERIT)
+
+    def _home_of_keys(self, name: str) -> str | None:
+        if pin := self.pins.of(name):
+            return f"pinned to {quoted(pin_text(pin))}"
+        holders = self.pins.holders(name)
+        return f"has messages on {quoted(holders[0])}" if holders else None
+
+    def _has_messages(self, name: str) -> bool:
+        return any(queue.end > 0 for queue in self._store.queues.of_topic(name))
 
     def ensure(self, name: str, queue_count: int = 1, perm: int = Perm.READ_WRITE) -> Topic:
         if name not in self.table:
@@ -182,7 +191,7 @@ class Topics:
         name, count, own = config.topic_name, config.write_queue_nums, self._settings.broker_name
         pin = self.pins.of(name)
         if old is None:
-            if pin and own not in pin:
+            if own not in pin and self._home_of_keys(name):
                 raise Refusal(Status.ILLEGAL_OPERATION, why_keys_stay(name, f"a share on {own}"))
         elif (pin or is_ordered(old.config)) and count not in (old.write_count, pin.get(own)):
             change = f"{count} queues in place of {old.write_count}"
@@ -233,12 +242,14 @@ class Topics:
             topic.born = born
         self._queue_total += topic.queue_count
         self._configs[topic.name] = config
+        self.pins.set_ordered(topic.name, is_ordered(config))
 
     def apply_deleted(self, name: str, log_offset: int) -> None:
         topic = self.table.pop(name, None)
         if topic is not None:
             self._queue_total -= topic.queue_count
             del self._configs[name]
+            self.pins.set_ordered(name, False)
         self._store.queues.drop(name, log_offset)
         if name in self._built_in:  # It was an ordinary topic under earlier settings.
             self._set(self._built_in[name], 0)

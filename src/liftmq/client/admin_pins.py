@@ -7,6 +7,7 @@ from liftmq.client.admin_base import together
 from liftmq.client.admin_reach import ReachAdmin
 from liftmq.client.errors import NoReplyError, UnreachableError
 from liftmq.protocol.codes import Perm, Request, Status
+from liftmq.protocol.membership import UNPINNED_NAMESPACE, holders_of
 from liftmq.protocol.ordering import pin_text, pinned_counts
 from liftmq.protocol.routes import ORDER_NAMESPACE, QueueData
 
@@ -26,6 +27,17 @@ class PinAdmin(ReachAdmin):
         except (UnreachableError, NoReplyError):
             return {}
         return pinned_counts(reply.fields.get("value") if reply else None)
+
+    async def _has_keys_away(self, topic: str, pin: Mapping[str, int]) -> bool:
+        """Whether a broker that is away has the topic, as an ordered one."""
+        if not (away := set(await self.away_brokers())):
+            return False
+        lists = await together(
+            self._namespace_at(at, UNPINNED_NAMESPACE) for at in self._name_servers.addresses
+        )
+        return not away.isdisjoint(
+            [*pin, *(name for each in lists for name in holders_of(topic, each or {}))]
+        )
 
     async def _require_name_servers(self) -> None:
         """Before the brokers are changed, so that a pin is not left behind them."""

@@ -19,7 +19,7 @@ from liftmq.client.errors import (
 from liftmq.client.routes import read_body
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import quoted
-from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, KnownBroker
+from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, BROKER_NAMESPACES, KnownBroker
 from liftmq.protocol.routes import BrokerData, KeyValues
 
 T = TypeVar("T")
@@ -76,8 +76,9 @@ class ReachAdmin(AdminBase):
         memories = await self._memories()
         if memories.keys() == set(addresses) and not any(broker in names for names in memories.values()):
             raise NotFoundError(f"the cluster remembers no broker named {quoted(broker)}")
-        key = {"namespace": BROKER_NAMES_NAMESPACE, "key": broker}
-        await self._tell_name_servers("forget a broker", Request.DELETE_KV_CONFIG, **key)
+        for namespace in BROKER_NAMESPACES:
+            key = {"namespace": namespace, "key": broker}
+            await self._tell_name_servers("forget a broker", Request.DELETE_KV_CONFIG, **key)
 
     async def _tell_name_servers(self, purpose: str, code: int, /, **fields: object) -> None:
         try:
@@ -122,19 +123,22 @@ class ReachAdmin(AdminBase):
         return memories
 
     async def _memory_of(self, address: str) -> dict[str, str] | None:
+        table = await self._namespace_at(address, BROKER_NAMES_NAMESPACE)
+        return table and {name: KnownBroker.parse(text).cluster for name, text in table.items()}
+
+    async def _namespace_at(self, address: str, namespace: str) -> dict[str, str] | None:
+        """None if the name server does not tell."""
         absent, code = (Status.QUERY_NOT_FOUND,), Request.GET_KVLIST_BY_NAMESPACE
         try:
-            reply = await self._try(absent, address, code, namespace=BROKER_NAMES_NAMESPACE)
-            table = read_body(reply, KeyValues).table if reply else {}
+            reply = await self._try(absent, address, code, namespace=namespace)
+            return read_body(reply, KeyValues).table if reply else {}
         except ClientError:
             return None
-        return {name: KnownBroker.parse(text).cluster for name, text in table.items()}
 
     async def _remind(self, address: str, brokers: list[BrokerData]) -> None:
         """Between Apache's name server and Apache's brokers, nobody else notes a name."""
-        with contextlib.suppress(
-            ClientError
-        ):  # The caller may lack the right, and the change does not need it.
+        # The caller may lack the right, and the change does not need it.
+        with contextlib.suppress(ClientError):
             for each in brokers:
                 key = {"namespace": BROKER_NAMES_NAMESPACE, "key": each.broker_name}
                 await self._call(

@@ -121,13 +121,13 @@ class TopicAdmin(PinAdmin):
         present = await self._configs_on(list(asked.values()), topic)
         pin = await self._pin_of(topic)
         # A pin that names no broker which has the topic, or may have it, is left from an earlier topic.
-        exists = bool(present or (pin and pin.keys() & await self.away_brokers()))
+        exists = bool(present) or await self._has_keys_away(topic, pin)
         lacking = [each for each in reach.mastered if each.broker_name not in present]
         # A creation that was cut off has left its pin, and finishing it moves no key.
         unfinished = [each for each in lacking if exists and pin.get(each.broker_name)]
         if exists and not unfinished and not (lacking and may_spread):
             raise AlreadyExistsError(f"the topic {quoted(topic)} exists already")
-        if exists and not move_keys and (pin or any(map(is_ordered, present.values()))):
+        if exists and not move_keys and (pin or not present or any(map(is_ordered, present.values()))):
             if not unfinished:
                 names = ", ".join(quoted(each.broker_name) for each in lacking)
                 raise AlreadyExistsError(why_keys_stay(topic, f"spreading it to {names}"))

@@ -15,7 +15,7 @@ from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import DataVersion, TopicConfig
 from liftmq.protocol.codes import VERSION_5, Request, Status
 from liftmq.protocol.command import Command
-from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, STORE_ID_FIELD, KnownBroker
+from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, STORE_ID_FIELD, UNPINNED_NAMESPACE, KnownBroker
 from liftmq.protocol.routes import (
     ALL_TOPICS_FIELD,
     DELETED_ON_FIELD,
@@ -192,6 +192,15 @@ async def _pack(table: TopicTable) -> bytes:
     return b"".join(pieces)
 
 
+async def _list(channel: Channel, namespace: str) -> dict[str, str]:
+    request = Command(Request.GET_KVLIST_BY_NAMESPACE, {"namespace": namespace})
+    return _table_in(await channel.request(request, REQUEST_TIMEOUT))
+
+
+def _table_in(reply: Command) -> dict[str, str]:
+    return read_body(reply, KeyValues).table if reply.body else {}
+
+
 class _Link:
     """The registration with one name server."""
 
@@ -204,6 +213,7 @@ class _Link:
         self._whole_table_due = 0.0  # by time.monotonic(), or 0 when the name server's is out of date
         self._kv_version: str | None = None
         self._is_remembered = False
+        self._unpinned: str | None = None  # The broker's list there, or None if the lists are to be read.
         self._version = DataVersion()  # the one that the name server holds
         self._singles = 0  # registrations of one topic, each of which needs a version of its own
         self._takes_topic_changes = False
@@ -281,7 +291,7 @@ class _Link:
         if self._channel is None or self._channel.closed:
             self._channel = await dial(self._broker.settings, self._namesrv, lambda _: self._wake.set())
             self._whole_table_due = 0.0
-            self._is_remembered = False
+            self._is_remembered, self._unpinned = False, None
         channel = self._channel
         changes, dirty, self._dirty = self._broker.changes, self._dirty, set()
         if self._whole_table_due == 0.0:
@@ -291,6 +301,7 @@ class _Link:
                 await self._send_topic(channel, topic)
         elif await self._is_forgotten(channel):
             await self._send_whole_table(channel, self._broker.version())
+        await self._exchange_unpinned(channel)
         self._sent_changes = changes
         if 0.0 < self._whole_table_due <= time.monotonic():
             # Under a new version, Apache's name server would undo wipeWritePerm.
@@ -299,17 +310,30 @@ class _Link:
     async def _send_whole_table(self, channel: Channel, version: DataVersion) -> None:
         self._whole_table_due = time.monotonic() + self._broker.settings.register_name_server_period / 1000
         await self._register(channel, TopicTable(dict(self._broker.topics()), version), complete=True)
-        if self._kv_version is None and not self._is_remembered:
-            await self._be_remembered(channel)
+        # Apache's name server, and an earlier liftmq's, neither note a broker name nor tell of a change.
+        if self._kv_version is None:
+            self._unpinned = None
+            if not self._is_remembered:
+                await self._save(channel, BROKER_NAMES_NAMESPACE, self._broker.known_as().text())
+                self._is_remembered = True
 
-    async def _be_remembered(self, channel: Channel) -> None:
-        """Apache's name server, and an earlier liftmq's, do not note a broker name by themselves."""
-        name, value = self._broker.settings.broker_name, self._broker.known_as().text()
-        fields = {"namespace": BROKER_NAMES_NAMESPACE, "key": name, "value": value}
-        reply = await channel.request(Command(Request.PUT_KV_CONFIG, fields), REQUEST_TIMEOUT)
-        self._is_remembered = True
+    async def _exchange_unpinned(self, channel: Channel) -> None:
+        pins = self._broker.pins
+        if self._unpinned is None:
+            lists = await _list(channel, UNPINNED_NAMESPACE)
+            self._unpinned = lists.pop(self._broker.settings.broker_name, "")
+            pins.replace_unpinned(self._namesrv, lists)
+        if self._broker.broker_id == MASTER_ID and (own := pins.own_unpinned()) != self._unpinned:
+            await self._save(channel, UNPINNED_NAMESPACE, own)
+            self._unpinned = own
+
+    async def _save(self, channel: Channel, namespace: str, value: str) -> None:
+        """In the KV config, under the broker's name. An empty value removes it."""
+        fields = {"namespace": namespace, "key": self._broker.settings.broker_name, "value": value}
+        code = Request.PUT_KV_CONFIG if value else Request.DELETE_KV_CONFIG
+        reply = await channel.request(Command(code, fields), REQUEST_TIMEOUT)
         if reply.code != Status.SUCCESS:
-            log.warning("The name server %s will not remember this broker: %r", self._namesrv, reply.remark)
+            log.warning("The name server %s does not save %s: %r", self._namesrv, namespace, reply.remark)
 
     async def _register(self, channel: Channel, table: TopicTable, complete: bool) -> None:
         self._version = table.data_version
@@ -317,8 +341,7 @@ class _Link:
         reply = await channel.call(
             request, REQUEST_TIMEOUT + len(table.topic_config_table) / _TOPICS_PER_SECOND
         )
-        self._kv_version = reply.fields.get(KV_VERSION_FIELD)
-        self._take_pins(reply)
+        self._take_pins(reply.fields.get(KV_VERSION_FIELD), _table_in(reply))
         # Apache 4.x would leave request 217 unanswered. It takes a registration with one topic instead.
         self._takes_topic_changes = reply.version >= VERSION_5
         master = reply.fields.get("masterAddr")
@@ -333,15 +356,15 @@ class _Link:
             version.timestamp += self._singles
             await self._register(channel, TopicTable({name: topic}, version), complete=False)
 
-    def _take_pins(self, reply: Command) -> None:
-        self._broker.pins.replace(self._namesrv, read_body(reply, KeyValues).table if reply.body else {})
+    def _take_pins(self, kv_version: str | None, table: dict[str, str]) -> None:
+        self._broker.pins.replace(self._namesrv, table)
+        if kv_version != self._kv_version:
+            self._kv_version, self._unpinned = kv_version, None
 
     async def _is_forgotten(self, channel: Channel) -> bool:
         """Also the heartbeat, and what finds a connection whose other end has gone without a word."""
         probe = self._broker.request(Request.QUERY_DATA_VERSION, fastjson.encode(self._version))
         reply = await channel.call(probe, REQUEST_TIMEOUT)
         if (kv_version := reply.fields.get(KV_VERSION_FIELD)) != self._kv_version:
-            listing = Command(Request.GET_KVLIST_BY_NAMESPACE, {"namespace": ORDER_NAMESPACE})
-            self._take_pins(await channel.request(listing, REQUEST_TIMEOUT))
-            self._kv_version = kv_version
+            self._take_pins(kv_version, await _list(channel, ORDER_NAMESPACE))
         return reply.boolean("changed")
