@@ -107,6 +107,7 @@ def test_it_opens_whole(rig, facts):
 
 def test_the_log_has_every_kind_of_journal_record(open_store, facts):
     rig = open_store()
+    rig.settle()
     queue = rig.store.queues.get(journal.JOURNAL_TOPIC, 0)
     records = [Record(rig.store.log.record_at(queue.entry(at)[0])) for at in range(queue.first, queue.end)]
     tags = {change.__struct_config__.tag for each in records for change in journal.changes_in(each)}

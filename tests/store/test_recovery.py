@@ -70,7 +70,7 @@ def test_a_write_torn_at_any_byte_costs_only_itself_and_cannot_come_back(rig):
     for cut in range(start, end):
         segment(rig).write_bytes(whole[:cut].ljust(SEGMENT, b"\0"))
         rig.start()
-        assert (rig.store.log.end, rig.store.damaged) == (start, {}), cut
+        assert (rig.store.recovered_end, rig.store.damaged) == (start, {}), cut
         rig.kill()
         assert not any(segment(rig).read_bytes()[start:])
     rig.start()
