@@ -9,7 +9,7 @@ from tests.client.support import PATIENCE, numbers, take, texts, unique
 from tests.interop.clients import Client, message
 from tests.interop.clients import texts as java_texts
 from tests.interop.drivers import Driver
-from tests.support.processes import wait_until
+from tests.support.processes import Liftmq, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +27,12 @@ def java(jvm, either_server):
 
 
 @pytest.mark.parametrize("orderly", [False, True])
-def test_java_and_python_share_a_group_through_joins_and_leaves(cluster, java, orderly):
+def test_java_and_python_share_a_group_through_joins_and_leaves(cluster, java, either_server, orderly):
     topic, group = cluster.topic(7), unique("group")
     producer = cluster.producer()
     sent, seen, members = [], [], []
-    # Java renews its locks on a thread of its own, so it can lock a queue again that it has just given up.
-    patience = 30 + LEASE / 1000 * orderly
+    # Apache's broker grants the late renewal of a lock that Java has given up, and then keeps it for 60 s.
+    patience = 30 + (LEASE / 1000 if orderly and not isinstance(either_server, Liftmq) else 0)
 
     def send_some():
         for text in numbers(70, len(sent)):

@@ -1,5 +1,6 @@
 import java.nio.charset.StandardCharsets;
 import java.util.List;
+import java.util.concurrent.Semaphore;
 import org.apache.rocketmq.client.consumer.*;
 import org.apache.rocketmq.client.consumer.listener.*;
 import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
@@ -7,11 +8,15 @@ import org.apache.rocketmq.client.utils.MessageUtil;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
+import org.apache.rocketmq.remoting.RPCHook;
+import org.apache.rocketmq.remoting.protocol.RemotingCommand;
 
 public class PushConsumer extends Inbox {
     private final DefaultMQPushConsumer consumer;
     private final Producer replier;
     private final Options options;
+    private final Semaphore mayRenew = new Semaphore(0);
+    private Thread renewal;
 
     PushConsumer(Options options) throws Exception {
         this.options = options;
@@ -78,6 +83,32 @@ public class PushConsumer extends Inbox {
     /** Does now what the client does every 20 seconds. */
     public void rebalance() {
         consumer.getDefaultMQPushConsumerImpl().doRebalance();
+    }
+
+    /** Begins the renewal of locks that the client makes after 1 s and then every 20 s, and stalls its thread. */
+    public void beginRenewal() {
+        var client = consumer.getDefaultMQPushConsumerImpl();
+        var listed = new Semaphore(0);
+        renewal = new Thread(() -> client.getRebalanceImpl().lockAll());
+        client.getmQClientFactory().getMQClientAPIImpl().getRemotingClient().registerRPCHook(new RPCHook() {
+            @Override
+            public void doBeforeRequest(String address, RemotingCommand request) {
+                if (Thread.currentThread() == renewal) {
+                    listed.release();
+                    mayRenew.acquireUninterruptibly();
+                }
+            }
+
+            @Override
+            public void doAfterResponse(String address, RemotingCommand request, RemotingCommand response) {}
+        });
+        renewal.start();
+        listed.acquireUninterruptibly();
+    }
+
+    public void finishRenewal() throws InterruptedException {
+        mayRenew.release(100);
+        renewal.join();
     }
 
     public void close() {
