@@ -43,7 +43,7 @@ class _TagFilter(Filter):
 class _SqlFilter(Filter):
     def __init__(self, matches: Predicate, size: int) -> None:
         super().__init__(size)
-        self.is_costly = True
+        self.cost = size + 20  # Its terms, and parsing the properties.
         self._matches = matches
 
     def wants(self, data: bytes, start: i64, end: i64) -> bool:

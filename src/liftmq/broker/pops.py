@@ -27,6 +27,9 @@ from liftmq.store.store import Store
 MAX_ATTEMPT_ID: Final = 128
 # Reading the clock costs more than passing a queue that has nothing.
 _IDLE_PER_STEP: Final = 256
+# With a short filter, this many queues are read however late in a turn it is, so batches stay whole.
+_UNTIMED_QUEUES: Final = 8
+_SHORT_FILTER: Final = 128
 
 
 class Look(NamedTuple):
@@ -109,7 +112,9 @@ class Pops:
             min(ask.max_bytes, MAX_BYTES) if ask.max_bytes > 0 else MAX_BYTES,
             config.retry_max_times if ask.max_retries < 0 else ask.max_retries,
         )
-        self._go_round(ask, topic, desk, scan, picking)
+        self._go_round(
+            ask, topic, desk, scan, picking, _UNTIMED_QUEUES if wanted.size <= _SHORT_FILTER else 0
+        )
         received = self._lease(ask, picking, now)
         has_buried = self._outcomes.give_up(picking.spent, may_fail=len(received.deliveries) == 0)
         scan.has_unexamined |= picking.has_unexamined or has_buried or has_more_expired
@@ -120,7 +125,9 @@ class Pops:
             raise too_many_leases()
         return Look(received, is_unfinished, scan.is_cold)
 
-    def _go_round(self, ask: Ask, topic: Topic, desk: Desk | None, scan: Scan, picking: Picking) -> None:
+    def _go_round(
+        self, ask: Ask, topic: Topic, desk: Desk | None, scan: Scan, picking: Picking, untimed: int
+    ) -> None:
         """The topic's queues and then the retry topic's, each receive beginning one further on."""
         is_all = ask.queue_id == ALL_QUEUES
         own_count = topic.read_count if is_all else 1
@@ -146,7 +153,8 @@ class Pops:
                     return
                 continue
             self._pick(book, picking)
-            if picking.is_full or picking.has_news or budget.is_spent():
+            untimed = 0 if picking.has_unexamined else untimed - 1
+            if picking.is_full or picking.has_news or (untimed <= 0 and budget.is_spent()):
                 return
 
     def _pick(self, book: Book, picking: Picking) -> None:

@@ -11,7 +11,7 @@ class Selector:
 
     def __init__(self, takes_all: bool = True) -> None:
         self.takes_all = takes_all
-        self.is_costly = False  # Then a count of records is no bound on the time that a read takes.
+        self.cost: i64 = 0  # A measure of its work for each byte, where a count of records bounds no time.
 
     def may_want(self, tag_code: i64) -> bool:
         return True

@@ -43,6 +43,8 @@ _ENTRIES_AT_ONCE: Final = 256
 _MAX_SCAN: Final = 16_000
 _MAX_SCAN_RECORDS: Final = 800
 _MAX_SCAN_BYTES: Final = 4 * 1024 * 1024
+# Bytes times a selector's cost. A read this small is done whole, however late in a turn it comes.
+_UNTIMED_WORK: Final = 256 * 1024
 
 
 def _run_size(entries: bytes, at: i64) -> i64:
@@ -262,7 +264,7 @@ class Store:
         run = b""
         run_start: i64 = 0
         doubtful_before = max(self.recovered_end, self.log.written - _RECENT) if may_defer else 0
-        is_timed = may_defer and wanted.is_costly
+        cost: i64 = wanted.cost if may_defer else 0
         while offset < end:
             count = min(end - offset, _ENTRIES_AT_ONCE)
             entries = self.cache.entries(queue, offset, count) if may_defer else queue.entries(offset, count)
@@ -299,7 +301,7 @@ class Store:
                 scanned += size
                 if found.count >= max_count or scanned > _MAX_SCAN_BYTES or rejected >= _MAX_SCAN_RECORDS:
                     return found.until(offset)
-                if is_timed and self.budget.is_spent():
+                if scanned * cost > _UNTIMED_WORK and self.budget.is_spent():
                     return found.until(offset)
         return found.until(offset)
 
