@@ -27,10 +27,8 @@ _SETTINGS = {"mappedFileSizeCommitLog": _SEGMENT, "flushConsumeQueueThoroughInte
 
 
 def figures(percent):
-    chosen = os.environ.get("LIFTMQ_PAUSES")
     for trial in (_filters, _wide_topic, _large_messages, _many_names, _much_state):
-        if chosen is None or trial.__name__ == f"_{chosen}":
-            yield from trial(lambda bound: bound * percent // 100)
+        yield from trial(lambda bound: bound * percent // 100)
 
 
 @contextmanager
@@ -56,9 +54,11 @@ def _pop(link, group, topic, **options):
     return leased_in(link.ask(leases.ask_request(ask)))
 
 
-def _fill(link, topic, queues, count):
+def _fill(link, topic, queues, count, times=1):
     entries = [(b"x" * 10, {"n": "0"})] * count
-    for reply in link.ask_all([batch_request(topic, entries, queue) for queue in range(queues)], window=8):
+    for reply in link.ask_all(
+        [batch_request(topic, entries, queue) for queue in [*range(queues)] * times], window=8
+    ):
         succeeded(reply)
 
 
@@ -117,6 +117,11 @@ def _large_messages(scaled):
         yield row("300 clients pull 4 MB messages and never read", pull_and_never_read)
         stack.close()
         yield row("A batch of 65,536 messages", lambda: _fill(link, "batched", 1, scaled(65_536)))
+        rounds = range(scaled(300))
+        yield row(
+            "3 million messages in batches of 100, with their checkpoints",
+            lambda: _and_save(process, lambda: [_fill(link, "batched", 4, 100, 25) for _ in rounds]),
+        )
         body = b"".join(os.urandom(100) * 40 for _ in range(scaled(120 * _MIB) // 4000))
         with Producer(process.address, compression="zlib") as producer:
             producer.send("packed", body)
