@@ -21,6 +21,7 @@ from liftmq.proxy.producing import transaction_id
 
 _RETRY_SECONDS: Final = 0.5
 _MAX_ANNOUNCED_SIZE: Final = 1024 * 1024
+_MAX_WAITING_SIZE: Final = 16 * 1024 * 1024
 
 
 class Presence:
@@ -29,7 +30,8 @@ class Presence:
         self._brokers = brokers
         self._directory = directory
         self._spawn = spawn
-        self._is_unpacking = False
+        self._unpacking = asyncio.Lock()  # One large half at a time, which bounds memory.
+        self._waiting_size = 0  # Of the large halves, as stored.
         self._told: dict[Client, set[str]] = {}  # The brokers that know each.
         self._untold: dict[str, dict[Client, None]] = {}  # By broker. Each of these has a task.
 
@@ -95,18 +97,22 @@ class Presence:
         body = small_body(half, client.max_reply)
         if body is not None:
             _write_check(client, broker_name, half, body)
-        elif self._is_unpacking:  # The broker asks again shortly.
+        elif self._waiting_size >= _MAX_WAITING_SIZE:
             return False
         else:
-            self._is_unpacking = True
+            self._waiting_size += half.size
             self._spawn(self._pass_large_check(client, broker_name, half))
         return True
 
     async def _pass_large_check(self, client: Client, broker_name: str, half: Record) -> None:
+        """It waits for the others: a broker in another process has counted the check already."""
         try:
-            body = await asyncio.to_thread(large_body, half, client.max_reply, MAX_UNPACKED)
+            async with self._unpacking:
+                if client.stream is None or client.stream.connection.is_congested:
+                    return
+                body = await asyncio.to_thread(large_body, half, client.max_reply, MAX_UNPACKED)
         finally:
-            self._is_unpacking = False
+            self._waiting_size -= half.size
         _write_check(client, broker_name, half, body)
 
 
