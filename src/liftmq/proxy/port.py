@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from liftmq.proxy.service import Proxy
 
 _TICK_SECONDS: Final = 0.1
+_RETRY_SECONDS: Final = 1
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +52,23 @@ class ProxyPort:
                 await proxy.stop()
 
     async def _run(self, own: Broker | None) -> None:
-        loop = asyncio.get_running_loop()
         await self._wait_for_client()
+        while True:
+            try:
+                await self._serve(own)
+            except OSError as error:  # The process may be short of descriptors just now.
+                log.warning("cannot start serving gRPC, and will try again: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _serve(self, own: Broker | None) -> None:
+        loop = asyncio.get_running_loop()
         if self._access is not None:
             self._access.tick()
         # On the loop, loading it would keep the broker's other clients waiting.
         await asyncio.to_thread(importlib.import_module, "liftmq.proxy.service")
         from liftmq.proxy.service import Proxy
 
-        self.proxy = proxy = Proxy(self._settings, own, self._access, self._tls, self._clock)
+        self.proxy = proxy = self.proxy or Proxy(self._settings, own, self._access, self._tls, self._clock)
         server = await loop.create_server(proxy.listener.accept, sock=self._socket.dup(), backlog=BACKLOG)
         try:
             await self._keep_ticking(proxy)
