@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 from liftmq import Credentials, Producer
+from liftmq.client.channel import Channel
 from liftmq.client.errors import SendUnconfirmedError
 from liftmq.client.runner import Runner
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
-from liftmq.protocol.codes import Status
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.command import Command
 from liftmq.protocol.frames import MAX_FRAME
 from liftmq.server import start_broker, start_namesrv
 from tests.cli.client_support import liftmq
@@ -44,6 +46,9 @@ class Cluster:
         while self._running:
             self.stop(self._running[-1])
         self._runner.stop()
+
+    def run(self, work):
+        return self._runner.call(work)
 
     def ask(self, question):
         async def on_loop():
@@ -98,6 +103,35 @@ def test_a_slave_finds_its_master_and_outlives_it(cluster, mode):
     with Link(slave.address) as link:
         assert link.committed("orders") == 7
     assert "broker-a has no master" in liftmq("cluster", "-n", cluster.address, status=1).err
+
+
+@pytest.mark.parametrize("settings", [{}, GUARDED | KEYS], ids=["open", "guarded"])
+def test_a_master_that_returns_gets_the_offsets_that_its_slave_took(cluster, settings):
+    def call(running, code, **fields):
+        fields = {"consumerGroup": "readers", "topic": "orders", "queueId": "0", **fields}
+
+        async def signed():
+            channel = await Channel.connect(running.address, credentials=OPERATOR)
+            try:
+                return await channel.request(Command(code, fields), 30)
+            finally:
+                await channel.close()
+
+        return cluster.run(signed())
+
+    def committed(running):
+        return call(running, Request.QUERY_CONSUMER_OFFSET).fields.get("offset")
+
+    master, slave = cluster.start("master", **settings), cluster.start("slave", **SLAVE | settings)
+    with Producer(cluster.address, credentials=OPERATOR) as producer:
+        for _ in range(25):
+            producer.send("orders", b"one", selector=lambda queues: queues[0])
+    call(master, Request.UPDATE_CONSUMER_OFFSET, commitOffset="5")
+    wait_until(lambda: committed(slave) == "5")
+    cluster.stop(master)
+    call(slave, Request.UPDATE_CONSUMER_OFFSET, commitOffset="25")
+    master = cluster.start("master", **settings)
+    wait_until(lambda: committed(master) == "25")
 
 
 def test_a_sync_master_alone_tells_the_sdk_so(cluster):
