@@ -248,7 +248,7 @@ def test_the_growth_goes_on_with_keys_in_order(rig, name):
     def confer():
         growth = growths.find(topic)
         if inquiry := growths.inquiry(growth):
-            growths.hear(inquiry, {})
+            list(growths.hear(inquiry, {}))
         growths.note_route(growth.plan, True)
         if growths.may_advance(growth.plan, {}):
             growths.advance(growth.plan)
