@@ -23,6 +23,18 @@ def test_a_delivered_timer_cannot_be_recalled_after_a_step_back(rig, has_others)
     refused(recall(rig, sent), Status.ILLEGAL_OPERATION, "too late")
 
 
+def test_a_delay_is_not_cut_short_by_a_step_that_is_undone_before_the_next_tick(rig):
+    rig.advance()
+    rig.advance(HOUR)
+    rig.clock._start += 60 * SECOND
+    rig.client.send("orders", TIMER_DELAY_SEC=10)
+    rig.clock._start -= 60 * SECOND
+    rig.advance(SECOND)
+    assert rig.client.bodies("orders") == []
+    rig.advance(11 * SECOND)
+    assert rig.client.bodies("orders") == [b"body"]
+
+
 @pytest.mark.parametrize("how", [None, "kill", "stop"])
 @pytest.mark.parametrize("lead", [60 * SECOND, YEAR])
 def test_delays_that_began_ahead_pass_in_their_own_time_and_a_named_time_stands(rig, lead, how):

@@ -98,6 +98,7 @@ class Timers:
                 Status.SERVICE_NOT_AVAILABLE,
                 f"the topic {queue.topic} already has its share of the broker's {self.max_pending} timers",
             )
+        self.setbacks.count()  # It must have seen the calendar on which this delay begins.
         draft.park_for(queue)
         draft.properties[Property.DUE] = str(due)
         log_offset = store.put(self.queue, draft.message())
