@@ -18,7 +18,7 @@ from liftmq.clock import Clock
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.leases import MAX_INVISIBLE, MAX_RECEIVED, Receipt, Settlement
+from liftmq.protocol.leases import MAX_INVISIBLE, MAX_RECEIVED, Delivery, Receipt, Settlement
 from liftmq.protocol.record import Record
 from liftmq.store.queues import Queue
 from liftmq.store.store import Store
@@ -39,6 +39,7 @@ class LeaseOutcomes:
         self._journal = journal
         self._clock = clock
         self._copies = LeaseCopies(store, leases, retries, journal)
+        self._expiring_before = 0  # The log offset up to which retention last asked for copies.
         self._preserving: tuple[int, Iterator[bool]] | None = None
 
     def settle(self, settlement: Settlement) -> list[bool]:
@@ -216,6 +217,7 @@ class LeaseOutcomes:
 
     def preserve(self, before: int) -> bool:
         """Copy on some of the unacknowledged messages stored before this log offset. True once all are."""
+        self._expiring_before = before
         preserving, self._preserving = self._preserving, None  # After a failure it starts again.
         if preserving is None or preserving[0] != before:
             preserving = (before, self._preserve_all(before))
@@ -228,6 +230,21 @@ class LeaseOutcomes:
                     self._preserving = preserving
                     return False
         return True
+
+    def preserve_given(self, group: str, topic: str, deliveries: list[Delivery]) -> None:
+        """For a receive that comes after `preserve` has been by, and before the segments go."""
+        if self._expiring_before <= self._store.log.start:
+            return
+        with contextlib.suppress(Refusal, OSError):  # The leases are in the log, so the receive stands.
+            for queue_id, offset, _, data in deliveries:
+                book, record = self._leases.book(group, topic, queue_id), Record(data)
+                lease = None if book is None else book.leases.get(offset)
+                if book is not None and lease is not None and record.log_offset < self._expiring_before:
+                    self._park(book, lease, record)
+
+    def _park(self, book: Book, lease: Lease, record: Record) -> None:
+        limit = self._limit_of(book.desk.group)
+        self._copies.park(book, lease, record, lease.state, lease.attempts, lease.until, limit)
 
     def _preserve_all(self, before: int) -> Iterator[bool]:
         for book in self._leases.all():
@@ -257,8 +274,7 @@ class LeaseOutcomes:
         if record is None:
             self._copies.end(book, lease, None)
         else:
-            limit = self._limit_of(book.desk.group)
-            self._copies.park(book, lease, record, lease.state, lease.attempts, lease.until, limit)
+            self._park(book, lease, record)
         self._free(book)
         return True
 
