@@ -306,6 +306,9 @@ class SimulatedDisk(Disk):
         if isinstance(self._find(folder), Folder) and not self._names(folder):
             self.remove(folder)
 
+    def is_within(self, path, folder):
+        return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
     def is_writable(self, folder):
         return True
 

@@ -42,8 +42,13 @@ class GroupHistory:
                 return handed_at < reset.attempt.number
         return handed_at == 0
 
-    def check_not_skipped(self, record, asked_at):
+    def is_skipped(self, record):
+        """For certain, by the last reset."""
         resets = self._resets_of(record)
-        if resets and resets[-1].attempt.is_promised and resets[-1].attempt.number < asked_at:
-            is_skipped = record.body in resets[-1].skipped
-            require(not is_skipped, self.name, "is handed", record.body[:8], "which a reset skipped")
+        return bool(resets) and resets[-1].attempt.is_promised and record.body in resets[-1].skipped
+
+    def check_not_skipped(self, record, asked_at):
+        if self.last_reset_at(record) < asked_at:
+            require(
+                not self.is_skipped(record), self.name, "is handed", record.body[:8], "which a reset skipped"
+            )

@@ -55,6 +55,7 @@ class Expected:
     due: int = 0
     delay_end_ms: int = 0  # If it asked for a delay and not a time: its end, by `furthest_ms`.
     needs_commit: bool = False
+    is_abandoned: bool = False  # Its producer gives it no outcome.
     commits: list = field(default_factory=list)
     cancels: list = field(default_factory=list)  # Rollbacks and recalls.
 
@@ -125,7 +126,7 @@ class History:
             require(not is_cancelled, message, "was rolled back or recalled")
             may_be_committed = any(not each.is_refused for each in message.commits)
             require(may_be_committed or not message.needs_commit, message, "was never committed")
-        if message.life != lives[message.topic]:
+        if message.life != lives[message.topic] or message.is_abandoned:
             return
         if message.is_direct and message.sent.is_promised:
             fields = message.sent.reply.fields

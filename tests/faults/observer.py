@@ -11,6 +11,7 @@ from tests.faults.simulated_server import RETENTION
 TOPICS = ("orders", "payments")
 RETRY_TOPIC = "%RETRY%readers"
 DEAD_LETTERS = "%DLQ%leasers"
+LEASE_RETRIES = "%RETRY%leasers"
 QUEUES = 2
 LIFE = KNOWN_QUEUES  # An attribute that only proxies read. Here it tells the topics of one name apart.
 # A turn stamps its records with the time at which it began, and a slow one takes this long.
@@ -24,6 +25,7 @@ def key_of(body):
 class Observer:
     def __init__(self, server, history):
         self.dead_letters = set()
+        self.lease_retries = {}  # By body: the log offset at which retention's copy has come back.
         self.expired_before = 0  # The furthest that the log's start has been.
         self._server = server
         self._clock = server.clock
@@ -43,7 +45,12 @@ class Observer:
         self._moments = [*(each for each in self._moments if each[0] < end), (end, self._clock.moment())]
 
     def note_log_start(self):
-        self.expired_before = max(self.expired_before, self._server.store.log.start)
+        start = self._server.store.log.start
+        if start > self.expired_before:
+            for place, record in self._history.seen.items():
+                if self.expired_before <= record.log_offset < start:
+                    require(self._may_have_expired(record), place, "has expired too soon")
+            self.expired_before = start
 
     def poll(self):
         """Read what has become visible."""
@@ -53,7 +60,7 @@ class Observer:
             return
         self._polled_at = store.stable
         with self._server.disk.reading_soundly():
-            for name in filter(topics.find, (*TOPICS, RETRY_TOPIC, DEAD_LETTERS)):
+            for name in filter(topics.find, (*TOPICS, RETRY_TOPIC, DEAD_LETTERS, LEASE_RETRIES)):
                 for queue in topics.get(name).queues():
                     for record in self._new_records(queue):
                         self._saw(name, record)
@@ -70,6 +77,9 @@ class Observer:
     def _saw(self, name, record):
         if name == DEAD_LETTERS:
             self.dead_letters.add(record.body)
+            return
+        if name == LEASE_RETRIES:
+            self.lease_retries[record.body] = record.log_offset
             return
         life = self.life_of(name)
         message = self._history.messages.get((name, record.body))
@@ -96,7 +106,7 @@ class Observer:
         self.poll()
         for place, record in history.seen.items():
             if place[1] == lives[place[0]] and place not in self._readable:
-                require(self._may_have_expired(record), place, "was seen and is gone")
+                require(record.log_offset < self.expired_before, place, "was seen and is gone")
         history.check_messages(lives, self._clock.now() if is_final else None)
         with self._server.disk.reading_soundly():
             for place in random.sample(sorted(self._readable), min(len(self._readable), 3)):

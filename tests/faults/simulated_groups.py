@@ -121,9 +121,28 @@ class PullingGroup:
             for record in self.owed((self.topic, self.life(), queue_id), cursor.committed) if cursor else ():
                 require(False, self.name, "skips", record.body[:8], "with its offset", cursor.committed)
 
+    def check_freed(self, member):
+        """A member whose handler is stuck lets go of what a reset has skipped, even if it pulls no more."""
+        server = self.simulation.server
+        for _ in range(6):
+            held = [
+                record for position in member.positions.values() for record, _ in position.buffer.values()
+            ]
+            held = [each for each in held if self.group.line_of(each)[1] == self.life()]
+            if not any(map(self.group.is_skipped, held)):
+                return
+            member.commit()
+            member.fetch()
+            server.quiesce()
+            self.simulation.pass_time(5000)
+            server.run_ticks(1)
+        require(False, self.name, "stays stuck on what a reset skipped")
+
     def finish(self):
         """With no more faults, the group gets all that it is owed."""
         member, server = self.members[0], self.simulation.server
+        if member.heeds_notices:
+            self.check_freed(member)
         lines = [(self.topic, self.life(), queue_id) for queue_id in range(QUEUES)]
         for number in range(_MAX_ROUNDS):
             if not (owed := [record for line in lines for record in self.owed(line)]):

@@ -1,5 +1,6 @@
 """The simulation's consumer on lease, and the checker of what leases promise. Bodies name the messages."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -159,6 +160,12 @@ class SimulatedLeases:
         ]
 
     def outlasts_retention(self, record):
+        """A message on lease is copied on. In the retry topic it waits no longer than any other."""
+        if (
+            self.is_ordered
+            or self.observer.lease_retries.get(record.body, math.inf) < self.observer.expired_before
+        ):
+            return False
         receive, _ = self.attempts.get(record.body, (None, 0))
         is_leased = receive and receive.is_promised and receive.number > self.group.last_reset_at(record)
         return is_leased and self.simulation.has_retention_kept_all()

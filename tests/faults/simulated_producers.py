@@ -4,7 +4,7 @@ from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
 from liftmq.protocol.record import Record
 from tests.faults.history import Expected, require
-from tests.faults.observer import QUEUES, RETRY_TOPIC, key_of
+from tests.faults.observer import QUEUES, RETRY_TOPIC, TOPICS, key_of
 from tests.faults.simulated_server import heartbeat_request
 from tests.support.rig import HOUR, batch_request, end_request, send_request
 
@@ -33,14 +33,15 @@ class SimulatedProducer:
             body, topic, life, attempt, self.clock.moment(), **facts
         )
 
-    def send(self, properties=None, topic=None, **facts):
-        topic, body = topic or self.simulation.operator.pick_topic(), self.new_body()
+    def send(self, properties=None, topic=None, body=None, **facts):
+        topic, body = topic or self.simulation.operator.pick_topic(), body or self.new_body()
         properties = {"KEYS": key_of(body), "UNIQ_KEY": "ID" + key_of(body)} | (properties or {})
         properties |= {"__SHARDINGKEY": self.random.choice("ab"), "TAGS": self.random.choice(["red", "blue"])}
         attempt = self.history.note()
         self.expect(topic, body, attempt, **facts)
         request = send_request(topic, body, self.random.randrange(QUEUES), properties, c="")
         self.session.post(request, attempt=attempt)
+        return self.history.messages[topic, body]
 
     def send_batch(self):
         topic, bodies = self.simulation.operator.pick_topic(), [self.new_body() for _ in range(2)]
@@ -60,6 +61,11 @@ class SimulatedProducer:
         else:
             self.send({"TIMER_DELAY_MS": str(delay_ms)}, topic, **self.delayed_by(delay_ms))
 
+    def send_small_timer(self, topic, delay_ms):
+        self.simulation.operator.create_topic(topic)
+        self.number += 1
+        self.send({"TIMER_DELAY_MS": str(delay_ms)}, topic, b"%d:" % self.number, **self.delayed_by(delay_ms))
+
     def delayed_by(self, delay_ms):
         clock = self.clock
         return {
@@ -69,7 +75,34 @@ class SimulatedProducer:
         }
 
     def prepare(self):
-        self.send({"TRAN_MSG": "true", "PGROUP": "producers"}, is_direct=False, needs_commit=True)
+        if self.simulation.server.max_halves < 10 and self.random.random() < 0.6:
+            self.prepare_and_leave()
+        else:
+            self.prepare_as("producers")
+
+    def prepare_as(self, group, **facts):
+        return self.send({"TRAN_MSG": "true", "PGROUP": group}, is_direct=False, needs_commit=True, **facts)
+
+    def prepare_and_leave(self):
+        """For a group that never comes back."""
+        self.prepare_as("absent", is_abandoned=True)
+
+    def has_open_halves(self):
+        return any(
+            half.group == "producers" for half in self.simulation.server.broker.transactions.pending.values()
+        )
+
+    def check_bound_on_halves(self):
+        """At the end. What the absent group has left shuts no other out, and goes with its topic."""
+        server = self.simulation.server
+        if server.broker.transactions.pending:
+            message = self.prepare_as("producers")
+            server.quiesce()
+            require(message.sent.is_promised, "one group has used up the bound:", message.sent.reply)
+            for topic in filter(server.broker.topics.find, TOPICS):
+                server.broker.topics.delete(topic)
+            server.run_ticks(1)
+            require(not server.broker.transactions.pending, "halves outlive their topic")
 
     def pick_message(self, wanted):
         """Half of the time, one that has had no outcome."""
@@ -102,7 +135,7 @@ class SimulatedProducer:
             self.session.post(Command(Request.RECALL_MESSAGE, fields), answered, attempt)
 
     def end_transaction(self):
-        if message := self.pick_message(lambda each: each.needs_commit):
+        if message := self.pick_message(lambda each: each.needs_commit and not each.is_abandoned):
             outcome = self.random.choice([SysFlag.COMMIT, SysFlag.ROLLBACK])
             request = end_request(message.sent.reply, outcome)
             # Only the id tells a half from another that got its offset after a power cut.

@@ -14,7 +14,7 @@ from tests.support.rig import pull_request
 
 _HEARTBEAT_MS = 30_000
 _LOCK_RENEWAL_MS = 20_000
-_BUFFER = 6
+_BUFFER = 3
 
 
 @dataclass(eq=False)

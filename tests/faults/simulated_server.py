@@ -39,10 +39,12 @@ class SimulatedServer(Rig):
         self.sessions = []
         self.is_async = self.settings.flush_disk_type == "ASYNC_FLUSH"
         self._run_length = random.choice([3, 1000])
+        self.max_halves = random.choice([6, 1000, 1000])
 
     def start(self):
         super().start()
         self.store.schedule.run_length = self._run_length
+        self.broker.transactions.max_pending = self.max_halves
 
     def forget_connections(self):
         for session in self.sessions:

@@ -4,6 +4,7 @@
 """
 
 import errno
+import gc
 import logging
 import sys
 from collections import Counter
@@ -26,13 +27,14 @@ from tests.support.rig import DAY, HOUR
 
 CLOCK_ERRORS_MS = (5000, -5000, 40_000, -40_000, 365 * DAY, -365 * DAY)
 _MAX_LAST_ROUNDS = 20
+_FLOOD = 150
 
 
 class Simulation:
     def __init__(self, seed, skips_sync=lambda path: False, flush=None):
         self.random = random = Random(seed)
         self.disk = SimulatedDisk(random, skips_sync)
-        self.clock = SimulatedClock(Random(seed), random.choice([0, 0, 0.05, 0.4]))
+        self.clock = SimulatedClock(Random(seed), random.choice([0, 0, 0.03, 0.1, 0.25]))
         self.history = History()
         self.counts = Counter()
         self.server = SimulatedServer(random, self.disk, self.clock, flush)
@@ -69,10 +71,10 @@ class Simulation:
         ):
             stress = self.random.choice([0, 1, 1, 2.5])
             weights |= {action: weight * stress for action, weight in theme.items()}
-        return weights
+        return weights | {self.flood_with_timers: 0.02}
 
-    def run(self, steps=150):
-        weights = self.actions()
+    def run(self):
+        weights, steps = self.actions(), self.random.choice([60, 90, 150])
         self.recover(after_power_cut=False)
         for action in self.random.choices(list(weights), list(weights.values()), k=steps):
             try:
@@ -101,6 +103,7 @@ class Simulation:
         self.leases.finish()
         self.let_everything_fall_due()
         self.check(is_final=True)
+        self.producer.check_bound_on_halves()
 
     def let_everything_fall_due(self):
         log = self.server.store.log
@@ -108,7 +111,7 @@ class Simulation:
         for number in range(_MAX_LAST_ROUNDS):
             self.server.quiesce()
             self.observer.poll()
-            if number >= 2 and log.start >= last_segment and not self.server.broker.transactions.pending:
+            if number >= 2 and log.start >= last_segment and not self.producer.has_open_halves():
                 return
             self.pass_time(LONGEST_DELAY // 2 + 1000)
             self.producer.heartbeat()
@@ -126,6 +129,7 @@ class Simulation:
     # Time.
 
     def pass_time(self, millis):
+        self.observer.note_log_start()
         self.clock.advance(millis)
         self.observer.note_time()
 
@@ -185,6 +189,17 @@ class Simulation:
         after, count = self.random.choice([0, 0, 1, 2, 5]), self.random.choice([1, 3, 12])
         self.disk.read_fault = ReadFault(kind, code, after, count)
         self.counts[f"faults: {kind}"] += 1
+
+    def flood_with_timers(self):
+        """So many that the schedule reads their file in pieces, while they fall due on a failing disk."""
+        self.server.store.schedule.run_length = _FLOOD
+        for _ in range(_FLOOD):
+            self.producer.send_small_timer(TOPICS[1], 200_000)
+        self.server.quiesce()
+        self.pass_time(61_000)
+        self.server.run_ticks(8)
+        self.arm_read_fault()
+        self.pass_time(200_000)
 
     def stop(self):
         self.server.settle()
@@ -255,6 +270,8 @@ def run_seed(seed):
 
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    gc.freeze()
+    gc.set_threshold(50_000)
     with ProcessPoolExecutor() as pool:
         totals = sum(pool.map(run_seed, range(first, first + count), chunksize=50), Counter())
     print(
