@@ -28,6 +28,10 @@ def stored_integer(properties: dict[str, str], name: str) -> int:
     return 0 if value is None or _INTEGER.fullmatch(value) is None else int(value)
 
 
+def _is_retry(parked: dict[str, str]) -> bool:
+    return parked[Property.REAL_TOPIC].startswith((RETRY_PREFIX, DLQ_PREFIX))
+
+
 class Delays:
     def __init__(self, settings: BrokerSettings, clock: Clock) -> None:
         self._settings = settings
@@ -66,14 +70,21 @@ class Delays:
             )
         return due if delay > 0 else None
 
+    def note_start(self, properties: dict[str, str], last_store_time: int) -> None:
+        """A retry's delay begins at its stamp, but after a short step back the stamps stay ahead."""
+        properties.pop(Property.PARKED_AT, None)
+        if _is_retry(properties) and last_store_time > (now := self._clock.now()):
+            properties[Property.PARKED_AT] = str(now)
+
     def start_of(self, properties: dict[str, str], store_time: int) -> int:
         """When a parked timer's delay began. 0 if its sender named a time, which stands."""
         due, level = int(properties[Property.DUE]), stored_integer(properties, Property.DELAY_LEVEL)
-        is_retry = properties[Property.REAL_TOPIC].startswith((RETRY_PREFIX, DLQ_PREFIX))
+        is_retry = _is_retry(properties)
         if level > 0 and Property.TRANSACTION_ID in properties and not is_retry:
             return due - self._of_level(level)  # It began with the half message, perhaps on another calendar.
         if level > 0 or is_retry:  # The level may be left from an earlier retry, or have been shortened.
-            return min(due - self._of_level(level) if level > 0 else due, store_time)
+            parked_at = stored_integer(properties, Property.PARKED_AT) or store_time
+            return min(due - self._of_level(level) if level > 0 else due, parked_at)
         if due == (
             stored_integer(properties, Property.DELIVER_AT)
             or stored_integer(properties, Property.ONS_DELIVER_AT)

@@ -101,6 +101,7 @@ class Timers:
         self.setbacks.count()  # It must have seen the calendar on which this delay begins.
         draft.park_for(queue)
         draft.properties[Property.DUE] = str(due)
+        self.delays.note_start(draft.properties, store.last_store_time)
         log_offset = store.put(self.queue, draft.message())
         start = self.delays.start_of(draft.properties, store.last_store_time)
         self._add(log_offset, self.queue.end - 1, due, start)
