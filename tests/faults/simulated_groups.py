@@ -121,9 +121,22 @@ class PullingGroup:
             for record in self.owed((self.topic, self.life(), queue_id), cursor.committed) if cursor else ():
                 require(False, self.name, "skips", record.body[:8], "with its offset", cursor.committed)
 
+    def get_stuck_and_reset(self):
+        member, simulation = self.members[0], self.simulation
+        simulation.operator.create_topic(self.topic)
+        for _ in range(12):
+            simulation.producer.send(topic=self.topic)
+            member.fetch()
+            simulation.server.quiesce()
+        simulation.operator.reset(self.group, self.topic, "end")
+        simulation.server.quiesce()
+        self.check_freed(member)
+
     def check_freed(self, member):
         """A member whose handler is stuck lets go of what a reset has skipped, even if it pulls no more."""
         server = self.simulation.server
+        if not member.heeds_notices:
+            return
         for _ in range(6):
             held = [
                 record for position in member.positions.values() for record, _ in position.buffer.values()
@@ -141,8 +154,7 @@ class PullingGroup:
     def finish(self):
         """With no more faults, the group gets all that it is owed."""
         member, server = self.members[0], self.simulation.server
-        if member.heeds_notices:
-            self.check_freed(member)
+        self.check_freed(member)
         lines = [(self.topic, self.life(), queue_id) for queue_id in range(QUEUES)]
         for number in range(_MAX_ROUNDS):
             if not (owed := [record for line in lines for record in self.owed(line)]):

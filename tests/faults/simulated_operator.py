@@ -6,6 +6,8 @@ from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
 from tests.faults.observer import LIFE, QUEUES, TOPICS
 
+WAYS = ("start", "end", "offset")  # Of a reset. The last moves one queue.
+
 
 class SimulatedOperator:
     def __init__(self, simulation):
@@ -68,16 +70,16 @@ class SimulatedOperator:
         request = Command(Request.UPDATE_CONSUMER_OFFSET, fields | {"commitOffset": str(offset)})
         self.session.post(request, attempt=attempt)
 
-    def reset(self):
-        """To the start, to the end, or one queue to any offset."""
+    def reset_any(self):
         consumers = self.random.choice([self.simulation.leases, *self.simulation.pulling_groups * 2])
-        group, topic = consumers.group, self.random.choice(consumers.topics)
+        self.reset(consumers.group, self.random.choice(consumers.topics), self.random.choice(WAYS))
+
+    def reset(self, group, topic, way):
         self.server.quiesce()
         if (life := self.life_of(topic)) is None:
             return
         queues = self.server.broker.topics.get(topic).queues()
         fields = {"group": group.name, "topic": topic, "timestamp": "0", "isForce": "true"}
-        way = self.random.choice(["start", "end", "offset"])
         if way == "offset":
             queue = self.random.choice(queues)
             targets = {queue.queue_id: self.random.randint(0, queue.visible)}

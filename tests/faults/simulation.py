@@ -61,7 +61,7 @@ class Simulation:
             {group.consume: 9 for group in self.pulling_groups},
             {group.interrupt: 0.7 for group in self.pulling_groups},
             {operator.commit_offset: 2},
-            {operator.reset: 2},
+            {operator.reset_any: 2},
             {operator.delete_topic: 1},
             {self.jump: 2},
             {self.step_clock: 2},
@@ -101,6 +101,8 @@ class Simulation:
         for group in self.pulling_groups:
             group.finish()
         self.leases.finish()
+        if self.random.random() < 0.1:
+            self.pulling_groups[0].get_stuck_and_reset()
         self.let_everything_fall_due()
         self.check(is_final=True)
         self.producer.check_bound_on_halves()

@@ -1,0 +1,191 @@
+"""Mends that the simulation must miss when they are taken out of the source.
+
+`python -m tests.faults.mends` prints a seed for each that finds its fault.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+_MAX_SEEDS = 1500
+_SEARCH = """
+import re, sys
+from tests.faults.simulation import run_seed
+
+complaint, first, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+for seed in range(first, first + count):
+    for line in run_seed(seed):
+        if line.startswith("FAILED") and "BrokenPromise" in line and re.search(complaint, line):
+            print(line)
+            sys.exit()
+"""
+
+
+class Mend(NamedTuple):
+    name: str
+    edits: list  # Each is a file, a text that is in it once, and what takes that text's place.
+    complaint: str
+    seed: int  # Where the search starts. It goes on from there, so a change to the broker only slows it.
+
+
+MENDS = [
+    Mend(
+        "a position belongs to one life of a topic",
+        [
+            ("broker/positions.py", "return self._topics.get(queue.topic).born", "return 0"),
+            ("broker/offsets.py", "return (group, topic) in self._outlived", "return False"),
+        ],
+        "skips",
+        56,
+    ),
+    Mend(
+        "a pull from before a reset is sent back",
+        [
+            (
+                "broker/pulls.py",
+                "if not self._positions.admit_pull(pull.claim):",
+                "if not self._positions.admit_pull(pull.claim) and pull.cursor.reset_at == 0:",
+            )
+        ],
+        "which a reset skipped",
+        9,
+    ),
+    Mend(
+        "a commit from before a reset is refused",
+        [
+            (
+                "broker/positions.py",
+                " and not self._may_commit(claim):",
+                " and not self._may_commit(claim) and claim.cursor.reset_at == 0:",
+            )
+        ],
+        "skips|which a reset skipped",
+        22,
+    ),
+    Mend(
+        "a consumer that is stuck is told of a reset",
+        [("broker/positions.py", "self.notices.remind(claim)", "pass")],
+        "stays stuck",
+        20,
+    ),
+    Mend(
+        "a position does not outlast the log that a power cut took",
+        [("broker/runs.py", "if current is None or run_id == current.id:", "if True:")],
+        "skips",
+        4,
+    ),
+    Mend(
+        "the key index reads nothing after an append",
+        [
+            ("store/key_index.py", "if len(self.files) > 0:  # Recovery rebuilds these", "if False:  #"),
+            (
+                "store/key_index.py",
+                "slots = file.slots\n        assert slots is not None",
+                "slots = file.slots = file.slots or "
+                "_slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))",
+            ),
+        ],
+        "was refused",
+        190,
+    ),
+    Mend(
+        "a failed read of the schedule fires no timer twice",
+        [
+            (
+                "store/schedule.py",
+                "self._unread[number] = last\n",
+                "heapq.heappush(self._heads, (last, number))\n                raise\n",
+            )
+        ],
+        "is there twice",
+        238,
+    ),
+    Mend(
+        "retention's copy of a half answers to its receipt",
+        [
+            ("broker/halves.py", " or self._copies.get(log_offset)", ""),
+            (
+                "broker/transactions.py",
+                "or self._carried_from(log_offset, message_id)",
+                "or (self._carried_from(log_offset, message_id) if log_offset < self._store.log.start "
+                "else None)",
+            ),
+        ],
+        "first outcome refused",
+        0,
+    ),
+    Mend(
+        "retention doubts a stamp in the future",
+        [("store/ages.py", "believed_ms <= stamp_ms <= now_ms + _TOLERANCE_MS:", "believed_ms <= stamp_ms:")],
+        "retention has stopped",
+        0,
+    ),
+    Mend(
+        "retention doubts a stamp from a clock that was behind",
+        [("store/ages.py", "believed_ms <= stamp_ms <= now_ms", "stamp_ms <= now_ms")],
+        "expired too soon",
+        192,
+    ),
+    Mend(
+        "a lease ends though the clock was ahead",
+        [("broker/lease_clock.py", "self.set_back_ms += self.latest_ms - now_ms", "return now_ms")],
+        "its lease never ends",
+        4,
+    ),
+    Mend(
+        "a delay ends though the clock was ahead",
+        [("broker/timers.py", "return self._hasten()", "return False")],
+        "never arrived",
+        4,
+    ),
+    Mend(
+        "a delivered timer cannot be recalled",
+        [("broker/timers.py", "may_cancel = yield from self.check_pending(record)", "may_cancel = True")],
+        "was rolled back or recalled",
+        29,
+    ),
+    Mend(
+        "no group uses up the bound on halves",
+        [("broker/shares.py", "return own < bound - total", "return total < bound")],
+        "used up the bound",
+        44,
+    ),
+    Mend(
+        "deleting a topic frees its halves",
+        [("broker/state.py", "self.transactions.drop_topic()", "pass")],
+        "halves outlive their topic",
+        8,
+    ),
+]
+
+
+def find_fault(mend, folder):
+    """The checker's complaint about a copy of the source without the mend, or "" if it has none.
+
+    Compiled classes cannot be patched, so the copy runs uncompiled in a process of its own.
+    """
+    package = Path(folder) / "liftmq"
+    shutil.copytree(
+        ROOT / "src/liftmq", package, ignore=shutil.ignore_patterns("*.so", "__pycache__", "static")
+    )
+    for name, old, new in mend.edits:
+        source = (package / name).read_text()
+        assert source.count(old) == 1, f"{name} has {old!r} {source.count(old)} times: update the table"
+        (package / name).write_text(source.replace(old, new))
+    command = [sys.executable, "-c", _SEARCH, mend.complaint, str(mend.seed), str(_MAX_SEEDS)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    return subprocess.run(
+        command, env=environment, cwd=folder, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+if __name__ == "__main__":
+    for each in MENDS:
+        if not sys.argv[1:] or any(word in each.name for word in sys.argv[1:]):
+            with tempfile.TemporaryDirectory() as scratch:
+                print(f"{each.name}: {find_fault(each, scratch).strip() or 'not found'}", flush=True)
