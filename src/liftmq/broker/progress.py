@@ -54,9 +54,6 @@ class Progress:
         self._notices = pulls.notices
         self._leases = leases
 
-    def groups_of(self, topic: str) -> list[str]:
-        return sorted({group for group in self.scan_groups(topic) if group})
-
     def scan_groups(self, topic: str) -> Iterator[str | None]:
         """Those that have an offset in it, or are subscribed to it now, and None for each other."""
         for group in list(self._offsets.table.get(topic, ())):

@@ -93,7 +93,11 @@ class Story:
     def timeline(self) -> Job[Timeline]:
         records, anchor = self._records, self._anchor
         events = self._own_events()
-        names = {*self._broker.progress.groups_of(self.topic), *([anchor.group] if anchor.group else [])}
+        names = {anchor.group} if anchor.group else set()
+        for name in self._broker.progress.scan_groups(self.topic):
+            if name:
+                names.add(name)
+            yield
         groups = sorted(name for name in names if name in self._broker.groups.table)
         groups = [name for name in groups if records.may_see_group(name)]
         # A resend has the same id, and a fate of its own.
