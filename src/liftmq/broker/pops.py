@@ -116,6 +116,7 @@ class Pops:
             ask, topic, desk, scan, picking, _UNTIMED_QUEUES if wanted.size <= _SHORT_FILTER else 0
         )
         received = self._lease(ask, picking, now)
+        self._outcomes.preserve_given(ask.group, ask.topic, received.deliveries)
         has_buried = self._outcomes.give_up(picking.spent, may_fail=len(received.deliveries) == 0)
         scan.has_unexamined |= picking.has_unexamined or has_buried or has_more_expired
         scan.is_at_limit |= picking.is_at_limit
