@@ -113,11 +113,17 @@ class Progress:
         self._groups.existing(group)
         topic = self._topics.get(topic_name)
         is_broadcasting = self.is_broadcasting(group)
-        targets = {}
+        targets: dict[int, int] = {}
         for queue in self._readable_queues(topic_name) if queue_id is None else [topic.queue(queue_id)]:
             self._groups.existing(group)
-            target = self._target(group, queue, time, offset, force)
-            targets[queue.queue_id] = target if is_broadcasting else self._pulls.reset(group, queue, target)
+            try:
+                target = self._target(group, queue, time, offset, force)
+                target = target if is_broadcasting else self._pulls.reset(group, queue, target)
+            except (Refusal, OSError) as error:
+                if is_broadcasting or not targets or queue.is_dropped:
+                    raise
+                raise _broken_off(queue, error) from None
+            targets[queue.queue_id] = target
             yield
         if self._topics.find(topic_name) is not topic:
             raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic_name} was deleted during the reset")
@@ -139,3 +145,13 @@ class Progress:
             )
         cursor = self._offsets.find(group, queue.topic, queue.queue_id)
         return min(target, cursor.committed) if not force and cursor and cursor.committed >= 0 else target
+
+
+def _broken_off(queue: Queue, error: Refusal | OSError) -> Refusal:
+    """A plain refusal would say that nothing has moved."""
+    cause = error.remark if isinstance(error, Refusal) else f"cannot read the store: {error}"
+    return Refusal(
+        error.status if isinstance(error, Refusal) else Status.SYSTEM_ERROR,
+        f"the reset broke off at queue {queue.name}. The queues before it have moved, "
+        f"which may or may not last, so repeat it: {cause}",
+    )
