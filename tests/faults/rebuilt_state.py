@@ -6,7 +6,6 @@ from tests.faults.history import require
 def state_of(broker):
     """Without what each start adds, or the offsets that ride on pulls, which may be ahead of the log."""
     offsets = [cursor for cursor in broker.offsets.all() if cursor.committed >= 0]
-    books = sorted((book.desk.group, book.desk.topic, book.queue_id) for book in broker.leases.all())
     return {
         "topics": {name: (topic.config, topic.born) for name, topic in broker.topics.table.items()},
         "groups": dict(broker.groups.table),
@@ -16,12 +15,21 @@ def state_of(broker):
         "offsets": {_place(each): each.committed for each in offsets if each.group in ("readers", "leasers")},
         "resets": {_place(each): each.reset_at for each in offsets if each.reset_at},
         "locks": {_place(each): each.client_id for each in broker.locks.state()},
-        "leases": {place: list(broker.leases.state_of(*place)) for place in books},
+        "leases": {
+            (each.desk.group, each.desk.topic, each.queue_id): _book(each) for each in broker.leases.all()
+        },
         "halves": {
             at: (half.group, half.queue_offset, half.checks)
             for at, half in broker.transactions.pending.items()
         },
     }
+
+
+def _book(book):
+    leases = (*book.leases.values(), *book.copies.values())
+    return book.next, [
+        (each.offset, each.state, each.attempts, each.ticket, each.until, each.copy) for each in leases
+    ]
 
 
 def _place(row):

@@ -71,9 +71,16 @@ class PullingGroup:
             for position in member.positions.values():
                 cursor = offsets.find(self.name, self.topic, position.queue_id)
                 position.is_forgotten = cursor is None and not offsets.has_outlived(self.name, self.topic)
+        if any(
+            each.life != self.life()
+            for member in self.members
+            for each in member.positions.values()
+            if each.next
+        ):
+            self.note_change()
 
     def note_change(self):
-        """A crash came before the group's first offset was saved, and now comes another, or a deletion."""
+        """A crash came before the group's first offset was saved, and so has another, or a deletion."""
         for member in self.members:
             if not member.has_generation and any(each.is_forgotten for each in member.positions.values()):
                 member.restart()

@@ -28,7 +28,9 @@ class Position:
     is_asking: bool = False
     moving_to: int | None = None
     generation: str = "0"
-    is_forgotten: bool = False  # For the checker: the broker has had no trace of the group since it started.
+    # For the checker: the life of the topic that it last read, and whether a crash left no trace of that.
+    life: str | None = None
+    is_forgotten: bool = False
 
 
 class PushConsumer:
@@ -130,7 +132,7 @@ class PushConsumer:
             self.move(position, int(reply.fields["nextBeginOffset"]))
         elif reply.code in (Status.SUCCESS, Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY):
             position.next = int(reply.fields["nextBeginOffset"])
-            position.is_forgotten = False
+            position.life, position.is_forgotten = self.group.life(), False
             position.generation = reply.fields.get("generation", position.generation)
             for record in decode_records(reply.body):
                 self.group.check_fetched(record, attempt, position)
