@@ -122,7 +122,7 @@ def _large_messages(scaled):
             "3 million messages in batches of 100, with their checkpoints",
             lambda: _and_save(process, lambda: [_fill(link, "batched", 4, 100, 25) for _ in rounds]),
         )
-        body = b"".join(os.urandom(100) * 40 for _ in range(scaled(120 * _MIB) // 4000))
+        body = b"".join(os.urandom(100) * 50 for _ in range(scaled(120 * _MIB) // 5000))
         with Producer(process.address, compression="zlib") as producer:
             producer.send("packed", body)
         with closing(Caller(process.grpc_address)) as caller:
