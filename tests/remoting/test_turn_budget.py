@@ -54,6 +54,19 @@ def test_many_slow_connections_share_one_slice_and_a_quick_one_goes_first(rig):
     assert all(each.wire.is_reading for each in crowd)
 
 
+@pytest.mark.parametrize(("slow_runs", "is_first"), [(1, True), (2, False)])
+def test_a_quick_connection_loses_its_place_after_two_slow_runs(rig, slow_runs, is_first):
+    rig.client.send("orders")
+    add_slow_request(rig)
+    for _ in range(slow_runs):
+        rig.client.call(9999)
+    for _ in range(10):
+        rig.connect().post(Command(9999, {}))
+    sent = rig.client.post(send_request("orders"))
+    rig.front.finish_turn()
+    assert (rig.client.reply_to(sent) is not None) is is_first
+
+
 def test_a_deferred_connection_that_closes_is_passed_over(rig):
     served = add_slow_request(rig)
     first, leaving, last = (rig.connect() for _ in range(3))

@@ -31,6 +31,8 @@ _MAX_ASKED: Final = 4096
 _TLS_HANDSHAKE: Final = 0x16
 _SENDS_PER_CLOCK_READ: Final = 32
 _SMALL_BODY: Final = 2048
+_QUICK_MS: Final = 1
+_SLOW_AFTER: Final = 2  # One slow run may only mean that the system gave the core to another process.
 # How long a client gets to read its last replies, and the silence that shows it to be idle.
 LINGER: Final = 1000
 _QUIET: Final = 100
@@ -132,7 +134,7 @@ class Connection:
         self.promised = 0  # Replies that a handler has yet to give to `send_when_stable`.
         self.is_scheduled = False
         self.is_deferred = False
-        self.is_quick = False  # Its last requests left time for others, so it need not wait behind slow ones.
+        self._slow_runs = _SLOW_AFTER  # In a row. A new connection has yet to show that it is quick.
         self.last_active = front.clock.monotonic()
         self.held_pulls = 0
         self.account: Account | None = None  # Under access control, who made the request in hand.
@@ -172,6 +174,11 @@ class Connection:
         else:
             self._handle_requests()
 
+    @property
+    def is_quick(self) -> bool:
+        """Its requests have left time for others, so it need not wait behind slow connections."""
+        return self._slow_runs < _SLOW_AFTER
+
     def resume(self) -> None:
         """Go on with the requests that an earlier turn had no time for."""
         self.is_deferred = False
@@ -185,7 +192,7 @@ class Connection:
     def _handle_requests(self) -> None:
         front = self._front
         sends = 0
-        self.is_quick = True
+        slow_runs = self._slow_runs
         while not self.is_ending and not self._must_wait():
             try:
                 command = self._next_command()
@@ -198,14 +205,16 @@ class Connection:
                 self._take_answer(command)
             else:
                 front.dispatch(self, command)
+            self._slow_runs = 0
             is_small_send = command.code == Request.SEND_MESSAGE_V2 and len(command.body) <= _SMALL_BODY
             if is_small_send and sends < _SENDS_PER_CLOCK_READ:
                 sends += 1
                 continue
             sends = 0
             now = front.clock.monotonic()
+            if now - self.last_active > _QUICK_MS or self._repeated is not None:
+                self._slow_runs = slow_runs + 1
             if front.budget.is_spent_at(now) or self._repeated is not None:
-                self.is_quick = now - self.last_active <= 1 and self._repeated is None
                 if not self.is_ending:
                     self._defer()
                 break
