@@ -76,7 +76,8 @@ class SimulatedLeases:
             each for each, receive in self.ends[body] if not each.is_refused and receive.number > reset_at
         ]
         promised = [index for index, each in enumerate(ends) if each.is_promised]
-        if promised:
+        # In order, an ack ends the lease even if a power cut has taken the one before it, so both come again.
+        if promised and not (self.is_ordered and any(not each.is_refused for each in acks)):
             earliest = min(each.value for each in ends[promised[-1] :])
             require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
         if body in self.attempts and not self.is_ordered:

@@ -68,7 +68,11 @@ class SimulatedOperator:
         attempt = self.history.note(offset)
         self.history.values[topic, life, queue_id].append(attempt)
         request = Command(Request.UPDATE_CONSUMER_OFFSET, fields | {"commitOffset": str(offset)})
-        self.session.post(request, attempt=attempt)
+        self.session.post(request, self.committed, attempt)
+
+    def committed(self, attempt):
+        """One that "may or may not last" can last in a snapshot alone."""
+        self.simulation.log_has_all_state &= attempt.is_promised or attempt.is_refused
 
     def reset_any(self):
         consumers = self.random.choice([self.simulation.leases, *self.simulation.pulling_groups * 2])
