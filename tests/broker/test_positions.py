@@ -209,9 +209,6 @@ def test_a_commit_past_the_end_is_refused(rig):
 def test_a_consumer_that_has_stopped_pulling_is_sent_the_reset(rig):
     fill(rig, 10)
     member = Member(rig)
-    rig.broker.clients.member(
-        "readers", next(iter(rig.broker.clients.consumers["readers"]))
-    ).language = "JAVA"
     member.fetch()
     reset(rig, 8)
     member.commit()

@@ -41,6 +41,9 @@ class Member:
         self.client = rig.connect()
         model = "BROADCASTING" if self.broadcast else "CLUSTERING"
         self.client.heartbeat(self.name, "readers", {"orders": "*"}, message_model=model)
+        for member in rig.broker.clients.consumers["readers"].values():
+            if member.client_id == self.name and self.generation is None:
+                member.language = "JAVA"  # The rig's requests say PYTHON, which is told of a reset at once.
 
     def _fields(self):
         return {"consumerGroup": "readers", "topic": "orders", "queueId": "0", **self._generation()}
