@@ -7,6 +7,23 @@ from liftmq.broker.offsets import Cursor
 from liftmq.store.queues import Queue
 
 MAX_PLACES_PER_READER: Final = 65_536
+# Of all connections, look-ups included. Not final, so that tests can lower it once compiled.
+MAX_PLACES = 2_000_000
+_ASSURED_PLACES: Final = 16  # A connection may have this many, whatever the others have taken.
+
+
+class PlaceCount:
+    """What all connections take of `MAX_PLACES`."""
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    def take_one(self, own: int) -> bool:
+        """False if a table with `own` entries has to give one up instead."""
+        if own >= MAX_PLACES_PER_READER or (self.total >= MAX_PLACES and own >= _ASSURED_PLACES):
+            return False
+        self.total += 1
+        return True
 
 
 class Place:
@@ -33,10 +50,11 @@ class Place:
 
 
 class Reader:
-    """One connection. The oldest of its places are forgotten past the bound, as if it had just connected."""
+    """One connection. The oldest of its places are forgotten past a bound, as if it had just connected."""
 
-    def __init__(self, peer: ConsumerPeer) -> None:
+    def __init__(self, peer: ConsumerPeer, count: PlaceCount) -> None:
         self.peer = peer
+        self._count = count
         self.places: dict[tuple[str, str, int], Place] = {}
         # By topic and queue id: the log's end when it last asked for an offset of the queue, as a seek does.
         self.looked_up: dict[tuple[str, int], int] = {}
@@ -45,15 +63,18 @@ class Reader:
         key = (group, topic, queue_id)
         place = self.places.get(key)
         if place is None:
-            if len(self.places) >= MAX_PLACES_PER_READER:
+            if not self._count.take_one(len(self.places)):
                 del self.places[next(iter(self.places))]
             place = self.places[key] = Place()
         return place
 
     def note_lookup(self, topic: str, queue_id: int, log_end: int) -> None:
-        if len(self.looked_up) >= MAX_PLACES_PER_READER:
+        if (topic, queue_id) not in self.looked_up and not self._count.take_one(len(self.looked_up)):
             del self.looked_up[next(iter(self.looked_up))]
         self.looked_up[topic, queue_id] = log_end
+
+    def close(self) -> None:
+        self._count.total -= len(self.places) + len(self.looked_up)
 
 
 class ClaimedPosition:
@@ -71,3 +92,4 @@ class ClaimedPosition:
         self.is_pull = False
         # It takes its positions from the broker, as push and lite-pull consumers do, and makes none up.
         self.is_managed = False
+        self.is_lite = False  # Java's lite-pull consumer, which keeps what it has fetched when it is moved.

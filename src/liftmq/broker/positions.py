@@ -20,7 +20,7 @@ from typing import Final
 from liftmq.broker.clients import SILENCE_LIMIT, Clients, ConsumerPeer, Peer
 from liftmq.broker.journal import Journal
 from liftmq.broker.offsets import Cursor, Offsets
-from liftmq.broker.places import ClaimedPosition, Place, Reader
+from liftmq.broker.places import ClaimedPosition, Place, PlaceCount, Reader
 from liftmq.broker.reset_notices import ResetNotices
 from liftmq.broker.topics import Topics
 from liftmq.clock import Clock
@@ -59,6 +59,7 @@ class Positions:
         self, store: Store, topics: Topics, offsets: Offsets, clients: Clients, journal: Journal, clock: Clock
     ) -> None:
         self._readers: dict[Peer, Reader] = {}
+        self._place_count = PlaceCount()
         self.notices = ResetNotices(store, clients, self._readers, clock)
         self._store = store
         self._topics = topics
@@ -78,11 +79,13 @@ class Positions:
     def reader(self, peer: ConsumerPeer) -> Reader:
         reader = self._readers.get(peer)
         if reader is None:
-            reader = self._readers[peer] = Reader(peer)
+            reader = self._readers[peer] = Reader(peer, self._place_count)
         return reader
 
     def disconnect(self, peer: ConsumerPeer) -> None:
-        self._readers.pop(peer, None)
+        reader = self._readers.pop(peer, None)
+        if reader is not None:
+            reader.close()
 
     def starting_point(self, reader: Reader, group: str, queue: Queue, zero_if_young: bool) -> int | None:
         offset = self._offsets.starting_point(group, queue, zero_if_young)
@@ -243,7 +246,10 @@ class Positions:
         """Where the group stands. With no offset of its own, the first message that it cannot have had."""
         cursor, queue = claim.cursor, claim.queue
         generation, born = _generation_of(claim), self._born(queue)
-        if cursor.committed >= 0 and (cursor.is_doubted or not self._clients.is_broadcasting(cursor.group)):
+        if self._goes_on_by_itself(claim):
+            # The group's offset may be far behind such a reader, or ahead of what it has handled.
+            offset = max(self._lasted_for(cursor, queue), min(cursor.committed, claim.offset))
+        elif cursor.committed >= 0 and (cursor.is_doubted or not self._clients.is_broadcasting(cursor.group)):
             offset = cursor.committed
         elif generation is not None and generation.born == born:
             offset = self._lasted(queue, generation.run_start, generation.run_id)
@@ -255,6 +261,15 @@ class Positions:
             if claim.is_managed and not self._clients.is_broadcasting(cursor.group):
                 offset = min(offset, max(claim.unfinished, 0))  # It drops what it holds. Java commits no 0.
         return min(max(offset, queue.first), queue.visible)
+
+    def _goes_on_by_itself(self, claim: ClaimedPosition) -> bool:
+        """A reader that keeps what it has fetched, and whose pull only lost history can have made stale."""
+        run, cursor = self._runs.current, claim.cursor
+        if run is None or self._runs.is_first or cursor.is_doubted or cursor.reset_at >= run.start:
+            return False
+        # At offset 0 a push consumer sends no commit, and can look like a reader with offsets of its own.
+        keeps_fetched = claim.is_lite or (not claim.is_managed and cursor.committed > 0)
+        return claim.is_pull and keeps_fetched and claim.place.cursor is None
 
     def _take_up(self, claim: ClaimedPosition) -> None:
         """The connection now reads in the present generation."""
@@ -291,7 +306,12 @@ class Positions:
 
     def _has_chosen(self, claim: ClaimedPosition) -> bool:
         looked_up_at = claim.reader.looked_up.get((claim.queue.topic, claim.queue.queue_id), -1)
-        return looked_up_at > self._changed_at(claim)
+        if looked_up_at <= self._changed_at(claim):
+            return False
+        # Java's and Go's push consumers cannot seek. One that is reading the queue only watches its lag.
+        member = self._clients.member(claim.cursor.group, claim.reader.peer)
+        cannot_seek = member is not None and member.is_pushed_to and member.language != "PYTHON"
+        return not cannot_seek or claim.place.cursor is None
 
     def _changed_at(self, claim: ClaimedPosition) -> int:
         return max(self._born(claim.queue), claim.cursor.reset_at)

@@ -130,7 +130,9 @@ class PullRequests:
         claim = ClaimedPosition(self._positions.reader(peer), cursor, queue, header.offset, header.generation)
         commits = flags & PullFlag.COMMIT_OFFSET != 0
         claim.is_pull = True
-        claim.is_managed = commits or _is_push_or_lite(request, flags) or header.generation != ""
+        claim.is_lite = flags & _LITE_PULL_FLAG != 0 or request.code == Request.LITE_PULL_MESSAGE
+        is_push = flags & PullFlag.SUBSCRIPTION == 0  # No other leaves its subscription to the heartbeat.
+        claim.is_managed = commits or is_push or claim.is_lite or header.generation != ""
         if commits or header.generation != "":
             claim.unfinished = header.commit_offset
         pull = RemotePull(connection, request, header, claim, wanted)
@@ -158,9 +160,3 @@ class PullRequests:
         self._pulls.held.hold(pull, hold)
         connection.held_pulls += 1
         return None
-
-
-def _is_push_or_lite(request: Command, flags: int) -> bool:
-    """Only push consumers leave their subscription to the heartbeat."""
-    is_lite = flags & _LITE_PULL_FLAG != 0 or request.code == Request.LITE_PULL_MESSAGE
-    return is_lite or flags & PullFlag.SUBSCRIPTION == 0
