@@ -37,15 +37,16 @@ class LeaseClock:
     def to_calendar(self, lease_ms: int) -> int:
         return lease_ms - self.set_back_ms
 
-    def from_calendar(self, calendar_ms: int) -> int:
-        return calendar_ms + self.set_back_ms
-
     def follow(self, at_ms: int, set_back_ms: int) -> None:
         """Take in a record's times. One that an older build wrote has 0 for both."""
         if set_back_ms > self.set_back_ms:
             self.set_back_ms = set_back_ms
-        if at_ms > 0 and at_ms + self.set_back_ms > self.latest_ms:
-            self.latest_ms = at_ms + self.set_back_ms
+        if at_ms > 0 and at_ms + set_back_ms > self.latest_ms:
+            self.latest_ms = at_ms + set_back_ms
+
+    def from_record(self, calendar_ms: int, at_ms: int, set_back_ms: int) -> int:
+        """By the record's own setback: the snapshot before it may have been finished after a later one."""
+        return calendar_ms + (set_back_ms if at_ms > 0 else self.set_back_ms)
 
 
 class Tickets:

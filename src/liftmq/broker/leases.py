@@ -136,7 +136,11 @@ class Leases:
             clock.follow(change.at_ms, change.set_back_ms)
             self.tickets.follow(change.ticket)
             if book is not None:
-                book.hand_out(change.offsets, change.ticket, clock.from_calendar(change.until))
+                book.hand_out(
+                    change.offsets,
+                    change.ticket,
+                    clock.from_record(change.until, change.at_ms, change.set_back_ms),
+                )
         elif isinstance(change, journal.LeasesOpened):
             if book is None or change.is_fresh or _is_partial(book, change):
                 self._open(change)
@@ -160,7 +164,7 @@ class Leases:
                 self._close(book)
         elif isinstance(change, journal.LeasesMoved):
             clock.follow(change.at_ms, change.set_back_ms)
-            until = clock.from_calendar(change.until)
+            until = clock.from_record(change.until, change.at_ms, change.set_back_ms)
             book.move(change.offsets, until, change.is_returned, change.is_counted)
         elif isinstance(change, journal.LeasesCut):
             book.cut(change.first)

@@ -1,0 +1,16 @@
+from liftmq.broker import journal
+from tests.support.leasing import Leaser
+
+
+def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
+    """A snapshot is encoded over several turns, so it can know of a setback that follows the next record."""
+    rig.client.send("orders")
+    [message] = Leaser(rig).receive()
+    leases = rig.broker.leases
+    book = leases.book("readers", "orders", 0)
+    now_ms, until_ms = leases.clock.now_ms(), book.leases[0].until
+    earlier = [leases.giving(book, [0], message.receipt.ticket, until_ms), leases.moving(book, [0], until_ms)]
+    leases.apply(journal.LeasesStated("readers", "orders", 0, [], 40_000))
+    for change in earlier:
+        leases.apply(change)
+        assert (book.leases[0].until, leases.clock.latest_ms) == (until_ms, now_ms)
