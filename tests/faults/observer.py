@@ -109,7 +109,9 @@ class Observer:
                 require(record.log_offset < self.expired_before, place, "was seen and is gone")
         history.check_messages(lives, self._clock.now() if is_final else None)
         with self._server.disk.reading_soundly():
-            for place in random.sample(sorted(self._readable), min(len(self._readable), 3)):
+            # A crash can bring back a segment that had expired, without its part of the key index.
+            kept = sorted(at for at in self._readable if history.seen[at].log_offset >= self.expired_before)
+            for place in random.sample(kept, min(len(kept), 3)):
                 record = history.seen[place]
                 found = self._server.store.search(record.topic, key_of(record.body))
                 offsets = [Record(each).log_offset for each in found]
