@@ -5,10 +5,12 @@ import random
 import pytest
 
 from liftmq.broker import places
+from liftmq.broker.positions import GRACE_MS
 from liftmq.protocol.codes import PullFlag, Request, Status
 from tests.faults.disk import SimulatedDisk
 from tests.support.pulling import Member, fill, make_again, reset
-from tests.support.rig import bodies, pull_request
+from tests.support.replicas import SLAVE, Tie
+from tests.support.rig import SECOND, bodies, pull_request
 
 either_reader = pytest.mark.parametrize("is_lite", [False, True], ids=["pull", "lite-pull"])
 
@@ -99,3 +101,32 @@ def test_a_reader_is_sent_to_what_replaced_the_messages_that_a_power_cut_lost(ma
     reply = pull(rig.client, 10, is_lite)
     assert reply.code == Status.PULL_OFFSET_MOVED
     assert bodies(pull(rig.client, int(reply.fields["nextBeginOffset"]), is_lite)) == new
+
+
+def test_a_broadcasting_member_that_is_back_from_a_slave_repeats_only_what_it_read_there(make_rig):
+    master, slave = make_rig(), make_rig(**SLAVE)
+    fill(master, 2)
+    master.restart("stop")
+    fill(master, 10)
+    member = Member(master, broadcast=True)
+    member.consume()
+    master.advance(GRACE_MS + SECOND)
+    new = fill(master, 3, "new")
+    Tie(master, slave).sync()
+    member.connect(slave)
+    assert member.consume() == new
+    member.connect(master)
+    assert member.consume() == new
+
+
+def test_a_reader_that_never_follows_a_reset_is_not_refused_for_ever(rig):
+    sent = fill(rig, 10)
+    member = Member(rig)
+    member.consume()
+    reset(rig, 2)
+    assert rig.connect().pull("orders", 7).code == Status.PULL_OFFSET_MOVED
+    rig.advance(GRACE_MS + SECOND)
+    member.connect(rig)
+    member.commit()
+    assert rig.client.committed("orders") == 2
+    assert bodies(rig.connect().pull("orders", 7)) == sent[7:]

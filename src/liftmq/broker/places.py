@@ -1,5 +1,6 @@
 """What each connection has been told of its groups' positions. `positions` draws the conclusions."""
 
+from collections import OrderedDict
 from typing import Final
 
 from liftmq.broker.clients import ConsumerPeer
@@ -10,6 +11,7 @@ MAX_PLACES_PER_READER: Final = 65_536
 # Of all connections, look-ups included. Not final, so that tests can lower it once compiled.
 MAX_PLACES = 2_000_000
 _ASSURED_PLACES: Final = 16  # A connection may have this many, whatever the others have taken.
+_MAX_LAST_PLACES: Final = 100_000
 
 
 class PlaceCount:
@@ -47,6 +49,26 @@ class Place:
     def give(self, offset: int, log_end: int) -> None:
         self.given = offset
         self.given_at = log_end
+
+
+class LastPlaces:
+    """Where members whose progress the group's offset may not show have read in this run, by client id."""
+
+    def __init__(self) -> None:
+        self._places: OrderedDict[tuple[Cursor, str], Place] = OrderedDict()
+
+    def add(self, cursor: Cursor, client_id: str, place: Place) -> None:
+        self._places[cursor, client_id] = place
+        self._places.move_to_end((cursor, client_id))
+        if len(self._places) > _MAX_LAST_PLACES:
+            self._places.popitem(last=False)
+
+    def served_to(self, cursor: Cursor, client_id: str) -> int:
+        place = self._places.get((cursor, client_id))
+        return place.high if place is not None and place.reset_at == cursor.reset_at else 0
+
+    def clear(self) -> None:
+        self._places.clear()
 
 
 class Reader:

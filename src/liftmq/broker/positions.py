@@ -20,7 +20,7 @@ from typing import Final
 from liftmq.broker.clients import SILENCE_LIMIT, Clients, ConsumerPeer, Peer
 from liftmq.broker.journal import Journal
 from liftmq.broker.offsets import Cursor, Offsets
-from liftmq.broker.places import ClaimedPosition, Place, PlaceCount, Reader
+from liftmq.broker.places import ClaimedPosition, LastPlaces, Place, PlaceCount, Reader
 from liftmq.broker.reset_notices import ResetNotices
 from liftmq.broker.topics import Topics
 from liftmq.clock import Clock
@@ -60,6 +60,7 @@ class Positions:
     ) -> None:
         self._readers: dict[Peer, Reader] = {}
         self._place_count = PlaceCount()
+        self._last_places = LastPlaces()
         self.notices = ResetNotices(store, clients, self._readers, clock)
         self._store = store
         self._topics = topics
@@ -74,6 +75,7 @@ class Positions:
     def begin_run(self) -> None:
         """When the broker starts as a master, or becomes one."""
         self._offsets.begin_run()
+        self._last_places.clear()
         self._grace_until_ms = self._clock.monotonic() + GRACE_MS
 
     def reader(self, peer: ConsumerPeer) -> Reader:
@@ -117,6 +119,8 @@ class Positions:
         if claim.place.moving_until_ms > self._clock.monotonic():
             # Told in both ways at once, Java's client can end up reading the queue twice over.
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the group {claim.cursor.group} is being reset")
+        if not claim.is_managed and claim.cursor.is_doubted and not claim.cursor.is_settling:
+            self._settle_later(claim.cursor)  # It may never follow, and must not be refused for ever.
         target = self._resume_at(claim)
         claim.place.give(target, self._store.log.end)
         return target
@@ -248,7 +252,7 @@ class Positions:
         generation, born = _generation_of(claim), self._born(queue)
         if self._goes_on_by_itself(claim):
             # The group's offset may be far behind such a reader, or ahead of what it has handled.
-            offset = max(self._lasted_for(cursor, queue), min(cursor.committed, claim.offset))
+            offset = max(self._sound_up_to(claim), min(cursor.committed, claim.offset))
         elif cursor.committed >= 0 and (cursor.is_doubted or not self._clients.is_broadcasting(cursor.group)):
             offset = cursor.committed
         elif generation is not None and generation.born == born:
@@ -257,10 +261,16 @@ class Positions:
         elif generation is not None or cursor.is_doubted or claim.place.born not in (-1, born):
             offset = 0
         else:
-            offset = self._lasted_for(cursor, queue)
+            offset = self._sound_up_to(claim)
             if claim.is_managed and not self._clients.is_broadcasting(cursor.group):
                 offset = min(offset, max(claim.unfinished, 0))  # It drops what it holds. Java commits no 0.
         return min(max(offset, queue.first), queue.visible)
+
+    def _sound_up_to(self, claim: ClaimedPosition) -> int:
+        """A member that this run has served, and that has been away at a slave, did not miss its start."""
+        member = self._clients.member(claim.cursor.group, claim.reader.peer)
+        served = 0 if member is None else self._last_places.served_to(claim.cursor, member.client_id)
+        return max(self._lasted_for(claim.cursor, claim.queue), min(served, claim.offset))
 
     def _goes_on_by_itself(self, claim: ClaimedPosition) -> bool:
         """A reader that keeps what it has fetched, and whose pull only lost history can have made stale."""
@@ -281,6 +291,9 @@ class Positions:
             place.moving_until_ms = 0
         place.cursor, place.born, place.reset_at = cursor, self._born(claim.queue), cursor.reset_at
         place.generation = self._generation(claim) if claim.generation else ""
+        member = self._clients.member(cursor.group, claim.reader.peer)
+        if member is not None and claim.generation == "" and (member.is_broadcasting or claim.is_lite):
+            self._last_places.add(cursor, member.client_id, place)
         self._offsets.note_pulled(cursor)
         if cursor.is_doubted and not cursor.is_settling:
             self._settle_later(cursor)
