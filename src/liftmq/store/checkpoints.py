@@ -105,6 +105,7 @@ class Checkpoints:
         clock: Clock,
     ) -> None:
         self.log_end = 0
+        self.removed_before = 0  # Until retention has removed a segment's file, a crash brings it back.
         self.is_busy = False
         self.queue_count = 0  # Of the last one.
         self.problem: str | None = None
@@ -261,7 +262,7 @@ class Checkpoints:
     def _save(self, snapshot: Snapshot, owner: Generator[None, None, list[Part]], entries: _Entries) -> _Work:
         queues = self._store.queues
         owners_parts = yield from owner
-        yield from self._encode_deletions(entries.log_start, snapshot.log_end)
+        yield from self._encode_deletions(self.removed_before, snapshot.log_end)
         snapshot.read_until = self._needed = max(self._store.log.end, snapshot.log_end)
         yield from self._save_entries(entries)
         parts = spliced(

@@ -174,6 +174,7 @@ class Retention:
                 if base < start:
                     disk.remove(numbered(folder, base))
                     disk.sync_folder(folder)
+            self._checkpoints.removed_before = start
             while index_files:
                 disk.remove(index_files[0])
                 del index_files[0]

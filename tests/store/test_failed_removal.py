@@ -1,0 +1,30 @@
+from pathlib import Path
+from random import Random
+
+from liftmq.store.layout import Layout
+from tests.faults.disk import SimulatedDisk
+from tests.support.rig import DAY, EVERY_HOUR, Rig
+
+
+class StubbornDisk(SimulatedDisk):
+    def remove(self, path):
+        if "/commitlog/" in path:
+            raise PermissionError(path)
+        super().remove(path)
+
+
+def test_segments_that_could_not_be_removed_bring_back_no_deleted_message():
+    rig = Rig(Path("/data/store"), StubbornDisk(Random(0)), delete_when=EVERY_HOUR)
+    rig.client.send("orders", b"deleted")
+    rig.broker.topics.delete("orders")
+    rig.fill_segments(2)
+    rig.create_topic("orders")
+    rig.run_retention(10 * DAY)
+    assert rig.store.log.start > 0
+    rig.client.send("audit")
+    rig.broker.keeper.checkpoint()
+    rig.disk.replace_file(Layout(rig.settings).rebuild_request, b"")
+    rig.disk.remove = lambda path: SimulatedDisk.remove(rig.disk, path)
+    rig.restart()
+    assert rig.store.log.start == 0
+    assert rig.client.bodies("orders") == []
