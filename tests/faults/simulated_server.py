@@ -42,7 +42,11 @@ class SimulatedServer(Rig):
         self.max_halves = random.choice([6, 1000, 1000])
 
     def start(self):
-        super().start()
+        try:
+            super().start()
+        except BaseException:
+            self.broker = None  # It can crash after the store has opened, too.
+            raise
         self.store.schedule.run_length = self._run_length
         self.broker.transactions.max_pending = self.max_halves
 
