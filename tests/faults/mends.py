@@ -153,7 +153,7 @@ MENDS = [
         "no group uses up the bound on halves",
         [("broker/shares.py", "return own < bound - total", "return total < bound")],
         "used up the bound",
-        44,
+        178,
     ),
     Mend(
         "deleting a topic frees its halves",
