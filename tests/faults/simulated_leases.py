@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from liftmq.broker.timers import TIMER_TOPIC
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
+from liftmq.protocol.record import Record
 from tests.faults.group_history import GroupHistory
 from tests.faults.history import Attempt, require
-from tests.faults.observer import TOPICS
+from tests.faults.observer import DEAD_LETTERS, TOPICS
 from tests.support.leasing import Leased, Leaser, leased_in
 
 GROUP = "leasers"
@@ -69,12 +71,11 @@ class SimulatedLeases:
 
     def check_delivery(self, message, attempt):
         body, name, reset_at = message.body, message.body[:8], self.group.last_reset_at(message.record)
+        since = range(reset_at + 1, attempt.number)  # A later receive can be answered first.
         self.group.check_not_skipped(message.record, attempt.number)
-        acks = [each for each, receive in self.acks[body] if receive.number > reset_at]
+        acks = [each for each, receive in self.acks[body] if receive.number in since]
         require(not any(map(self.is_firm, acks)), name, "came back after its ack")
-        ends = [
-            each for each, receive in self.ends[body] if not each.is_refused and receive.number > reset_at
-        ]
+        ends = [each for each, receive in self.ends[body] if not each.is_refused and receive.number in since]
         promised = [index for index, each in enumerate(ends) if each.is_promised]
         # In order, an ack ends the lease even if a power cut has taken the one before it, so both come again.
         if promised and not (self.is_ordered and any(not each.is_refused for each in acks)):
@@ -82,7 +83,7 @@ class SimulatedLeases:
             require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
         if body in self.attempts and not self.is_ordered:
             request, count = self.attempts[body]
-            is_counted = request.is_promised and request.number > reset_at
+            is_counted = request.is_promised and request.number in since
             require(not is_counted or message.attempt > count, name, "has lost count of its attempts")
         require(message.attempt <= self.max_retries + 1, name, "was delivered past its limit")
 
@@ -98,7 +99,14 @@ class SimulatedLeases:
         for earlier in self.observer.records(*line):
             if earlier.queue_offset < record.queue_offset and key_of(earlier) == key_of(record):
                 is_in_turn = earlier.body in excused or not self.is_owed(earlier)
-                require(is_in_turn, message.body[:8], "came out of order")
+                require(is_in_turn or self.is_given_up(earlier), message.body[:8], "came out of order")
+
+    def is_given_up(self, record):
+        """Retention has parked it as a dead letter, which the next tick delivers."""
+        with self.simulation.disk.reading_soundly():
+            key = record.properties().get("UNIQ_KEY", record.offset_id())
+            copies = list(self.simulation.server.store.search(TIMER_TOPIC, key, even_unstable=True))
+        return any(Record(each).properties()["REAL_TOPIC"] == DEAD_LETTERS for each in copies)
 
     def is_owed(self, record):
         if record.body in self.observer.dead_letters:
