@@ -28,3 +28,18 @@ def test_segments_that_could_not_be_removed_bring_back_no_deleted_message():
     rig.restart()
     assert rig.store.log.start == 0
     assert rig.client.bodies("orders") == []
+
+
+def test_segments_that_could_not_be_removed_come_back_with_their_queues():
+    rig = Rig(Path("/data/store"), StubbornDisk(Random(0)), delete_when=EVERY_HOUR)
+    for _ in range(50):
+        rig.client.send("orders")
+    rig.broker.keeper.checkpoint()
+    rig.fill_segments(2)
+    rig.run_retention(10 * DAY)
+    assert rig.client.bodies("orders") == []
+    rig.client.send("audit")
+    rig.broker.keeper.checkpoint()
+    rig.disk.remove = lambda path: SimulatedDisk.remove(rig.disk, path)
+    rig.restart()
+    assert rig.client.bodies("orders") == [b"body"] * 50

@@ -40,7 +40,6 @@ class _Entries:
 
     def __init__(self, store: Store, is_final: bool) -> None:
         self._store = store
-        self.log_start = store.log.start
         self.count = store.unsaved_entries
         self.dropped = list(store.queues.dropped_folders)
         self.queues = store.queues.taken
@@ -63,7 +62,7 @@ class _Entries:
             self.queues.pop().release(is_saved=False)
             yield
 
-    def mark_saved(self, extents: Extents, layout: Layout) -> Steps:
+    def mark_saved(self, extents: Extents, layout: Layout, removed_before: int) -> Steps:
         store, reader = self._store, self._store.queues.reader
         for name in extents.forget_queues(set(self.dropped)):
             if name is not None:
@@ -72,7 +71,7 @@ class _Entries:
         del store.queues.dropped_folders[: len(self.dropped)]
         if self.dropped or self._runs:
             reader.close()
-        yield from extents.forget_unneeded(self.log_start, {run.name for run in self._runs})
+        yield from extents.forget_unneeded(removed_before, {run.name for run in self._runs})
         while self.queues:
             queue = self.queues.pop()
             for write in queue.file_writes():
@@ -294,7 +293,7 @@ class Checkpoints:
             yield from entries.give_back()
             raise
         self.queue_count = len(entries.queues)
-        yield from entries.mark_saved(self._extents, self._layout)
+        yield from entries.mark_saved(self._extents, self._layout, self.removed_before)
 
     def _write_files(self, entries: _Entries) -> None:
         files = DerivedFiles(self._disk, self._layout, self._extents, len(entries.queues))
