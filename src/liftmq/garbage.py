@@ -5,7 +5,7 @@ from typing import Final
 
 _OLDEST: Final = 2
 # The collector takes some milliseconds to search this many objects.
-_MOST_SEARCHED: Final = 40_000
+_MOST_SEARCHED: Final = 20_000
 
 
 def keep_pauses_short() -> None:
@@ -16,7 +16,7 @@ def keep_pauses_short() -> None:
     """
     gc.freeze()  # What start-up has made stays for good.
     # A turn's short-lived objects should not set off a search, and older ones should not pile up for one.
-    gc.set_threshold(10_000, 1, 1)
+    gc.set_threshold(5000, 1, 1)
     gc.callbacks.append(_freeze_survivors)
 
 

@@ -61,7 +61,8 @@ def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeyp
     books = rig.broker.leases.desk("readers", "orders").books.values()
     make_work_take_time(rig, monkeypatch)
 
-    request = reader.request(wait=wait, **SQL)
+    twenty_terms = " or ".join([SQL["expression"]] * 20)
+    request = reader.request(wait=wait, **SQL | {"expression": twenty_terms})
     reply, largest = answer_and_largest_step(rig, request, lambda: sum(each.ahead for each in books))
 
     assert bodies(leased_in(reply)) == [b"wanted"]

@@ -98,7 +98,11 @@ class TableRequests:
         self, connection: Connection, request: Command, start: bytes, pieces: Iterable[bytes], end: bytes
     ) -> None:
         def job() -> Job[Command]:
-            return body_reply(request, start + (yield from joined(pieces)) + end)
+            rows = yield from joined(pieces)
+            yield  # Each copy of a table this large takes a turn's time, and so does writing it.
+            reply = body_reply(request, b"".join((start, rows, end)))
+            yield
+            return reply
 
         answer_when_done(self._broker, connection, request, job())
 

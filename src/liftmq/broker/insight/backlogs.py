@@ -69,17 +69,17 @@ class Backlogs:
         broker = self._broker
         found: dict[str, set[str]] = {}
         for topic in list(broker.offsets.table):
-            for group, cursors in broker.offsets.table.get(topic, {}).items():
-                if group in groups and any(each.committed >= 0 for each in cursors.values()):
+            for group in list(broker.offsets.table.get(topic, ())):
+                cursors = broker.offsets.table.get(topic, {}).get(group, {}).values()
+                is_wanted = group in groups and topic != retry_topic(group)
+                if is_wanted and any(each.committed >= 0 for each in cursors):
                     found.setdefault(group, set()).add(topic)
-            yield
+                yield
         for group in list(broker.clients.consumers):
             if group in groups:
                 for member in broker.clients.consumers.get(group, {}).values():
-                    found.setdefault(group, set()).update(member.subscriptions)
+                    found.setdefault(group, set()).update(member.subscriptions.keys() - {retry_topic(group)})
                 yield
-        for group, topics in found.items():
-            topics.discard(retry_topic(group))
         return found
 
     def queues_of(self, group: str, topic_name: str) -> list[Queue]:
