@@ -2,7 +2,6 @@ import base64
 import os
 import signal
 import subprocess
-import threading
 
 import pytest
 
@@ -106,19 +105,9 @@ def test_a_timeout_is_a_failure_only_if_something_is_missing(admin, topic, impat
 
 
 def test_a_timeout_with_failing_pulls_is_not_an_empty_topic(topic, monkeypatch, impatient):
-    has_pulled, run = threading.Event(), consume._Printer.run
-
-    async def refuse(*_):
-        has_pulled.set()
+    async def refuse(*_, **__):
         raise ServerError("broker", 16, "no permission")
 
-    def run_once_pulling(printer, consumer, *limits):
-        """On a busy machine, the first pull can come after the whole timeout."""
-        consumer.receive(timeout=0)
-        assert has_pulled.wait(30)
-        run(printer, consumer, *limits)
-
-    monkeypatch.setattr(consume._Printer, "run", run_once_pulling)
     monkeypatch.setattr(Brokers, "pull", refuse)
     assert "no permission" in liftmq("consume", topic, "--timeout", "500ms", status=1).err
 

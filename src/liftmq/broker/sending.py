@@ -27,9 +27,9 @@ MAX_MESSAGE_ID: Final = 128
 # What a record may gain on its way through delays and retries: a longer topic and more properties.
 _GROWTH: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
 # Batches with more messages than these take too long for one turn.
-_LONG_BATCH: Final = 4096
+_LONG_BATCH = 4096  # Not final, nor is the step, so that tests can lower them once compiled.
 _LONG_BATCH_WITH_RESEND_WINDOW: Final = 512
-_CHECKED_PER_STEP: Final = 512
+_CHECKED_PER_STEP = 512
 _UNSUPPORTED: Final = (
     (Property.PRIORITY, "priorities"),
     (Property.LITE_TOPIC, "lite topics"),
