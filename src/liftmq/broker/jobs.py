@@ -60,3 +60,13 @@ class Jobs:
         else:
             self._waiting.append((job, done))
             self._budget.ask_for_turn()
+
+
+def at_once(job: Job[T]) -> T:
+    """For a job that is known to be short."""
+    try:
+        while True:
+            next(job)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result

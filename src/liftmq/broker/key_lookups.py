@@ -1,13 +1,11 @@
 """The broker's own searches of the key index, where one key may be on millions of records."""
 
 from collections.abc import Callable, Iterator
-from typing import Final, TypeVar
+from typing import Final
 
 from liftmq.broker.jobs import Job
 from liftmq.protocol.record import Record
 from liftmq.store.store import END_OF_TIME, Store
-
-T = TypeVar("T")
 
 # A record that is read counts as a step for each KiB.
 _STEPS_AT_ONCE: Final = 200
@@ -48,12 +46,3 @@ def recent(store: Store, topic: str, key: str, begin: int = 0) -> Iterator[Recor
         if data is not None:
             size += max(len(data), _MAX_RECENT_BYTES // 256)
             yield Record(data)
-
-
-def at_once(job: Job[T]) -> T:
-    try:
-        while True:
-            next(job)
-    except StopIteration as finished:
-        result: T = finished.value
-        return result

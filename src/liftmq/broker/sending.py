@@ -6,8 +6,7 @@ from typing import Final
 from liftmq.broker.drafts import Draft
 from liftmq.broker.funnel import Funnel
 from liftmq.broker.groups import Groups
-from liftmq.broker.jobs import Job
-from liftmq.broker.key_lookups import at_once
+from liftmq.broker.jobs import Job, at_once
 from liftmq.broker.receipts import Receipt, recall_handle
 from liftmq.broker.resends import Resends
 from liftmq.broker.retries import Retries

@@ -11,8 +11,8 @@ from typing import Final
 from liftmq.broker.delays import Delays, stored_integer
 from liftmq.broker.drafts import PLANNED_DUE, Draft, giving_up_on
 from liftmq.broker.future_timers import FutureTimers
-from liftmq.broker.jobs import Job
-from liftmq.broker.key_lookups import at_once, find
+from liftmq.broker.jobs import Job, at_once
+from liftmq.broker.key_lookups import find
 from liftmq.broker.parked_state import TimersState
 from liftmq.broker.setbacks import Setbacks
 from liftmq.broker.shares import TimerShares

@@ -6,7 +6,7 @@ from typing import Final
 from liftmq.broker.broker import Broker
 from liftmq.broker.clients import check_client_id
 from liftmq.broker.filters import filter_for
-from liftmq.broker.jobs import Job
+from liftmq.broker.jobs import Job, at_once
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import (
     ClientConfigCheck,
@@ -65,7 +65,7 @@ class ClientRequests:
         if len(request.body) > _SMALL_BODY:
             self._broker.jobs.start(job, done)
         else:
-            done(_finish(job))
+            done(at_once(job))
 
     def heartbeat(self, connection: Connection, request: Command) -> None:
         beat = fastjson.decode_small(request.body, Heartbeat, MAX_BODY)
@@ -150,12 +150,3 @@ class ClientRequests:
             return request.reply()
 
         self._run(connection, request, job(), connection.send)
-
-
-def _finish(job: Job[Command]) -> Command:
-    try:
-        while True:
-            next(job)
-    except StopIteration as finished:
-        reply: Command = finished.value
-        return reply
