@@ -168,8 +168,13 @@ def drain_all(caller):
 def mode_of(link):
     query = fastjson.encode(AssignmentQuery(MODE.topic, MODE.consumer_group, "member", "AVG"))
     link.heartbeat("member", MODE.consumer_group, {MODE.topic: "*"})
-    reply = succeeded(link.call(Request.QUERY_ASSIGNMENT, query))
-    return {each.mode for each in fastjson.decode(reply.body, Assignments).message_queue_assignments}
+
+    def assignments():
+        """Apache's broker has none until it has registered, and has read the topic's route back."""
+        reply = succeeded(link.call(Request.QUERY_ASSIGNMENT, query))
+        return fastjson.decode(reply.body, Assignments).message_queue_assignments
+
+    return {each.mode for each in wait_until(assignments)}
 
 
 def test_each_group_gets_what_it_had_not_finished_once_and_on_time(site):
