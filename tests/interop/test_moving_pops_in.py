@@ -79,6 +79,8 @@ def consume(site, link, sdk, separator):
     send(link, "orders", "the other's")
     send(link, "ledger", "entry-0", "entry-1", "entry-2", __SHARDINGKEY="account")
     shop, other, ordered = (sdk.open("simple_consumer", {"group": g, "topic": t}) for g, t in READERS)
+    for consumer in (shop, other, ordered):
+        consumer.await_settings()
 
     def retries():
         names = {f"%RETRY%{group}{separator}{topic}" for group, topic in READERS}

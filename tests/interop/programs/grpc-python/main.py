@@ -122,6 +122,11 @@ class SimpleConsumer(Client):
         super().__init__(sdk.SimpleConsumer(configuration(options), options["group"], subscription(options)))
         self.latest = {}
 
+    def await_settings(self):
+        """The SDK starts without waiting for them, and Apache's proxy fails a receive that comes first."""
+        if not self.client._init_settings_event.wait(60):
+            raise TimeoutError("the proxy did not answer the consumer's settings")
+
     def receive(self, count, seconds):
         messages = self.client.receive(count, seconds) or []
         self.latest.update({each.message_id: each for each in messages})
