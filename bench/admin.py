@@ -4,7 +4,7 @@ import json
 import socket
 import struct
 
-from tests.support.processes import LOOPBACK
+from harness.servers.processes import LOOPBACK
 
 from .model import BenchError, Server
 

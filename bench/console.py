@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from statistics import median
 
+from harness.servers.processes import LOOPBACK, free_port
 from liftmq import Admin
 from liftmq.version import build_kind
-from tests.support.processes import LOOPBACK, free_port
 
 from . import admin, machine
 from .loads import Sends

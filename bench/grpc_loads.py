@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from harness.servers.processes import LOOPBACK, wait_until
+from harness.wire.link import Link
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import Command
-from tests.faults.link import Link
-from tests.support.processes import LOOPBACK, wait_until
 
 from . import admin
 from .loads import BUILD, Drain

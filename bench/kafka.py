@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support import jars
-from tests.support.processes import LOOPBACK, free_port, wait_until, write_conf
+from harness.servers import jars
+from harness.servers.processes import LOOPBACK, free_port, wait_until, write_conf
 
 from .model import BenchError, Server
 from .servers import listening

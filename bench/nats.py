@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tests.support.processes import LOOPBACK, free_port
+from harness.servers.processes import LOOPBACK, free_port
 
 from .loads import BUILD
 from .model import BenchError, Server

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tests.support import jars
+from harness.servers import jars
 
 from . import machine
 from .model import BenchError, Outcome, Server

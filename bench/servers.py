@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.faults.link import Link
-from tests.support import apache
-from tests.support.processes import LOOPBACK, Liftmq, LiftmqBroker, wait_until
-from tests.support.rig import send_request
+from harness.inprocess.rig import send_request
+from harness.servers import apache
+from harness.servers.processes import LOOPBACK, Liftmq, LiftmqBroker, wait_until
+from harness.wire.link import Link
 
 from . import machine
 from .model import BenchError, Server, Settings

@@ -4,9 +4,9 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from harness.inprocess.rig import Rig
+from harness.servers.masters import Masters
 from liftmq.broker.sql92 import compile_sql92
-from tests.support.masters import Masters
-from tests.support.rig import Rig
 
 # A busy machine is no fault of the code under test.
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_until
 from liftmq import Credentials, Producer
 from liftmq.client.admin_blocking import Admin
 from liftmq.client.errors import SendRefusedError, ServerError, UnreachableError
 from liftmq.remoting.certificates import self_signed_pem
-from tests.support.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_until
 
 RULES = (Path(__file__).parent / "broker" / "plain_acl.yml").read_text()
 SHOP = Credentials("shop", "00123456")

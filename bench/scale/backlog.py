@@ -9,10 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from harness.inprocess.rig import send_request
+from harness.wire.link import Link, succeeded
 from liftmq.protocol.frames import encode_frame
 from liftmq.protocol.record import decode_records
-from tests.faults.link import Link, succeeded
-from tests.support.rig import send_request
 
 from .. import admin
 from ..loads import Drain, Sends

@@ -5,8 +5,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from harness.wire.link import Link
 from liftmq.protocol.codes import Request
-from tests.faults.link import Link
 
 _PAUSE_SECONDS = 0.001
 

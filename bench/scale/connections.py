@@ -4,8 +4,8 @@ import resource
 import time
 from contextlib import ExitStack
 
-from tests.faults.link import Link, succeeded
-from tests.support.rig import bodies, pull_request, send_request
+from harness.inprocess.rig import bodies, pull_request, send_request
+from harness.wire.link import Link, succeeded
 
 from .. import machine
 from ..model import BenchError

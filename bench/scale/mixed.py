@@ -5,12 +5,12 @@ import statistics
 import time
 from collections import Counter
 
+from harness.inprocess.popping import popped_in
+from harness.inprocess.rig import batch_request, send_request
+from harness.wire.link import Link, succeeded
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.record import decode_records
-from tests.faults.link import Link, succeeded
-from tests.support.leasing import leased_in
-from tests.support.rig import batch_request, send_request
 
 from .. import machine
 from ..model import BenchError
@@ -84,7 +84,7 @@ class _Load:
     def _lease(self, link):
         """One of each receive fails, and comes back."""
         ask = leases.Ask("workers", "leased", 32, invisible=30_000, start=leases.EARLIEST)
-        while messages := leased_in(link.ask(leases.ask_request(ask))):
+        while messages := popped_in(link.ask(leases.ask_request(ask))):
             failed = [each for each in messages[:1] if each.attempt == 1]
             for action, some, delay in (("retry", failed, 1000), ("ack", messages[len(failed) :], 0)):
                 if some:

@@ -5,16 +5,16 @@ import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from harness.inprocess.popping import popped_in
+from harness.inprocess.rig import batch_request, pull_request, send_request
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import Caller
+from harness.wire.link import Link, succeeded
 from liftmq import Producer
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.leases import Ask
-from tests.faults.link import Link, succeeded
-from tests.support.grpc_calls import Caller
-from tests.support.leasing import leased_in
-from tests.support.processes import wait_until
-from tests.support.rig import batch_request, pull_request, send_request
 
 from ..model import BenchError
 from . import bystander, tools
@@ -51,7 +51,7 @@ def _terms(count):
 
 def _pop(link, group, topic, **options):
     ask = Ask(group, topic, **{"start": leases.EARLIEST, "invisible": 12 * _HOURS} | options)
-    return leased_in(link.ask(leases.ask_request(ask)))
+    return popped_in(link.ask(leases.ask_request(ask)))
 
 
 def _fill(link, topic, queues, count, times=1):

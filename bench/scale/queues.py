@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.support.processes import Liftmq, ServerProcess
+from harness.servers.processes import Liftmq, ServerProcess
 
 from ..loads import Sends
 from . import tools

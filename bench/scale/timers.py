@@ -5,11 +5,11 @@ import statistics
 import sys
 import time
 
+from harness.inprocess.rig import pull_request, send_request
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.frames import FrameReader, encode_frame
 from liftmq.protocol.hosts import split_address
 from liftmq.protocol.record import decode_records
-from tests.support.rig import pull_request, send_request
 
 from . import tools
 

@@ -9,8 +9,8 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.faults.link import Link
-from tests.support.processes import Liftmq
+from harness.servers.processes import Liftmq
+from harness.wire.link import Link
 
 from .. import admin, machine
 from ..model import BenchError, Server

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.broker.access import CHECK_INTERVAL, AccessControl
 from liftmq.broker.access_addresses import WhiteList, parse_addresses
 from liftmq.broker.access_file import read_rules
 from liftmq.broker.access_rules import Right
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.errors import Refusal
-from tests.support.clock import ManualClock
 
 SAMPLE = Path(__file__).with_name("plain_acl.yml")
 RULES = read_rules(SAMPLE)

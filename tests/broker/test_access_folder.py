@@ -2,12 +2,12 @@
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.broker.access import CHECK_INTERVAL, MAX_FOLDER_ENTRIES, STEPS_PER_TICK, AccessControl
 from liftmq.broker.access_file import read_rules
 from liftmq.broker.access_rules import Right
 from liftmq.config.load import Sources, load_broker
 from liftmq.errors import StartError
-from tests.support.clock import ManualClock
 
 
 def account(key, secret="secret"):

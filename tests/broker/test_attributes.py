@@ -2,12 +2,12 @@
 
 import pytest
 
+from harness.inprocess.rig import refused
 from liftmq.broker import attributes
 from liftmq.broker.journal import GroupSet, TopicSet
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import GroupConfig, TopicConfig
 from liftmq.protocol.codes import Request, Status
-from tests.support.rig import refused
 
 
 def update_topic(rig, edits="", **fields):

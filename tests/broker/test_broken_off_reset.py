@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.rig import Rig, refused
 from liftmq.protocol.codes import Request, Status
 from tests.faults.disk import ReadFault, SimulatedDisk
-from tests.support.rig import Rig, refused
 
 
 @pytest.mark.parametrize("unreadable_queue", [0, 1])

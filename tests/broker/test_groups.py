@@ -1,10 +1,10 @@
 import pytest
 
+from harness.inprocess.rig import DAY, SECOND, bodies, pull_request, refused
 from liftmq.broker.locks import LEASE
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import ConsumerIdList
 from liftmq.protocol.codes import Request, Status
-from tests.support.rig import DAY, SECOND, bodies, pull_request, refused
 
 restarts = pytest.mark.parametrize("how", ["kill", "stop"])
 

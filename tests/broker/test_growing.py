@@ -7,6 +7,9 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
+from harness.inprocess.popping import Popper
+from harness.inprocess.replicas import FAILOVER, SLAVE, Tie, promote
+from harness.inprocess.rig import DAY, EVERY_HOUR, batch_request, bodies, pull_request, refused, send_request
 from liftmq.broker.funnel import Diverted
 from liftmq.broker.hold_back import PATIENCE
 from liftmq.protocol import fastjson
@@ -14,9 +17,6 @@ from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.growth import Inquiry, Phase, Plan, Report
 from liftmq.protocol.record import Message
 from liftmq.remoting.growth_relay import Relay
-from tests.support.leasing import Leaser
-from tests.support.replicas import FAILOVER, SLAVE, Tie, promote
-from tests.support.rig import DAY, EVERY_HOUR, batch_request, bodies, pull_request, refused, send_request
 
 SETTLE = 40_000
 
@@ -344,7 +344,7 @@ def test_a_group_that_was_there_before_begins_the_new_queues_at_their_start(two)
 
 
 def test_a_lease_consumer_is_held_back_until_it_has_acknowledged(one):
-    leaser = Leaser(one["a"], ordered=True)
+    leaser = Popper(one["a"], ordered=True)
     (older,) = leaser.receive()
     reply = leaser.hold()
     one.round()

@@ -5,15 +5,15 @@ import itertools
 import msgspec
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper
+from harness.inprocess.replicas import SLAVE, Tie
+from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, log_offset_of, refused, send_request
 from liftmq.broker import jobs
 from liftmq.broker.insight import backlogs, parked
 from liftmq.budget import SLICE_MS
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
-from tests.support.leasing import INVISIBLE, Leaser
-from tests.support.replicas import SLAVE, Tie
-from tests.support.rig import DAY, EVERY_HOUR, SECOND, log_offset_of, refused, send_request
 
 
 def ask(rig, code, **fields):
@@ -172,7 +172,7 @@ def test_consumed_is_said_only_of_what_was_seen_delivered(rig):
 
 def test_a_timeline_of_a_message_on_lease(rig):
     sent, other = rig.client.send("orders", TAGS="paid"), rig.client.send("orders", TAGS="free")
-    leaser = Leaser(rig, expression="paid")
+    leaser = Popper(rig, expression="paid")
     (first,) = leaser.receive()
     assert [story(rig, each)[1]["readers"] for each in (sent, other)] == ["in_flight", "filtered"]
     leaser.settle("retry", first, delay=SECOND)
@@ -226,7 +226,7 @@ def test_the_backlog_of_a_group_on_lease(rig):
     rig.create_topic("orders")
     for _ in range(10):
         rig.client.send("orders")
-    leaser = Leaser(rig)
+    leaser = Popper(rig)
     held = leaser.receive(6)
     leaser.ack(*held[3:])
     leaser.settle("retry", held[0], delay=INVISIBLE)
@@ -327,7 +327,7 @@ def test_what_needs_attention_comes_and_goes(rig):
 
 def test_a_group_on_lease_has_not_stalled_while_only_one_message_holds_its_offset(rig):
     rig.create_topic("orders")
-    leaser = Leaser(rig)
+    leaser = Popper(rig)
     rig.client.send("orders")
     leaser.settle("retry", *leaser.receive(), delay=3600 * SECOND)
     for _ in range(4):

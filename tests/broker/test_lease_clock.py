@@ -2,11 +2,11 @@
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, popped_in, step_calendar
+from harness.inprocess.replicas import FAILOVER, Tie, promote
+from harness.inprocess.rig import DAY, HOUR, SECOND
 from liftmq.protocol.codes import Request, Status
 from tests.remoting.test_pop_requests import about, batch_ack, pop
-from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, leased_in, step_calendar
-from tests.support.replicas import FAILOVER, Tie, promote
-from tests.support.rig import DAY, HOUR, SECOND
 
 
 def assert_back_after(rig, reader, millis, attempt=2):
@@ -20,7 +20,7 @@ def assert_back_after(rig, reader, millis, attempt=2):
 @pytest.fixture
 def reader(rig):
     rig.client.send("orders", b"a")
-    return Leaser(rig)
+    return Popper(rig)
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -50,7 +50,7 @@ def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
     step_calendar(rig, -DAY)
     rig.advance()
     rig.advance(SECOND)
-    assert attempts(leased_in(reply())) == [(b"a", 2)]
+    assert attempts(popped_in(reply())) == [(b"a", 2)]
 
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
@@ -71,14 +71,14 @@ def test_a_new_master_keeps_a_lease_for_its_length_whichever_clock_was_ahead(mak
     old.client.send("orders", b"a")
     tie = Tie(old, new).sync()
     step_calendar(old if wrong == "master" else new, DAY)
-    Leaser(old).receive()
+    Popper(old).receive()
     taken_at = old.clock.now()
     tie.sync()
     new.advance()
     if wrong == "slave":
         step_calendar(new, taken_at - new.clock.now())
     promote(new)
-    assert_back_after(new, Leaser(new), INVISIBLE)
+    assert_back_after(new, Popper(new), INVISIBLE)
 
 
 def test_javas_handles_tell_the_right_time_after_the_clock_was_a_year_ahead(rig, reader):

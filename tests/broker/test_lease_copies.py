@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.leasing import RESTARTS, Leaser, attempts, bodies, step_calendar
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SECOND
+from harness.inprocess.popping import RESTARTS, Popper, attempts, bodies, step_calendar
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND
 
 LEASE = 12 * HOUR
 
@@ -25,7 +25,7 @@ def expire_all(rig):
 
 @pytest.fixture
 def reader(rig):
-    return Leaser(rig, invisible=LEASE)
+    return Popper(rig, invisible=LEASE)
 
 
 @pytest.fixture

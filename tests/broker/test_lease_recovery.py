@@ -2,10 +2,10 @@
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, bodies, lose_snapshots, popped_in
+from harness.inprocess.rig import EVERY_HOUR, HOUR, send_request
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Status
-from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, bodies, leased_in, lose_snapshots
-from tests.support.rig import EVERY_HOUR, HOUR, send_request
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def send(rig, *texts):
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
 @pytest.mark.parametrize("ordered", [False, True])
 def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
-    reader = Leaser(rig, ordered=ordered)
+    reader = Popper(rig, ordered=ordered)
     send(rig, b"acked", b"held", b"failed", b"timed out")
     acked, held, failed, _ = reader.receive()
     reader.ack(acked)
@@ -43,7 +43,7 @@ def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
 
 
 def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig):
-    reader = Leaser(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
     rig.advance(2 * HOUR, ticks=0)
@@ -60,7 +60,7 @@ def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig
 
 @pytest.mark.parametrize("kept", [slice(-1), slice(-3, None)], ids=["no end", "no start"])
 def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
-    reader = Leaser(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
     rig.advance(2 * HOUR, ticks=0)
@@ -77,7 +77,7 @@ def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
 
 
 def test_a_damaged_record_of_a_receive_costs_repeats_and_no_message(rig):
-    reader = Leaser(rig)
+    reader = Popper(rig)
     reader.receive()
     send(rig, b"a", b"b")
     at = rig.store.log.end
@@ -92,7 +92,7 @@ def test_a_damaged_record_of_a_receive_costs_repeats_and_no_message(rig):
 
 
 def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog):
-    reader = Leaser(rig, invisible=6 * HOUR)
+    reader = Popper(rig, invisible=6 * HOUR)
     send(rig, b"held", b"acked", b"never received")
     reader.ack(reader.receive(2)[1])
     rig.fill_segments(2)
@@ -108,7 +108,7 @@ def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog)
 @pytest.mark.parametrize(("ending", "dead"), [("ack", []), ("retry", [b"a1"]), ("timeout", [b"a1"])])
 def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails(rig, ending, dead):
     rig.broker.groups.update(GroupConfig("readers", consume_message_orderly=True))
-    reader = Leaser(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible=12 * HOUR)
     send(rig, b"a1", b"a2")
     (held,) = reader.receive(1)
     assert reader.receive() == []
@@ -131,7 +131,7 @@ def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails
 
 
 def test_a_receive_is_answered_only_once_its_leases_are_stable(rig):
-    reader = Leaser(rig)
+    reader = Popper(rig)
     reply = reader.hold()
     opaque = rig.client.post(send_request("orders"))
     rig.store.confirmed = rig.store.log.end
@@ -140,4 +140,4 @@ def test_a_receive_is_answered_only_once_its_leases_are_stable(rig):
     assert reply() is None
     rig.store.confirmed = rig.store.log.end
     rig.settle()
-    assert len(leased_in(reply())) == 1
+    assert len(popped_in(reply())) == 1

@@ -2,16 +2,16 @@
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper, bodies, fill
+from harness.inprocess.rig import SECOND, refused
 from liftmq.broker import attempt_ids, lease_opening, lease_outcomes, lease_picking, pop_waits
 from liftmq.protocol.codes import Status
-from tests.support.leasing import INVISIBLE, Leaser, bodies, fill
-from tests.support.rig import SECOND, refused
 
 
 @pytest.fixture
 def other(rig):
     rig.create_topic("orders")
-    return Leaser(rig, group="others")
+    return Popper(rig, group="others")
 
 
 def test_leases_over_many_topics(rig, other, monkeypatch):
@@ -19,24 +19,24 @@ def test_leases_over_many_topics(rig, other, monkeypatch):
     monkeypatch.setattr(lease_picking, "MAX_LEASES_PER_GROUP", 6)
     for topic in ("orders", "a", "b"):
         fill(rig, 4, topic=topic)
-    assert [len(Leaser(rig, topic).receive()) for topic in "ab"] == [4, 2]
-    refused(rig.client.ask(Leaser(rig).request()), Status.FLOW_CONTROL, "6 in all")
+    assert [len(Popper(rig, topic).receive()) for topic in "ab"] == [4, 2]
+    refused(rig.client.ask(Popper(rig).request()), Status.FLOW_CONTROL, "6 in all")
     assert len(other.receive()) == 4
     rig.broker.topics.delete("a")
-    assert len(Leaser(rig).receive()) == 4
+    assert len(Popper(rig).receive()) == 4
 
 
 def test_queues(rig, other, monkeypatch):
     monkeypatch.setattr(lease_opening, "MAX_BOOKS", 8)
     rig.create_topic("wide", queues=4)
-    Leaser(rig, "wide").receive()
-    refused(rig.client.ask(Leaser(rig).request()), Status.ILLEGAL_OPERATION, "4 queues")
+    Popper(rig, "wide").receive()
+    refused(rig.client.ask(Popper(rig).request()), Status.ILLEGAL_OPERATION, "4 queues")
     assert other.receive() == []
 
 
 def test_waiting_receives(rig, other, monkeypatch):
     monkeypatch.setattr(pop_waits, "MAX_HELD", 4)
-    greedy = Leaser(rig)
+    greedy = Popper(rig)
     greedy.hold(), greedy.hold()
     refused(rig.client.ask(greedy.request(wait=SECOND)), Status.FLOW_CONTROL, "half")
     other.hold()
@@ -46,7 +46,7 @@ def test_waiting_receives(rig, other, monkeypatch):
 
 def test_the_filters_of_waiting_receives(rig, other, monkeypatch):
     monkeypatch.setattr(pop_waits, "MAX_HELD_FILTERS_SIZE", 20)
-    greedy = Leaser(rig)
+    greedy = Popper(rig)
     greedy.hold(expression="a" * 10), greedy.hold(expression="a" * 10)
     refused(rig.client.ask(greedy.request(wait=SECOND, expression="b")), Status.FLOW_CONTROL, "half")
     other.hold(expression="c" * 10)
@@ -56,7 +56,7 @@ def test_attempt_ids(rig, other, monkeypatch):
     monkeypatch.setattr(attempt_ids, "MAX_ATTEMPT_IDS", 4)
     fill(rig, 20)
     (lost,) = other.receive(1, attempt_id="x")
-    greedy = Leaser(rig)
+    greedy = Popper(rig)
     taken = [greedy.receive(1, attempt_id=str(number))[0].receipt for number in range(10)]
     assert other.receive(1, attempt_id="x")[0].receipt == lost.receipt
     assert greedy.receive(1, attempt_id="9")[0].receipt == taken[9]

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper, bodies, fill, popped_in
+from harness.inprocess.rig import EVERY_HOUR, HOUR, SECOND, refused, send_request
 from liftmq.broker.lease_book import STEP
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
 from liftmq.protocol.leases import Ask
-from tests.support.leasing import INVISIBLE, Leaser, bodies, fill, leased_in
-from tests.support.rig import EVERY_HOUR, HOUR, SECOND, refused, send_request
 
 SQL = {"expression_type": "SQL92", "expression": "size > 5"}
 MANY = 3 * STEP
@@ -54,7 +54,7 @@ class Waiter:
 @pytest.mark.parametrize("wait", [0, 20 * SECOND])
 def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeypatch, wait):
     rig.create_topic("orders", queues=128)
-    reader = Leaser(rig)
+    reader = Popper(rig)
     reader.receive()
     fill(rig, 20, range(128), size=1)
     rig.client.send("orders", b"wanted", 1, size=9)
@@ -65,13 +65,13 @@ def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeyp
     request = reader.request(wait=wait, **SQL | {"expression": twenty_terms})
     reply, largest = answer_and_largest_step(rig, request, lambda: sum(each.ahead for each in books))
 
-    assert bodies(leased_in(reply)) == [b"wanted"]
+    assert bodies(popped_in(reply)) == [b"wanted"]
     assert largest < 200 and sum(each.ahead for each in books) > 2000
 
 
 def test_a_receive_with_no_wait_says_nothing_only_once_it_has_seen_everything(rig):
     fill(rig, 1700, size=1)
-    assert Leaser(rig).receive(**SQL) == []
+    assert Popper(rig).receive(**SQL) == []
     assert rig.broker.leases.book("readers", "orders", 0).ahead == 1700
 
 
@@ -79,7 +79,7 @@ def test_a_receive_that_runs_out_of_time_is_told_so_and_the_next_goes_on(rig, mo
     fill(rig, 1000, size=1)
     rig.client.send("orders", b"wanted", size=9)
     make_work_take_time(rig, monkeypatch)
-    reader = Leaser(rig)
+    reader = Popper(rig)
     opaque = rig.client.post(reader.request(**SQL))
     rig.advance(3 * SECOND)
     refused(rig.client.reply_to(opaque), Status.SYSTEM_BUSY, "still looking")
@@ -89,13 +89,13 @@ def test_a_receive_that_runs_out_of_time_is_told_so_and_the_next_goes_on(rig, mo
 def test_a_costly_receive_holds_up_no_other_group(rig, monkeypatch):
     fill(rig, 2000, size=1)
     rig.create_topic("other")
-    reply = Leaser(rig, "other", "others").hold()
+    reply = Popper(rig, "other", "others").hold()
     make_work_take_time(rig, monkeypatch)
-    costly = turns(rig, Leaser(rig).request(**SQL))
+    costly = turns(rig, Popper(rig).request(**SQL))
     next(costly)
     rig.client.post(send_request("other"))
     assert list(itertools.islice(costly, 5)) == [None] * 5
-    assert len(leased_in(reply())) == 1
+    assert len(popped_in(reply())) == 1
 
 
 def test_the_first_receive_opens_queues_in_steps_and_as_of_its_arrival(rig, monkeypatch):
@@ -103,18 +103,18 @@ def test_the_first_receive_opens_queues_in_steps_and_as_of_its_arrival(rig, monk
     for queue in (0, 4000, 4095):
         rig.client.send("orders", b"old", queue)
     make_work_take_time(rig, monkeypatch)
-    opened, first = [0], turns(rig, Leaser(rig).request(start=leases.LATEST))
+    opened, first = [0], turns(rig, Popper(rig).request(start=leases.LATEST))
     for reply in first:  # noqa: B007
         opened.append(rig.broker.leases.tally.books)
         if len(opened) == 3:
             rig.client.post(send_request("orders", b"new", 4095))
-    assert bodies(leased_in(reply)) == [b"new"]
+    assert bodies(popped_in(reply)) == [b"new"]
     assert opened[-1] == 4096 and max(b - a for a, b in itertools.pairwise(opened)) < 200
 
 
 def test_leases_that_run_out_together_are_collected_in_steps(rig):
     fill(rig, MANY)
-    reader = Leaser(rig)
+    reader = Popper(rig)
     while reader.receive(256):
         pass
     book = rig.broker.leases.book("readers", "orders", 0)
@@ -160,7 +160,7 @@ def test_a_receive_whose_consumer_is_not_reading_lets_the_next_go_first(rig):
 
 def test_burials_of_one_request_take_several_turns(rig, monkeypatch):
     fill(rig, 100)
-    reader = Leaser(rig)
+    reader = Popper(rig)
     held = reader.receive(100)
     make_work_take_time(rig, monkeypatch, reads_per_ms=2)
     tally = rig.broker.leases.tally
@@ -172,7 +172,7 @@ def test_burials_of_one_request_take_several_turns(rig, monkeypatch):
 def test_a_dropped_topic_frees_its_room_at_once_and_its_books_in_steps(rig):
     rig.create_topic("orders", queues=1000)
     fill(rig, 10)
-    Leaser(rig).receive()
+    Popper(rig).receive()
     desk, tally = rig.broker.leases.desk("readers", "orders"), rig.broker.leases.tally
     rig.broker.topics.delete("orders")
     assert (tally.leases, tally.books) == (0, 0) and len(desk.books) > 500
@@ -182,7 +182,7 @@ def test_a_dropped_topic_frees_its_room_at_once_and_its_books_in_steps(rig):
 
 def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_use(rig):
     fill(rig, 1)
-    readers = [Leaser(rig, group=f"g{number}") for number in range(600)]
+    readers = [Popper(rig, group=f"g{number}") for number in range(600)]
     for each in readers:
         (stale,) = each.receive()
     tally = rig.broker.leases.tally
@@ -198,7 +198,7 @@ def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_
 def test_retention_goes_through_many_books_once_and_in_steps(rig):
     rig.create_topic("orders", queues=MANY)
     rig.client.send("orders", b"held", MANY - 1)
-    Leaser(rig).receive()
+    Popper(rig).receive()
     before, outcomes = rig.store.log.end, rig.broker.lease_outcomes
     results = [outcomes.preserve(before) for _ in range(4)]
     assert results == [False, False, False, True] and rig.broker.timers.pending_count == 1
@@ -207,7 +207,7 @@ def test_retention_goes_through_many_books_once_and_in_steps(rig):
 def test_expired_messages_that_wait_behind_another_are_cut_in_steps(make_rig, monkeypatch):
     rig = make_rig(delete_when=EVERY_HOUR, file_reserved_time=1)
     fill(rig, MANY, __SHARDINGKEY="one")
-    reader = Leaser(rig, ordered=True, invisible=12 * HOUR)
+    reader = Popper(rig, ordered=True, invisible=12 * HOUR)
     reader.receive(1)
     assert reader.receive() == [] and rig.broker.leases.tally.leases == MANY
     rig.fill_segments(2)

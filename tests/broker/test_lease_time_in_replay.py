@@ -1,11 +1,11 @@
+from harness.inprocess.popping import Popper
 from liftmq.broker import journal
-from tests.support.leasing import Leaser
 
 
 def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
     """A snapshot is encoded over several turns, so it can know of a setback that follows the next record."""
     rig.client.send("orders")
-    [message] = Leaser(rig).receive()
+    [message] = Popper(rig).receive()
     leases = rig.broker.leases
     book = leases.book("readers", "orders", 0)
     now_ms, until_ms = leases.clock.now_ms(), book.leases[0].until

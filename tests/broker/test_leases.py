@@ -2,20 +2,20 @@ import random
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper, attempts, bodies, popped_in
+from harness.inprocess.rig import DAY, HOUR, SECOND, refused
 from liftmq.broker import lease_picking, pop_waits
 from liftmq.protocol import leases
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.leases import Received
-from tests.support.leasing import INVISIBLE, Leaser, attempts, bodies, leased_in
-from tests.support.rig import DAY, HOUR, SECOND, refused
 
 
 @pytest.fixture
 def reader(rig):
     rig.create_topic("orders", queues=4)
-    return Leaser(rig)
+    return Popper(rig)
 
 
 def send(rig, *texts, topic="orders", queue=0, **properties):
@@ -76,7 +76,7 @@ def test_a_message_acknowledged_after_a_change_of_its_time_never_returns(rig, re
     "pairs", [[("a_b", "c"), ("a", "b_c")], [("g" * 120, "t" * 70)]], ids=["alike", "long"]
 )
 def test_each_group_gets_back_only_its_own_whatever_the_names(rig, pairs):
-    readers = [Leaser(rig, topic, group) for group, topic in pairs]
+    readers = [Popper(rig, topic, group) for group, topic in pairs]
     for each in readers:
         send(rig, each.topic.encode(), topic=each.topic)
         assert len(each.receive()) == 1
@@ -88,10 +88,10 @@ def test_each_group_gets_back_only_its_own_whatever_the_names(rig, pairs):
 def test_a_receipt_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
     send(rig, b"a")
     (first,) = reader.receive()
-    other = Leaser(rig, group="others")
+    other = Popper(rig, group="others")
     other.receive()
     assert other.settle("ack", first) == [False]
-    assert Leaser(rig, "elsewhere").settle("ack", first) == [False]
+    assert Popper(rig, "elsewhere").settle("ack", first) == [False]
     assert (
         reader.settle("ack", first.receipt._replace(offset=1), first.receipt._replace(queue_id=9))
         == [False] * 2
@@ -173,10 +173,10 @@ def test_what_the_retry_topic_holds_comes_with_its_own_topic(rig, reader):
         rig.client.commit(topic, 1)
     reply = reader.hold()
     rig.advance(11 * SECOND)
-    (order,) = leased_in(reply())
+    (order,) = popped_in(reply())
     assert (order.body, order.attempt) == (b"order", 2)
     reader.ack(order)
-    assert bodies(Leaser(rig, "refunds").drain()) == [b"refund"]
+    assert bodies(Popper(rig, "refunds").drain()) == [b"refund"]
     rig.advance(DAY)
     assert reader.receive() == []
     assert [each.lag for each in rig.broker.progress.standings("readers", "%RETRY%readers")] == [0]
@@ -191,7 +191,7 @@ def test_filters_pass_over_messages_and_the_offset_follows(rig, reader, kind, ex
     rig.advance(SECOND)
     assert rig.client.committed("orders") == 20
     send(rig, b"yes", TAGS="blue", size=9)
-    assert bodies(leased_in(reply())) == [b"yes"]
+    assert bodies(popped_in(reply())) == [b"yes"]
 
 
 def test_a_waiting_receive_looks_through_a_long_stretch_that_the_filter_rules_out(rig, reader):
@@ -203,19 +203,19 @@ def test_a_waiting_receive_looks_through_a_long_stretch_that_the_filter_rules_ou
 def test_a_waiting_receive_wakes_for_new_due_expired_and_retried_messages(rig, reader):
     reply = reader.hold()
     send(rig, b"new", queue=3)
-    assert attempts(leased_in(reply())) == [(b"new", 1)]
+    assert attempts(popped_in(reply())) == [(b"new", 1)]
     reply = reader.hold(wait=60 * SECOND)
     rig.advance(INVISIBLE)
-    (again,) = leased_in(reply())
+    (again,) = popped_in(reply())
     reply = reader.hold()
     reader.settle("retry", again)
-    (third,) = leased_in(reply())
+    (third,) = popped_in(reply())
     assert third.attempt == 3
     reader.ack(third)
     send(rig, b"due", TIMER_DELAY_SEC=5)
     reply = reader.hold()
     rig.advance(5001)
-    assert bodies(leased_in(reply())) == [b"due"]
+    assert bodies(popped_in(reply())) == [b"due"]
 
 
 def test_waiting_receives_take_turns_and_end_empty(rig, reader):
@@ -224,11 +224,11 @@ def test_waiting_receives_take_turns_and_end_empty(rig, reader):
     first, second = reader.hold(), reader.hold()
     gone.close()
     send(rig, b"a")
-    assert attempts(leased_in(first())) == [(b"a", 1)]
+    assert attempts(popped_in(first())) == [(b"a", 1)]
     rig.advance(20 * SECOND - 1)
     assert second() is None
     rig.advance(100)
-    assert leased_in(second()) == []
+    assert popped_in(second()) == []
     assert rig.broker.pop_waits.held_count == 0
 
 
@@ -276,10 +276,10 @@ def test_where_a_new_group_starts(rig, reader):
     send(rig, b"new")
     starts = {leases.EARLIEST: 2, leases.EARLIEST_IF_YOUNG: 2, between: 1, leases.LATEST: 0}
     for start, count in starts.items():
-        assert len(Leaser(rig, group=f"g{start}").drain(start=start)) == count
+        assert len(Popper(rig, group=f"g{start}").drain(start=start)) == count
     rig.create_topic("orders", queues=5)
     send(rig, b"in a queue added since", queue=4)
-    assert len(Leaser(rig, group=f"g{leases.LATEST}").drain(start=leases.LATEST)) == 1
+    assert len(Popper(rig, group=f"g{leases.LATEST}").drain(start=leases.LATEST)) == 1
 
 
 def test_a_group_can_go_from_pulling_to_leases_and_back(rig, reader):
@@ -302,7 +302,7 @@ def test_a_reset_voids_leases_and_wakes_a_waiting_receive(rig, reader):
     rig.client.call(
         Request.INVOKE_BROKER_TO_RESET_OFFSET, group="readers", topic="orders", timestamp=0, isForce="true"
     )
-    again = leased_in(reply())
+    again = popped_in(reply())
     assert attempts(again) == [(b"a", 1), (b"b", 1)]
     assert reader.settle("ack", b) == [False]
     reader.ack(*again)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.leasing import INVISIBLE, Leaser, bodies
-from tests.support.rig import DAY, EVERY_HOUR
+from harness.inprocess.popping import INVISIBLE, Popper, bodies
+from harness.inprocess.rig import DAY, EVERY_HOUR
 
 
 @pytest.mark.parametrize("is_acknowledged", [False, True])
@@ -15,7 +15,7 @@ def test_a_lease_taken_in_the_midst_of_a_round_outlasts_it(rig, ticks, is_acknow
     rig.clock.advance(10 * DAY)
     for _ in range(ticks):
         rig.broker.tick()
-    leaser = Leaser(rig)
+    leaser = Popper(rig)
     [message] = leaser.receive()
     rig.advance(ticks=8)
     assert rig.store.log.start > message.record.log_offset

@@ -4,10 +4,10 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.apache_store import ApacheStore
+from harness.inprocess.rig import DAY
 from liftmq.protocol.codes import Request, SysFlag
 from tests.faults.disk import Crash, SimulatedDisk
-from tests.support.apache_store import ApacheStore
-from tests.support.rig import DAY
 
 
 @pytest.fixture

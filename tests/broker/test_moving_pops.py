@@ -5,13 +5,13 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.apache_store import ApacheStore
+from harness.inprocess.popping import Popper, attempts, bodies
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND
 from liftmq.broker.journal import OffsetSet
 from liftmq.errors import StartError
 from liftmq.protocol.codes import Request, Status
 from tests.faults.disk import Crash, SimulatedDisk
-from tests.support.apache_store import ApacheStore
-from tests.support.leasing import Leaser, attempts, bodies
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SECOND
 
 REVIVE = "rmq_sys_REVIVE_LOG_DefaultCluster"
 RETRIES = "%RETRY%readers_orders"
@@ -56,7 +56,7 @@ class PoppedStore(ApacheStore):
     def move_in(self, **settings):
         self.write()
         self.rig.start(**settings)
-        return Leaser(self.rig)
+        return Popper(self.rig)
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def unfinished(store, retries=RETRIES):
 
 
 def assert_each_comes_once(rig):
-    leaser = Leaser(rig)
+    leaser = Popper(rig)
     assert sorted(attempts(leaser.drain())) == [(b"new", 1), (b"timed out", 4)]
     rig.advance(MINUTE)
     assert sorted(attempts(leaser.drain())) == [(b"held", 2), (b"held again", 3)]
@@ -184,9 +184,9 @@ def test_groups_that_shared_a_retry_topic_each_get_their_own(store, names_its_gr
     store.send("sent back", topic=shared, RETRY_TOPIC="orders")
     store.offsets[f"{shared}@a_b_c"] = 2
     store.move_in()
-    assert attempts(Leaser(store.rig, "b_c", "a").drain()) == [(b"for a", 2)]
-    assert attempts(Leaser(store.rig, "c", "a_b").drain()) == [(b"for a_b", 2)]
-    assert bodies(Leaser(store.rig, "orders", "a_b_c").drain()) == [b"sent back"]
+    assert attempts(Popper(store.rig, "b_c", "a").drain()) == [(b"for a", 2)]
+    assert attempts(Popper(store.rig, "c", "a_b").drain()) == [(b"for a_b", 2)]
+    assert bodies(Popper(store.rig, "orders", "a_b_c").drain()) == [b"sent back"]
 
 
 def test_a_retry_whose_owner_cannot_be_told_goes_to_each_group_that_could_have_had_it(store):
@@ -195,7 +195,7 @@ def test_a_retry_whose_owner_cannot_be_told_goes_to_each_group_that_could_have_h
     store.retry("orphan", topic="%RETRY%a_b_c")
     store.move_in()
     for topic, group in (("b_c", "a"), ("c", "a_b")):
-        assert bodies(Leaser(store.rig, topic, group).drain()) == [b"orphan"]
+        assert bodies(Popper(store.rig, topic, group).drain()) == [b"orphan"]
 
 
 def test_a_retry_that_apache_had_delayed_comes_too(store):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.apache_store import ApacheStore
 from liftmq.errors import StartError
-from tests.support.apache_store import ApacheStore
 
 ENTRIES = f"0/{0:020d}"
 

@@ -1,16 +1,16 @@
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper, attempts, bodies, popped_in
+from harness.inprocess.rig import DAY, HOUR, SECOND
 from liftmq.broker import lease_picking
 from liftmq.protocol.bodies import GroupConfig
-from tests.support.leasing import INVISIBLE, Leaser, attempts, bodies, leased_in
-from tests.support.rig import DAY, HOUR, SECOND
 
 
 @pytest.fixture
 def reader(rig):
     rig.create_topic("orders")
     rig.broker.groups.update(GroupConfig("readers", consume_message_orderly=True, retry_max_times=2))
-    return Leaser(rig)
+    return Popper(rig)
 
 
 def send(rig, text):
@@ -38,7 +38,7 @@ def test_an_ack_wakes_the_receive_that_waits_for_the_next_of_the_group(rig, read
     (first,) = reader.receive(1)
     reply = reader.hold()
     reader.ack(first)
-    assert attempts(leased_in(reply())) == [(b"a2", 1)]
+    assert attempts(popped_in(reply())) == [(b"a2", 1)]
 
 
 def test_delivery_restarts_at_the_first_that_is_unacknowledged(rig, reader):
@@ -68,7 +68,7 @@ def test_a_retry_waits_until_nobody_has_the_rest_of_the_batch(rig, reader):
     reader.settle("retry", first)
     reply = reader.hold()
     reader.settle("release", second)
-    assert attempts(leased_in(reply())) == [(b"a1", 2), (b"a2", 1)]
+    assert attempts(popped_in(reply())) == [(b"a1", 2), (b"a2", 1)]
 
 
 def test_only_the_message_that_fails_becomes_a_dead_letter(rig, reader):
@@ -91,7 +91,7 @@ def test_messages_with_no_group_keep_their_queues_order(rig, reader):
 
 def test_a_group_that_is_not_ordered_ignores_message_groups(rig, reader):
     send(rig, "a1 a2")
-    other = Leaser(rig, group="others")
+    other = Popper(rig, group="others")
     assert words(other.receive(1) + other.receive(1)) == "a1 a2"
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
+from harness.inprocess.pending import delete_topic, recall
+from harness.inprocess.replicas import SLAVE, Tie
+from harness.inprocess.rig import DAY, SECOND, batch_request, refused, send_request
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.names import RESEND_WINDOW
 from liftmq.protocol.properties import Property
-from tests.support.parking import delete_topic, recall
-from tests.support.replicas import SLAVE, Tie
-from tests.support.rig import DAY, SECOND, batch_request, refused, send_request
 
 BIG = {"mapped_file_size_commit_log": 8 << 20, "max_hash_slot_num": 50_000, "max_index_num": 50_000}
 

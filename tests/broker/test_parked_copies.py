@@ -5,13 +5,13 @@ import shutil
 import msgspec
 import pytest
 
+from harness.inprocess.pending import checks, recall
+from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, log_offset_of, refused, send_request
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.names import RESEND_WINDOW
 from liftmq.protocol.recall import RecallHandle
 from liftmq.protocol.record import Record
-from tests.support.parking import checks, recall
-from tests.support.rig import DAY, EVERY_HOUR, SECOND, log_offset_of, refused, send_request
 
 COMMIT, ROLLBACK = SysFlag.COMMIT, SysFlag.ROLLBACK
 

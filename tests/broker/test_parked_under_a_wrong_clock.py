@@ -2,13 +2,13 @@
 
 import pytest
 
+from harness.inprocess.pending import checks, recall, set_calendar
+from harness.inprocess.replicas import SLAVE, Tie
+from harness.inprocess.rig import DAY, HOUR, SECOND, refused
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.names import RESEND_WINDOW
-from tests.support.parking import checks, recall, set_calendar
-from tests.support.replicas import SLAVE, Tie
-from tests.support.rig import DAY, HOUR, SECOND, refused
 
 YEAR = 365 * DAY
 

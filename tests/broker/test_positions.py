@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from harness.inprocess.pulling import Member, fill, make_again, reset
+from harness.inprocess.replicas import FAILOVER, SLAVE, Tie, promote
+from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, bodies, pull_request, refused
 from liftmq.broker.positions import GRACE_MS
 from liftmq.broker.reset_notices import PATIENCE_MS
 from liftmq.protocol.codes import Request, Status
 from tests.faults.disk import SimulatedDisk
-from tests.support.pulling import Member, fill, make_again, reset
-from tests.support.replicas import FAILOVER, SLAVE, Tie, promote
-from tests.support.rig import DAY, EVERY_HOUR, SECOND, bodies, pull_request, refused
 
 either_client = pytest.mark.parametrize("generation", [None, "0"], ids=["java", "sdk"])
 either_model = pytest.mark.parametrize("broadcast", [False, True], ids=["clustering", "broadcasting"])

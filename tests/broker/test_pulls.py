@@ -1,8 +1,8 @@
 import pytest
 
+from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, bodies, log_offset_of, pull_request, refused
 from liftmq.broker.pull import MAX_BYTES
 from liftmq.protocol.codes import Request, Status
-from tests.support.rig import DAY, EVERY_HOUR, SECOND, bodies, log_offset_of, pull_request, refused
 
 
 def outcome(reply):

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from harness.inprocess.pulling import Member, fill, make_again, reset
+from harness.inprocess.replicas import SLAVE, Tie
+from harness.inprocess.rig import SECOND, bodies, pull_request
 from liftmq.broker import places
 from liftmq.broker.positions import GRACE_MS
 from liftmq.protocol.codes import PullFlag, Request, Status
 from tests.faults.disk import SimulatedDisk
-from tests.support.pulling import Member, fill, make_again, reset
-from tests.support.replicas import SLAVE, Tie
-from tests.support.rig import SECOND, bodies, pull_request
 
 either_reader = pytest.mark.parametrize("is_lite", [False, True], ids=["pull", "lite-pull"])
 

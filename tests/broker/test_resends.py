@@ -1,10 +1,10 @@
 import pytest
 
+from harness.inprocess.rig import HOUR, SECOND, batch_request, send_request
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.names import RESEND_WINDOW
-from tests.support.rig import HOUR, SECOND, batch_request, send_request
 
 
 @pytest.fixture

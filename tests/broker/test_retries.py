@@ -1,7 +1,7 @@
+from harness.inprocess.rig import HOUR, SECOND, SEGMENT, batch_request, refused, send_request
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.names import MAX_GROUP_LENGTH, MAX_TOPIC_LENGTH
 from liftmq.protocol.properties import MAX_SENT_PROPERTIES, encode_properties
-from tests.support.rig import HOUR, SECOND, SEGMENT, batch_request, refused, send_request
 
 RETRY, DEAD = "%RETRY%readers", "%DLQ%readers"
 

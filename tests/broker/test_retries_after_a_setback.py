@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.support.leasing import Leaser
-from tests.support.parking import set_calendar
-from tests.support.rig import SECOND
+from harness.inprocess.pending import set_calendar
+from harness.inprocess.popping import Popper
+from harness.inprocess.rig import SECOND
 
 MINUTE = 60 * SECOND
 
 
 def copy_a_lease(rig):
-    Leaser(rig, invisible=10 * MINUTE).receive()
+    Popper(rig, invisible=10 * MINUTE).receive()
     end = rig.store.log.end
     while not rig.broker.state.carry_on(end):
         rig.settle()

@@ -3,12 +3,12 @@ import struct
 import pytest
 from librt.strings import BytesWriter
 
+from harness.inprocess.rig import SEGMENT, batch_request, log_offset_of, refused, send_request
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.hosts import parse_offset_message_id
 from liftmq.protocol.properties import MAX_SENT_PROPERTIES
 from liftmq.protocol.record import Message
-from tests.support.rig import SEGMENT, batch_request, log_offset_of, refused, send_request
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -2,11 +2,11 @@
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, bodies, popped_in, step_calendar
+from harness.inprocess.replicas import FAILOVER, Tie, promote
+from harness.inprocess.rig import DAY, HOUR
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Request
-from tests.support.leasing import INVISIBLE, RESTARTS, Leaser, attempts, bodies, leased_in, step_calendar
-from tests.support.replicas import FAILOVER, Tie, promote
-from tests.support.rig import DAY, HOUR
 
 ACTIONS = ("ack", "renew", "retry", "release", "bury")
 
@@ -42,7 +42,7 @@ def holds(reader, message):
 def test_a_receipt_from_an_earlier_life_settles_nothing_and_claims_nothing(rig, end, restart):
     """The clock stands still, so nothing but the last ticket keeps the next from being the same."""
     rig.client.send("orders", b"a")
-    reader = Leaser(rig)
+    reader = Popper(rig)
     (stale,) = reader.receive()
     end(rig)
     rig.settle()
@@ -57,7 +57,7 @@ def test_a_receipt_from_an_earlier_life_settles_nothing_and_claims_nothing(rig, 
 
 def test_an_ack_of_what_a_reset_skipped_is_no_success(rig):
     rig.client.send("orders", b"a")
-    reader = Leaser(rig)
+    reader = Popper(rig)
     (stale,) = reader.receive()
     reset(rig, timestamp=-1)
     assert reader.receive() == [] and holds(reader, stale) == []
@@ -66,7 +66,7 @@ def test_an_ack_of_what_a_reset_skipped_is_no_success(rig):
 @pytest.mark.parametrize("end", ENDINGS.values(), ids=ENDINGS)
 def test_an_attempt_id_from_an_earlier_life_repeats_nothing(rig, end):
     rig.client.send("orders", b"a")
-    reader = Leaser(rig)
+    reader = Popper(rig)
     reader.receive(attempt_id="x")
     end(rig)
     assert len(reader.receive(attempt_id="y")) == 1
@@ -75,7 +75,7 @@ def test_an_attempt_id_from_an_earlier_life_repeats_nothing(rig, end):
 
 def test_an_attempt_id_whose_leases_have_run_out_is_a_new_delivery(rig):
     rig.client.send("orders", b"a")
-    reader = Leaser(rig)
+    reader = Popper(rig)
     for attempt in (1, 2, 3):
         assert attempts(reader.receive(attempt_id="x")) == [(b"a", attempt)]
         rig.clock.advance(INVISIBLE)
@@ -87,11 +87,11 @@ def test_a_receipt_whose_record_a_failover_lost_holds_no_other_message(make_rig)
     old.create_topic("orders")
     Tie(old, new).sync().cut()
     old.client.send("orders", b"lost")
-    (stale,) = Leaser(old).receive()
+    (stale,) = Popper(old).receive()
     step_calendar(new, old.clock.now() - new.clock.now())
     promote(new)
     new.client.send("orders", b"another")
-    reader = Leaser(new)
+    reader = Popper(new)
     (fresh,) = reader.receive()
     assert fresh.receipt[:2] == stale.receipt[:2] and holds(reader, stale) == []
     reader.ack(fresh)
@@ -103,18 +103,18 @@ def test_a_receipt_whose_record_a_failover_lost_holds_no_other_message(make_rig)
 @pytest.mark.parametrize("start", ["latest", "time"])
 def test_an_online_group_gets_all_of_a_topic_that_is_made_again(rig, start, queue_id, restart):
     rig.create_topic("orders", queues=2)
-    reader = Leaser(
+    reader = Popper(
         rig, start=leases.LATEST if start == "latest" else rig.clock.now() + DAY, queue_id=queue_id
     )
     reader.receive()
     rig.advance(HOUR)
     reply = reader.hold()
     rig.client.send("orders", b"old", 1)
-    reader.ack(*leased_in(reply()))
+    reader.ack(*popped_in(reply()))
     rig.broker.topics.delete("orders")
     rig.create_topic("orders", queues=2)
     for body in (b"a", b"b"):
         rig.client.send("orders", body, 1)
     restart(rig)
     assert bodies(reader.drain()) == [b"a", b"b"]
-    assert Leaser(rig, group="newcomers", start=leases.LATEST).receive() == []
+    assert Popper(rig, group="newcomers", start=leases.LATEST).receive() == []

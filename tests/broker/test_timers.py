@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND, refused, send_request
 from liftmq.protocol.codes import Request, Status
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SECOND, refused, send_request
 
 BIG = {
     "mapped_file_size_commit_log": 8 * 2**20,

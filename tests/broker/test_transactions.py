@@ -1,9 +1,9 @@
 import pytest
 
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND, log_offset_of, refused, send_request
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.names import ABANDONED_TOPIC
 from liftmq.protocol.record import Record
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SECOND, log_offset_of, refused, send_request
 
 COMMIT, ROLLBACK, UNKNOWN = SysFlag.COMMIT, SysFlag.ROLLBACK, 0
 

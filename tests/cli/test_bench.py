@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from harness.servers.processes import wait_until
 from tests.cli.client_support import liftmq
-from tests.support.processes import wait_until
 
 
 @pytest.fixture(autouse=True)

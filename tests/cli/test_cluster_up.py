@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
+from harness.servers.processes import ServerProcess, wait_until
 from liftmq import Admin, Producer
 from tests.cli.client_support import liftmq
-from tests.support.processes import ServerProcess, wait_until
 
 pytestmark = pytest.mark.system
 

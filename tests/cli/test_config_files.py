@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import Liftmq
 from liftmq.cli.config import config
 from liftmq.config.load import Sources, load_node
 from liftmq.errors import StartError
 from liftmq.server import start_all
-from tests.support.processes import Liftmq
 
 TWICE = "accounts:\n" + "- {accessKey: shop, secretKey: hush}\n" * 2
 FREE_PORTS = [f"{key}=0" for key in ("namesrvPort", "listenPort", "grpcServerPort", "consolePort")]

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.rig import send_request
+from harness.servers.deployments import Deployment
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq import Admin, Consumer, Credentials
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Request
 from liftmq.testing import EmbeddedServer
 from tests.cli.client_support import liftmq
-from tests.faults.link import Link
-from tests.support.deployments import Deployment
-from tests.support.processes import wait_until
-from tests.support.rig import send_request
 
 RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 

@@ -7,12 +7,12 @@ import socket
 
 import pytest
 
+from harness.servers.processes import ServerProcess, wait_until
+from harness.wire.grpc_calls import Caller, ok
 from liftmq.config.entries import ConfigError
 from liftmq.config.load import Sources, load_broker, load_proxy
 from liftmq.errors import StartError
 from liftmq.testing import EmbeddedServer
-from tests.support.grpc_calls import Caller, ok
-from tests.support.processes import ServerProcess, wait_until
 
 ON_LOOPBACK = ["bindAddress=127.0.0.1", "listenPort=0", "mappedFileSizeCommitLog=1048576"]
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import Liftmq, ServerProcess, free_port, wait_until
 from liftmq.cli.serve import _serve_until_signal
 from liftmq.errors import StartError
 from liftmq.version import build_kind
-from tests.support.processes import Liftmq, ServerProcess, free_port, wait_until
 
 ON_LOOPBACK = ["bindAddress=127.0.0.1", "listenPort=0"]
 SMALL_BROKER = [*ON_LOOPBACK, "mappedFileSizeCommitLog=1048576"]

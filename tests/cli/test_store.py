@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from tests.support.files import fingerprint, flip
-from tests.support.rig import log_offset_of
+from harness.inprocess.files import fingerprint, flip
+from harness.inprocess.rig import log_offset_of
 
 
 @pytest.fixture

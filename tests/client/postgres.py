@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.support.processes import LOOPBACK, free_port, wait_until
+from harness.servers.processes import LOOPBACK, free_port, wait_until
 
 
 @contextlib.contextmanager

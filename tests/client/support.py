@@ -9,8 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+from harness.servers.processes import wait_until
 from liftmq import Admin, Consumer, Producer
-from tests.support.processes import wait_until
 
 PATIENCE = 30
 _numbers = itertools.count()

@@ -9,11 +9,11 @@ import psycopg
 import psycopg2
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import Admin, Deduplicator, Producer, UsageError
 from liftmq.client import deduplication
 from tests.client.postgres import postgres
 from tests.client.support import PATIENCE, program
-from tests.support.processes import wait_until
 
 DRIVERS = {"sqlite3": sqlite3, "psycopg": psycopg, "psycopg2": psycopg2}
 processed = Deduplicator("billing")

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import (
     Batching,
     ClientError,
@@ -29,7 +30,6 @@ from liftmq.server import start_broker
 from liftmq.testing import EmbeddedServer
 from tests.client.relay import Relay
 from tests.client.support import PATIENCE, Cluster, numbers, take, texts
-from tests.support.processes import wait_until
 
 SENDS = (Request.SEND_MESSAGE_V2, Request.SEND_BATCH_MESSAGE)
 TIMEOUT = 1.0

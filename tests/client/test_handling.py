@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import Consumer, UsageError, aio
 from liftmq.client.consuming.core import ConsumerCore
 from tests.client.support import PATIENCE, Cluster, program, take, texts
-from tests.support.processes import wait_until
 
 OPTIONS = {"group": "g", "topics": "t", "start": "earliest"}
 

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import ClientError, Consumer, ServerError, Sql, UsageError, aio
 from liftmq.testing import EmbeddedServer
 from tests.client.support import PATIENCE, Cluster, numbers, program, take, texts, unique
-from tests.support.processes import wait_until
 
 
 @pytest.fixture(scope="module")

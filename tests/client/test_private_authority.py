@@ -5,12 +5,12 @@ import ssl
 import pytest
 import trustme
 
+from harness.wire.certificates import openssl_authority
 from liftmq import Admin, UnreachableError, tls_context
 from liftmq.cli.connection import Connection
 from liftmq.config.settings import BrokerSettings
 from liftmq.replication.etcd import etcd_tls
 from liftmq.testing import EmbeddedServer
-from tests.support.certificates import openssl_authority
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import UsageError, aio
 from liftmq.client.consuming.brokers import Brokers
 from liftmq.client.consuming.core import open_consumers
 from liftmq.client.consuming.lease_source import LeaseSource
 from liftmq.testing import EmbeddedServer
 from tests.client.support import PATIENCE, Cluster, numbers, take, texts, unique
-from tests.support.processes import wait_until
 
 
 @pytest.fixture(scope="module")

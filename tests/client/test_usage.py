@@ -13,6 +13,7 @@ import pytest
 import trustme
 
 import liftmq
+from harness.servers.processes import wait_until
 from liftmq import (
     Consumer,
     Credentials,
@@ -33,7 +34,6 @@ from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.sharing import allocate
 from liftmq.testing import EmbeddedServer
 from tests.client.support import PATIENCE, program, take, texts
-from tests.support.processes import wait_until
 
 # Arguments are checked before anything connects, so nothing dials this.
 UNUSED = "127.0.0.1:1"

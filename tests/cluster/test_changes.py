@@ -2,6 +2,11 @@
 
 import pytest
 
+from harness.inprocess.rig import refused
+from harness.servers.deployments import Deployment
+from harness.servers.masters import Masters
+from harness.servers.processes import wait_until
+from harness.wire.link import Link, succeeded
 from liftmq import (
     Admin,
     AlreadyExistsError,
@@ -18,11 +23,6 @@ from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Request, Status
 from tests.cli.client_support import kill, liftmq
 from tests.console.support import Http, console
-from tests.faults.link import Link, succeeded
-from tests.support.deployments import Deployment
-from tests.support.masters import Masters
-from tests.support.processes import wait_until
-from tests.support.rig import refused
 
 KEYS = [f"order-{number}" for number in range(12)]
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.deployments import Deployment
+from harness.servers.masters import disordered_keys
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq import Admin, Credentials, Producer, SendRefusedError, ServerError, UsageError
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request
 from liftmq.protocol.growth import Plan
 from tests.cli.client_support import liftmq
 from tests.client.support import take, texts, unique
-from tests.faults.link import Link
-from tests.support.deployments import Deployment
-from tests.support.masters import disordered_keys
-from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.system
 

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.servers.replica_set import ReplicaSet
 from liftmq import Admin, SendError, SendRefusedError, UnreachableError
 from tests.cli.client_support import liftmq
 from tests.client.support import Cluster, numbers, take, take_until, texts, unique
-from tests.support.processes import wait_until
-from tests.support.replica_set import ReplicaSet
 
 pytestmark = pytest.mark.system
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import Liftmq
+from harness.wire.certificates import openssl_authority
 from liftmq import Admin, ClientError, tls_context
 from liftmq.config import foreign, jvm
 from liftmq.config.entries import ConfigError
 from liftmq.config.load import Sources, load_broker, load_namesrv, load_node, load_proxy
 from liftmq.config.proxy_file import default_proxy_file
-from tests.support.certificates import openssl_authority
-from tests.support.processes import Liftmq
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import Producer, SendUnconfirmedError
 from liftmq.client.errors import UnreachableError
 from liftmq.console.app import APIS
 from tests.console.support import FORMULA, MARKUP, place, unique
-from tests.support.processes import wait_until
 
 
 def test_a_topic_s_life(api):

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import Caller, ok
+from harness.wire.link import Link
 from liftmq import Consumer, Producer, SendUnconfirmedError
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import ConsumerData, Heartbeat, Subscription
@@ -16,9 +19,6 @@ from liftmq.protocol.codes import Request
 from liftmq.protocol.command import Command
 from liftmq.testing import EmbeddedServer
 from tests.console.support import FORMULA, MARKUP, chromium, place, unique
-from tests.faults.link import Link
-from tests.support.grpc_calls import Caller, ok
-from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.system
 

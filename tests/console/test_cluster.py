@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
+from harness.servers.deployments import MODES, Deployment
+from harness.servers.processes import ServerProcess, _liftmq, free_port, wait_until
+from harness.servers.replica_set import ReplicaSet
+from harness.wire.grpc_calls import Caller, ok
 from liftmq import Consumer
 from tests.console.support import Http, console, place, unique
-from tests.support.deployments import MODES, Deployment
-from tests.support.grpc_calls import Caller, ok
-from tests.support.processes import ServerProcess, _liftmq, free_port, wait_until
-from tests.support.replica_set import ReplicaSet
 
 
 @pytest.fixture(scope="module")

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import trustme
 
+from harness.servers.processes import wait_until
 from liftmq.config.entries import ConfigError
 from liftmq.config.load import Sources, load_console, load_node
 from liftmq.console import basic, logins
 from liftmq.console.app import APIS
 from liftmq.testing import EmbeddedServer
 from tests.console.support import Http, console, place
-from tests.support.processes import wait_until
 
 RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 SHOP, REPORTS, OPERATOR = ("shop", "00123456"), ("reports", "1e5_hush"), ("operator", "#operator: hush")

@@ -7,9 +7,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from harness.servers.processes import free_port, wait_until
 from liftmq import Admin, Producer
 from tests.client.support import PATIENCE, program
-from tests.support.processes import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -8,14 +8,13 @@ import itertools
 import threading
 import time
 
+from harness.inprocess.rig import end_request, pull_request, send_request
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq import Producer
 from liftmq.client.errors import SendRefusedError, SendUnconfirmedError
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.record import decode_records
-from tests.support.processes import wait_until
-from tests.support.rig import end_request, pull_request, send_request
-
-from .link import Link
 
 TOPIC = "orders"
 QUEUES = 3

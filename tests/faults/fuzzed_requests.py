@@ -4,11 +4,11 @@ import json
 
 import msgspec
 
+from harness.inprocess.rig import batch_request, log_offset_of
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import Command
 from liftmq.protocol.properties import Property
 from liftmq.protocol.send_fields import LONG_FIELDS, SHORT_FIELDS
-from tests.support.rig import batch_request, log_offset_of
 
 _NUMBERS = [0, -1, 1, 2, 7, 8, 12, 1025, 2**31 - 1, 2**31, -(2**31), 2**63 - 1, -(2**63), 2**64, 10**30]
 _TEXTS = [

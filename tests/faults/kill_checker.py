@@ -1,12 +1,12 @@
 """Holds a restarted broker to the books."""
 
+from harness.inprocess.rig import bodies
+from harness.servers.processes import wait_until
+from harness.wire.link import succeeded
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
 from liftmq.protocol.record import decode_records
-from tests.support.processes import wait_until
-from tests.support.rig import bodies
-
-from .kill_load import (
+from tests.faults.kill_load import (
     LONGEST_DELAY_MS,
     ORDERS,
     QUEUES,
@@ -17,7 +17,6 @@ from .kill_load import (
     end_request,
     number_in,
 )
-from .link import succeeded
 
 
 class Checker:

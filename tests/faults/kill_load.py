@@ -6,12 +6,11 @@ import selectors
 import time
 from dataclasses import dataclass
 
+from harness.inprocess.rig import batch_request, send_request
+from harness.wire.link import Link, succeeded
 from liftmq.protocol.codes import Request, SysFlag
 from liftmq.protocol.command import Command
 from liftmq.protocol.hosts import parse_offset_message_id
-from tests.support.rig import batch_request, send_request
-
-from .link import Link, succeeded
 
 QUEUES = 3
 # A plain or batched message goes to the first, a timer to the second and a transaction to the third.

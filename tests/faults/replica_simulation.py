@@ -14,6 +14,9 @@ from random import Random
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from harness.inprocess.clock import ManualClock
+from harness.inprocess.replicas import FAILOVER, log_of
+from harness.inprocess.rig import EVERY_HOUR, Rig, end_request, send_request
 from liftmq.client.errors import UnreachableError
 from liftmq.errors import StartError
 from liftmq.protocol.bodies import TopicConfig
@@ -29,9 +32,6 @@ from liftmq.store.workers import Workers
 from tests.faults.disk import Crash, SimulatedDisk, SlowWorker
 from tests.faults.history import Expected, History, require
 from tests.faults.simulated_network import EtcdState, SimulatedChannel, SimulatedEtcd, SimulatedLoop
-from tests.support.clock import ManualClock
-from tests.support.replicas import FAILOVER, log_of
-from tests.support.rig import EVERY_HOUR, Rig, end_request, send_request
 
 TOPIC = "orders"
 QUEUES = 2

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from harness.inprocess.clock import ManualClock
 from liftmq.budget import SLICE_MS
-from tests.support.clock import ManualClock
 
 
 @dataclass

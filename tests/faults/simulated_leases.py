@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from harness.inprocess.popping import Popped, Popper, popped_in
 from liftmq.broker.timers import TIMER_TOPIC
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
@@ -11,7 +12,6 @@ from liftmq.protocol.record import Record
 from tests.faults.group_history import GroupHistory
 from tests.faults.history import Attempt, require
 from tests.faults.observer import DEAD_LETTERS, TOPICS
-from tests.support.leasing import Leased, Leaser, leased_in
 
 GROUP = "leasers"
 TIMES = (1000, 30_000, 90_000)
@@ -19,7 +19,7 @@ TIMES = (1000, 30_000, 90_000)
 
 class Held(NamedTuple):
     topic: str
-    message: Leased
+    message: Popped
     receive: Attempt
 
     @property
@@ -48,7 +48,7 @@ class SimulatedLeases:
         self.follows = {}  # The same for the message before an ack's own, in its line.
 
     def leaser(self, topic):
-        return Leaser(None, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries)
+        return Popper(None, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries)
 
     def receive(self, topic=None, count=None):
         topic, invisible = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES)
@@ -57,7 +57,7 @@ class SimulatedLeases:
         return self.session.post(request, lambda attempt: self.received(topic, attempt), attempt)
 
     def received(self, topic, attempt):
-        batch = leased_in(attempt.reply) if attempt.reply.code == Status.SUCCESS else []
+        batch = popped_in(attempt.reply) if attempt.reply.code == Status.SUCCESS else []
         for index, message in enumerate(batch):
             # What retention has moved to the retry topic may come again whatever became of the original.
             if message.receipt.queue_id >= 0:

@@ -1,12 +1,12 @@
 """The simulation's producer: sends, timers, recalls, transactions and retries. It checks their answers."""
 
+from harness.inprocess.rig import HOUR, batch_request, end_request, send_request
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
 from liftmq.protocol.record import Record
 from tests.faults.history import Expected, require
 from tests.faults.observer import QUEUES, RETRY_TOPIC, TOPICS, key_of
 from tests.faults.simulated_server import heartbeat_request
-from tests.support.rig import HOUR, batch_request, end_request, send_request
 
 LONGEST_DELAY = 9 * HOUR
 _FIRST_RETRY_MS = 10_000

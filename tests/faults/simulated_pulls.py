@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from harness.inprocess.rig import pull_request
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import ConsumerData, LockRequest, LockResult, MessageQueue, Subscription
 from liftmq.protocol.codes import Request, Status
@@ -10,7 +11,6 @@ from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.record import decode_records
 from tests.faults.observer import QUEUES
 from tests.faults.simulated_server import heartbeat_request
-from tests.support.rig import pull_request
 
 _HEARTBEAT_MS = 30_000
 _LOCK_RENEWAL_MS = 20_000

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from harness.inprocess.rig import EVERY_HOUR, HOUR, Rig
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import Heartbeat, ProducerData
 from liftmq.protocol.codes import Request
@@ -9,7 +10,6 @@ from liftmq.protocol.command import Command
 from liftmq.store.workers import Workers
 from tests.faults.disk import SlowWorker
 from tests.faults.history import require
-from tests.support.rig import EVERY_HOUR, HOUR, Rig
 
 RETENTION = 2 * HOUR
 _MAX_TURNS = 5000

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
+from harness.inprocess.rig import DAY, HOUR
 from liftmq.errors import StartError
 from liftmq.store.layout import Layout
 from tests.faults.disk import Crash, ReadFault, SimulatedDisk
@@ -23,7 +24,6 @@ from tests.faults.simulated_leases import SimulatedLeases
 from tests.faults.simulated_operator import SimulatedOperator
 from tests.faults.simulated_producers import LONGEST_DELAY, SimulatedProducer
 from tests.faults.simulated_server import Session, SimulatedServer
-from tests.support.rig import DAY, HOUR
 
 CLOCK_ERRORS_MS = (5000, -5000, 40_000, -40_000, 365 * DAY, -365 * DAY)
 _MAX_LAST_ROUNDS = 20

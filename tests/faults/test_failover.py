@@ -11,13 +11,12 @@ import time
 
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.servers.replica_set import ReplicaSet
+from harness.wire.link import Link
 from liftmq.client.admin_blocking import Admin
 from liftmq.errors import LiftmqError
-from tests.support.processes import wait_until
-from tests.support.replica_set import ReplicaSet
-
-from .failover_load import QUEUES, TOPIC, Load, contents, faults_in
-from .link import Link
+from tests.faults.failover_load import QUEUES, TOPIC, Load, contents, faults_in
 
 pytestmark = pytest.mark.system
 

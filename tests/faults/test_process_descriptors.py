@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
+from harness.inprocess.rig import bodies, pull_request, send_request
+from harness.servers.processes import Liftmq, wait_until
+from harness.wire.link import Link, succeeded
 from liftmq.protocol.codes import Status
-from tests.support.processes import Liftmq, wait_until
-from tests.support.rig import bodies, pull_request, send_request
-
-from .link import Link, succeeded
 
 pytestmark = pytest.mark.system
 

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.rig import send_request
+from harness.servers.processes import Liftmq, wait_until
+from harness.wire.link import Link, succeeded
 from liftmq.protocol.codes import Status, SysFlag
-from tests.support.processes import Liftmq, wait_until
-from tests.support.rig import send_request
-
-from .link import Link, succeeded
 
 pytestmark = pytest.mark.system
 

@@ -11,14 +11,13 @@ import struct
 
 import pytest
 
+from harness.inprocess.rig import refused, send_request
+from harness.servers.processes import Liftmq
+from harness.wire.link import Link, dial, succeeded
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.protocol.frames import encode_frame
-from tests.support.processes import Liftmq
-from tests.support.rig import refused, send_request
-
-from .fuzzed_requests import Fuzzer
-from .link import Link, dial, succeeded
+from tests.faults.fuzzed_requests import Fuzzer
 
 MIB = 1024 * 1024
 CODES = sorted(code for name, code in vars(Request).items() if name.isupper())

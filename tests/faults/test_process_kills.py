@@ -14,11 +14,10 @@ import time
 
 import pytest
 
-from tests.support.processes import Liftmq, wait_until
-
-from .kill_checker import Checker
-from .kill_load import QUEUES, TOPICS, Books, load_until_killed
-from .link import Link
+from harness.servers.processes import Liftmq, wait_until
+from harness.wire.link import Link
+from tests.faults.kill_checker import Checker
+from tests.faults.kill_load import QUEUES, TOPICS, Books, load_until_killed
 
 ROUNDS = int(os.environ.get("LIFTMQ_KILL_ROUNDS", "4"))
 SEED = int(os.environ.get("LIFTMQ_KILL_SEED", random.randrange(1 << 32)))

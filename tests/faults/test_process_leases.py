@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
+from harness.servers.processes import LiftmqBroker, wait_until
+from harness.servers.replica_set import SMALL, ReplicaSet
 from liftmq import ClientError
 from liftmq.client.consuming import lease_core
 from tests.client.support import Cluster, numbers, take, texts
-from tests.support.processes import LiftmqBroker, wait_until
-from tests.support.replica_set import SMALL, ReplicaSet
 
 pytestmark = pytest.mark.system
 

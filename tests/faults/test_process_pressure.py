@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.rig import log_offset_of, pull_request, send_request
+from harness.servers.processes import Liftmq, wait_until
+from harness.wire.link import Link, dial, succeeded
 from liftmq.protocol.codes import Request
 from liftmq.protocol.command import Command
 from liftmq.protocol.frames import encode_frame
-from tests.support.processes import Liftmq, wait_until
-from tests.support.rig import log_offset_of, pull_request, send_request
-
-from .link import Link, dial, succeeded
 
 MIB = 1024 * 1024
 # How far anonymous memory may grow for one bad client, and for any number of them. The server lets

@@ -12,10 +12,10 @@ import urllib.request
 
 import pytest
 
+from harness.servers.processes import Liftmq
+from harness.wire.certificates import openssl_authority
+from harness.wire.grpc_calls import Caller
 from tests.install.support import NO_COMPILER, copy_source, pip
-from tests.support.certificates import openssl_authority
-from tests.support.grpc_calls import Caller
-from tests.support.processes import Liftmq
 
 IMPORTING = """
 import importlib, pkgutil, liftmq

@@ -6,8 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+from harness.servers.processes import Liftmq
 from tests.install.support import NO_COMPILER, ROOT, pip
-from tests.support.processes import Liftmq
 
 
 def install_and_serve(what, kind, **environment):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import ServerProcess, free_port, wait_until, write_conf
 from tests.install.support import NO_COMPILER, pip
-from tests.support.processes import ServerProcess, free_port, wait_until, write_conf
 
 SCRIPTS = ("mqnamesrv", "mqbroker", "mqproxy", "mqshutdown")
 

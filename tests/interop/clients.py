@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .drivers import ClientError
+from harness.servers.processes import wait_until
+from tests.interop.drivers import ClientError
 
 JAVA = ["java4", "java5"]
 APACHE = [*JAVA, "go"]

@@ -9,12 +9,11 @@ import os
 
 import pytest
 
-from tests.support.apache import apache_rocketmq
-from tests.support.processes import Liftmq, wait_until
-
-from .clients import Client, unique
-from .drivers import Driver
-from .servers import APACHE_SETTINGS, SETTINGS, watched
+from harness.servers.apache import apache_rocketmq
+from harness.servers.processes import Liftmq, wait_until
+from tests.interop.clients import Client, unique
+from tests.interop.drivers import Driver
+from tests.interop.servers import APACHE_SETTINGS, SETTINGS, watched
 
 ON_APACHE = os.environ.get("INTEROP_SERVER") == "apache"
 

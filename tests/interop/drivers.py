@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import jars
+from harness.servers import jars
 
 PROGRAMS = Path(__file__).parent / "programs"
 ONS = "com.aliyun.openservices:ons-client:1.8.8.8.Final"

@@ -5,15 +5,14 @@ import uuid
 import zlib
 from dataclasses import dataclass, field
 
+from harness.inprocess.rig import batch_request, send_request
+from harness.servers.processes import wait_until
+from harness.wire.link import succeeded
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request, SysFlag
 from liftmq.protocol.record import Record
-from tests.faults.link import succeeded
-from tests.support.processes import wait_until
-from tests.support.rig import batch_request, send_request
-
-from .clients import now
-from .sites import AT_ONCE, FAR, SEGMENT, SOON, SOON_SECONDS
+from tests.interop.clients import now
+from tests.interop.sites import AT_ONCE, FAR, SEGMENT, SOON, SOON_SECONDS
 
 RETRIES, DEAD_LETTERS = "%RETRY%billing", "%DLQ%billing"
 # The number of queues. Parked messages go to `delayed`, `timed`, `settled` and the retry topic.

@@ -6,14 +6,13 @@ import socket
 import subprocess
 import sys
 
+from harness.servers import apache, jars
+from harness.servers.processes import LOOPBACK, LiftmqNamesrv, ServerProcess, free_port, write_conf
+from harness.wire.link import Link
 from liftmq.config.load import Sources, load_broker
 from liftmq.config.settings import BrokerSettings, keys_of
 from liftmq.testing import EmbeddedServer
-from tests.faults.link import Link
-from tests.support import apache, jars
-from tests.support.processes import LOOPBACK, LiftmqNamesrv, ServerProcess, free_port, write_conf
-
-from .drivers import PROGRAMS
+from tests.interop.drivers import PROGRAMS
 
 # The broker's jar of 4.9.8 was never published.
 VERSIONS = {"4": "4.9.7", "5": apache.VERSION}

@@ -4,10 +4,9 @@ import contextlib
 
 import pytest
 
-from tests.support.jars import run_tool
-from tests.support.processes import Liftmq, wait_until
-
-from .clients import (
+from harness.servers.jars import run_tool
+from harness.servers.processes import Liftmq, wait_until
+from tests.interop.clients import (
     APACHE,
     BINARY_HEADERS,
     EVERY,
@@ -20,8 +19,8 @@ from .clients import (
     texts,
     unique,
 )
-from .drivers import ClientError
-from .servers import SETTINGS, watched
+from tests.interop.drivers import ClientError
+from tests.interop.servers import SETTINGS, watched
 
 pytestmark = pytest.mark.liftmq_only  # Apache 5.5 no longer reads plain_acl.yml
 

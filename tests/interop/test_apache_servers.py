@@ -2,13 +2,12 @@
 
 import pytest
 
+from harness.servers.apache import apache_rocketmq
+from harness.servers.processes import LOOPBACK, LiftmqBroker, LiftmqNamesrv, free_port, wait_until
 from liftmq import Admin, Producer
 from tests.cli.client_support import liftmq
 from tests.client.test_admin import *  # noqa: F403
-from tests.support.apache import apache_rocketmq
-from tests.support.processes import LOOPBACK, LiftmqBroker, LiftmqNamesrv, free_port, wait_until
-
-from .servers import APACHE_SETTINGS, SETTINGS, watched
+from tests.interop.servers import APACHE_SETTINGS, SETTINGS, watched
 
 
 @pytest.fixture(scope="module")

@@ -4,18 +4,17 @@ import contextlib
 
 import pytest
 
+from harness.servers import apache
+from harness.servers.processes import LOOPBACK, LiftmqBroker, LiftmqNamesrv, free_port, wait_until
+from harness.servers.replica_set import SMALL
+from harness.wire.link import Link, succeeded
 from liftmq import Admin, Consumer, UnreachableError
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.protocol.codes import Perm, Request
 from liftmq.protocol.routes import TopicRoute
-from tests.faults.link import Link, succeeded
+from tests.interop.clients import unique
 from tests.release.releases import Release
-from tests.support import apache
-from tests.support.processes import LOOPBACK, LiftmqBroker, LiftmqNamesrv, free_port, wait_until
-from tests.support.replica_set import SMALL
-
-from .clients import unique
 
 pytestmark = pytest.mark.liftmq_only
 

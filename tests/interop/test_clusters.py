@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 
+from harness.servers.masters import disordered_keys
+from harness.servers.processes import wait_until
 from liftmq import Admin
-from tests.support.masters import disordered_keys
-from tests.support.processes import wait_until
-
-from .clients import message, succeeds, texts, unique
+from tests.interop.clients import message, succeeds, texts, unique
 
 pytestmark = pytest.mark.liftmq_only
 

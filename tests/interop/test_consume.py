@@ -2,10 +2,20 @@ import re
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import APACHE, BINARY_HEADERS, EVERY, JAVA, message, now, numbered, numbers, texts, with_clients
-from .drivers import ClientError
+from harness.servers.processes import wait_until
+from tests.interop.clients import (
+    APACHE,
+    BINARY_HEADERS,
+    EVERY,
+    JAVA,
+    message,
+    now,
+    numbered,
+    numbers,
+    texts,
+    with_clients,
+)
+from tests.interop.drivers import ClientError
 
 # Clients rebalance unprompted every 20 s and hold a pull for 15 s. Sooner than this, the broker told them.
 PROMPTLY = 10

@@ -1,7 +1,7 @@
 import pytest
 
-from .clients import APACHE, message, now, texts, with_clients
-from .drivers import ClientError
+from tests.interop.clients import APACHE, message, now, texts, with_clients
+from tests.interop.drivers import ClientError
 
 DAY = 86_400_000
 

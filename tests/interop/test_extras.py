@@ -2,11 +2,10 @@
 
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq.protocol.codes import Request
-from tests.faults.link import Link
-from tests.support.processes import wait_until
-
-from .clients import EVERY, JAVA, message, texts, unique, with_clients
+from tests.interop.clients import EVERY, JAVA, message, texts, unique, with_clients
 
 NAMESPACE = "MQ_INST_1234567890_BXa1b2c3"
 

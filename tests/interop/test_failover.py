@@ -1,9 +1,8 @@
 import pytest
 
-from tests.support.processes import LiftmqBroker, LiftmqNamesrv, wait_until
-from tests.support.replica_set import ReplicaSet, status_of
-
-from .clients import numbered, numbers, texts
+from harness.servers.processes import LiftmqBroker, LiftmqNamesrv, wait_until
+from harness.servers.replica_set import ReplicaSet, status_of
+from tests.interop.clients import numbered, numbers, texts
 
 pytestmark = pytest.mark.liftmq_only
 

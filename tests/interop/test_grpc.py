@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.deployments import MODES, proxied
+from harness.servers.processes import wait_until
 from tests.client.support import Cluster, take
 from tests.console.support import Http, console
-from tests.support.deployments import MODES, proxied
-from tests.support.processes import wait_until
-
-from .clients import Client, message, now, numbers, texts, unique
-from .drivers import GRPC, ClientError
-from .servers import SETTINGS
+from tests.interop.clients import Client, message, now, numbers, texts, unique
+from tests.interop.drivers import GRPC, ClientError
+from tests.interop.servers import SETTINGS
 
 pytestmark = pytest.mark.liftmq_only
 

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.inprocess.rig import log_offset_of
+from harness.servers.processes import LOOPBACK, free_port, wait_until, write_conf
+from harness.wire.link import Link, succeeded
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.record import decode_records
-from tests.faults.link import Link, succeeded
-from tests.support.processes import LOOPBACK, free_port, wait_until, write_conf
-from tests.support.rig import log_offset_of
-
-from .clients import message, texts
-from .histories import (
+from tests.interop.clients import message, texts
+from tests.interop.histories import (
     DEAD_LETTERS,
     GROUPS,
     OFFSETS,
@@ -29,7 +28,7 @@ from .histories import (
     texts_in,
     write_apache_store,
 )
-from .sites import SEGMENT, SOON_SECONDS, Site, widespread_paths
+from tests.interop.sites import SEGMENT, SOON_SECONDS, Site, widespread_paths
 
 pytestmark = pytest.mark.liftmq_only
 

@@ -8,20 +8,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.inprocess.popping import Popper, attempts
+from harness.inprocess.rig import Rig
+from harness.servers.processes import LOOPBACK, ServerProcess, wait_until, write_conf
+from harness.wire.grpc_calls import Caller, ok
+from harness.wire.link import Link, succeeded
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.pop_bodies import AssignmentQuery, Assignments, ModeSetting
-from tests.faults.link import Link, succeeded
+from tests.interop.clients import Client, texts
+from tests.interop.drivers import Driver
+from tests.interop.histories import keyed_send
+from tests.interop.sites import AT_ONCE, Site
 from tests.release.releases import Release
-from tests.support.grpc_calls import Caller, ok
-from tests.support.leasing import Leaser, attempts
-from tests.support.processes import LOOPBACK, ServerProcess, wait_until, write_conf
-from tests.support.rig import Rig
-
-from .clients import Client, texts
-from .drivers import Driver
-from .histories import keyed_send
-from .sites import AT_ONCE, Site
 
 pytestmark = pytest.mark.liftmq_only
 
@@ -209,7 +208,7 @@ def test_retries_that_the_first_release_left_unread_arrive(site, tmp_path):
     for left in (expected, []):
         rig = Rig(site.root)
         rig.advance(5000, ticks=2)
-        assert sorted(attempts(Leaser(rig, "eu_orders", "shop").drain())) == sorted(left)
+        assert sorted(attempts(Popper(rig, "eu_orders", "shop").drain())) == sorted(left)
         rig.stop()
 
 

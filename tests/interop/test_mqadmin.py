@@ -7,9 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import JAVA, message, numbered, numbers, texts, unique, with_clients
+from harness.servers.processes import wait_until
+from tests.interop.clients import JAVA, message, numbered, numbers, texts, unique, with_clients
 
 pytestmark = with_clients(*JAVA)
 

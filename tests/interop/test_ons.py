@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import message, numbered, numbers, texts, with_clients
+from harness.servers.processes import wait_until
+from tests.interop.clients import message, numbered, numbers, texts, with_clients
 
 pytestmark = with_clients("ons")
 

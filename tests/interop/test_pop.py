@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import message, numbered, numbers, texts
+from harness.servers.processes import wait_until
+from tests.interop.clients import message, numbered, numbers, texts
 
 CLUSTER = ("-c", "DefaultCluster")
 

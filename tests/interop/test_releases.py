@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_until
+from harness.servers.replica_set import SMALL, ReplicaSet, status_of
 from liftmq import Admin, LiftmqError
 from liftmq.protocol.codes import Status
 from tests.faults.failover_load import Load
 from tests.faults.test_failover import BRISK, Trial
 from tests.release import tour
 from tests.release.releases import COMMITS, Release
-from tests.support.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_until
-from tests.support.replica_set import SMALL, ReplicaSet, status_of
 
 pytestmark = pytest.mark.liftmq_only
 

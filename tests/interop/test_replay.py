@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import EVERY, now, numbered, numbers, texts, with_clients
+from harness.servers.processes import wait_until
+from tests.interop.clients import EVERY, now, numbered, numbers, texts, with_clients
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support.processes import LiftmqBroker, LiftmqNamesrv, wait_until
-
-from .clients import EVERY, message, now, numbered, numbers, succeeds, texts
+from harness.servers.processes import LiftmqBroker, LiftmqNamesrv, wait_until
+from tests.interop.clients import EVERY, message, now, numbered, numbers, succeeds, texts
 
 pytestmark = pytest.mark.liftmq_only
 

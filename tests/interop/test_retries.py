@@ -1,6 +1,6 @@
 import pytest
 
-from .clients import EVERY, JAVA, message, texts, with_clients
+from tests.interop.clients import EVERY, JAVA, message, texts, with_clients
 
 
 def dead_letters(java, admin, group):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from .clients import (
+from tests.interop.clients import (
     APACHE,
     BINARY_HEADERS,
     EVERY,
@@ -14,7 +14,7 @@ from .clients import (
     unique,
     with_clients,
 )
-from .drivers import ClientError
+from tests.interop.drivers import ClientError
 
 MAX_BODY = 4 << 20
 

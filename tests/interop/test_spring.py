@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import Client, message, now
+from harness.servers.processes import wait_until
+from tests.interop.clients import Client, message, now
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,11 @@ import re
 
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq import Admin, Producer
 from liftmq.protocol.codes import Request
-from tests.faults.link import Link
-from tests.support.processes import wait_until
-
-from .clients import APACHE, numbers, texts, unique
+from tests.interop.clients import APACHE, numbers, texts, unique
 
 pytestmark = pytest.mark.liftmq_only
 

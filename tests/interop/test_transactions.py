@@ -1,9 +1,8 @@
 import pytest
 
-from tests.support.processes import wait_until
-
-from .clients import EVERY, message, now, texts, with_clients
-from .drivers import ClientError
+from harness.servers.processes import wait_until
+from tests.interop.clients import EVERY, message, now, texts, with_clients
+from tests.interop.drivers import ClientError
 
 
 def half(topic, body, local, check="unknown", **properties):

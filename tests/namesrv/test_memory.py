@@ -2,13 +2,13 @@
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv import service
 from liftmq.namesrv.service import NameServer
 from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, KnownBroker
 from liftmq.protocol.routes import ORDER_NAMESPACE, QueueData
 from tests.namesrv.test_route_table import register
-from tests.support.clock import ManualClock
 
 
 def name_server(path):

@@ -1,5 +1,6 @@
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv import route_table
 from liftmq.namesrv.route_table import Member, RouteTable
@@ -8,7 +9,6 @@ from liftmq.protocol.bodies import DataVersion, TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.routes import QueueData, TopicTable
-from tests.support.clock import ManualClock
 
 
 @pytest.fixture

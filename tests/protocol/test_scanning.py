@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.inprocess.rig import pull_request, send_request
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.frames import FrameReader, encode_frame, with_fields
 from liftmq.protocol.pull_header import PullScanner, ScannedPull, read_pull_header
 from liftmq.protocol.scanning import Scanned
 from liftmq.protocol.send_header import ScannedSend, SendScanner, read_send_header
-from tests.support.rig import pull_request, send_request
 
 JAVA_SEND = (
     rb'{"code":310,"extFields":{"a":"g","b":"orders","c":"TBW102","d":"4","e":"-1","f":"769","g":"1766693578000",'

@@ -3,9 +3,9 @@ import logging
 
 import pytest
 
+from harness.servers.deployments import MODES, Deployment
+from harness.wire.grpc_calls import Caller, unique
 from liftmq import Admin
-from tests.support.deployments import MODES, Deployment
-from tests.support.grpc_calls import Caller, unique
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ from pathlib import Path
 import grpc
 import pytest
 
+from harness.servers.deployments import Deployment
+from harness.wire.grpc_calls import code_of, collect, ok, signed, span
 from liftmq.remoting.certificates import self_signed_pem
-from tests.support.deployments import Deployment
-from tests.support.grpc_calls import code_of, collect, ok, signed, span
 
 RULES = (Path(__file__).parents[1] / "broker" / "plain_acl.yml").read_text("utf-8")
 SHOP, REPORTS, OPERATOR = ("shop", "00123456"), ("reports", "1e5_hush"), ("operator", "#operator: hush")

@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 
+from harness.servers.deployments import Deployment
+from harness.servers.processes import LiftmqProxy, wait_until
+from harness.servers.replica_set import ReplicaSet
+from harness.wire.grpc_calls import code_of, collect, ok
 from liftmq import Admin
 from liftmq.protocol.ordering import position_of
 from liftmq.proxy import brokers, cache
-from tests.support.deployments import Deployment
-from tests.support.grpc_calls import code_of, collect, ok
-from tests.support.processes import LiftmqProxy, wait_until
-from tests.support.replica_set import ReplicaSet
 
 
 def key_on(broker_number):

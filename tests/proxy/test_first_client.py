@@ -3,9 +3,9 @@
 import errno
 from types import SimpleNamespace
 
+from harness.wire.grpc_calls import ok
 from liftmq.proxy import port
 from liftmq.testing import EmbeddedServer
-from tests.support.grpc_calls import ok
 
 
 def test_loading_is_tried_again_after_a_shortage_of_descriptors(connect, topic, monkeypatch, caplog):

@@ -1,9 +1,9 @@
 """A broker counts a check-back that it has sent to a proxy, so the proxy must pass each on."""
 
+from harness.servers.deployments import Deployment
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import ok, span
 from liftmq.proxy import presence
-from tests.support.deployments import Deployment
-from tests.support.grpc_calls import ok, span
-from tests.support.processes import wait_until
 
 LARGE = b"x" * 600_000
 

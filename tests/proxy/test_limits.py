@@ -9,6 +9,7 @@ import socket
 import ngh2
 import pytest
 
+from harness.wire.grpc_calls import code_of, ok
 from liftmq import Producer
 from liftmq.broker import pops
 from liftmq.broker.leases import Leases
@@ -17,7 +18,6 @@ from liftmq.protocol.hosts import split_address
 from liftmq.proxy import delivering, http2, wire
 from liftmq.proxy.service import SERVICE
 from liftmq.testing import EmbeddedServer
-from tests.support.grpc_calls import code_of, ok
 
 MIB = 1024 * 1024
 

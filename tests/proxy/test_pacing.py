@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import code_of, ok
 from liftmq import Producer
 from liftmq.budget import SLICE_MS
 from liftmq.proxy import delivering
 from liftmq.proxy.pacer import Pacer
 from liftmq.testing import EmbeddedServer
-from tests.support.clock import ManualClock
-from tests.support.grpc_calls import code_of, ok
-from tests.support.processes import wait_until
 
 LARGE = bytes(range(256)) * 20_000
 

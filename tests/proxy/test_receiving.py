@@ -6,11 +6,11 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import code_of, collect, message, ok, span
 from liftmq import Producer
 from liftmq.proxy import wire
 from liftmq.proxy.receiving import PUSH_WAIT, wait_seconds
-from tests.support.grpc_calls import code_of, collect, message, ok, span
-from tests.support.processes import wait_until
 
 
 def brokers(site):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.inprocess.popping import Popper, fill
+from harness.inprocess.rig import SECOND
 from liftmq.proxy import renewals
 from liftmq.proxy.failures import Failure
 from liftmq.proxy.renewals import LEASE, RENEW_AFTER, Renewals
-from tests.support.leasing import Leaser, fill
-from tests.support.rig import SECOND
 
 PLACE = ("broker-a", "readers", "orders")
 
@@ -35,7 +35,7 @@ def table(rig):
     clients = [Online(), Online()]
     fill(rig, 10)
     for client in clients * 5:
-        table.add(client, client, PLACE, [Leaser(rig).receive(1, invisible=LEASE)[0].receipt])
+        table.add(client, client, PLACE, [Popper(rig).receive(1, invisible=LEASE)[0].receipt])
 
     def run():
         while spawned:
@@ -51,7 +51,7 @@ def test_a_round_of_renewals_takes_several_ticks_and_misses_none(rig, table, mon
     assert [table.tick() for _ in range(3)] == [True, True, False]
     run()
     rig.advance(LEASE - 1)
-    assert Leaser(rig).receive() == []
+    assert Popper(rig).receive() == []
 
 
 def test_a_farewell_gives_back_only_that_clients_messages(rig, table):
@@ -59,7 +59,7 @@ def test_a_farewell_gives_back_only_that_clients_messages(rig, table):
     table.give_back_all(clients[0])
     run()
     rig.advance(SECOND)
-    assert [(each.receipt.offset, each.attempt) for each in Leaser(rig).receive()] == [
+    assert [(each.receipt.offset, each.attempt) for each in Popper(rig).receive()] == [
         (offset, 1) for offset in range(0, 10, 2)
     ]
     assert table.count == 5

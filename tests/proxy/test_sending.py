@@ -7,9 +7,9 @@ import os
 import grpc
 import pytest
 
+from harness.servers.processes import wait_until
+from harness.wire.grpc_calls import code_of, message, ok, span
 from liftmq import Consumer, Producer
-from tests.support.grpc_calls import code_of, message, ok, span
-from tests.support.processes import wait_until
 
 MIB = 1024 * 1024
 

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
+from harness.wire import protos
+from harness.wire.grpc_calls import SERVICE
 from liftmq.protocol.bodies import GroupConfig
 from liftmq.proxy import service, wire
 from liftmq.proxy.backoff import retry_backoff
 from liftmq.proxy.intake import millis
-from tests.support import protos
-from tests.support.grpc_calls import SERVICE
 
 
 def assert_alike(ours, theirs):

@@ -3,10 +3,12 @@
 import sys
 import tempfile
 
-from tests.release.releases import HERE, Release
+from tests.release.releases import BEFORE_HARNESS, HERE, Release
 
 
 def main(version, *parts):
+    if version == BEFORE_HARNESS:
+        sys.exit(f"{version} has no harness/. To pin it again, run this command in a checkout of e2e5d0b.")
     target = HERE / version
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -14,7 +16,7 @@ def main(version, *parts):
         if not parts or "surface" in parts:
             (target / "surface.txt").write_text(release.run(HERE / "surface.py", release.root))
         if not parts or "stores" in parts:
-            print(release.run(HERE / "write_stores.py", target), end="")
+            print(release.run("-m", "harness.write_stores", target), end="")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ REPOSITORY = HERE.parent.parent
 
 # Each version has a folder of that name here, with its surface and its stores.
 COMMITS = {"0.1.0": "2d3665a19f14aee79ad1a4224f5c67e668ab0ac3"}
+# This one has tests/support where later ones have harness/.
+BEFORE_HARNESS = "0.1.0"
 
 
 class Release:
@@ -20,7 +22,8 @@ class Release:
     def __init__(self, version, folder):
         self.root = Path(folder).resolve()
         commit = COMMITS[version]
-        wanted = ("src", "pyproject.toml", "tests/__init__.py", "tests/support")
+        support = ("tests/__init__.py", "tests/support") if version == BEFORE_HARNESS else ("harness",)
+        wanted = ("src", "pyproject.toml", *support)
         archive = subprocess.run(["git", "archive", commit, *wanted], cwd=REPOSITORY, capture_output=True)
         assert archive.returncode == 0, (
             f"liftmq {version} is commit {commit}, which git cannot find here. "

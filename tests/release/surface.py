@@ -3,7 +3,7 @@
 A later build must have every name and every trait. The exception is a trait such as `!topic`, which says that
 something is required: it may go, and no new one may come. `0:topic` is a position and `topic=` a keyword.
 
-A release's own code runs this file too, so it imports nothing from the tests.
+A release's own code runs this file too, with its own harness/, so it imports nothing from the tests.
 """
 
 import ast
@@ -16,7 +16,6 @@ import inspect
 import json
 import pkgutil
 import re
-import socket
 import sys
 import textwrap
 import tomllib
@@ -31,30 +30,15 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 import liftmq
-from liftmq.config import console, load, settings
-from liftmq.console import metrics
-from liftmq.console.exporter import exporter_app
-from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.protocol.frames import FrameReader, encode_frame
+from harness import insides
+from harness.insides import Request, Status
+from harness.wire.link import Link
 from liftmq.testing import EmbeddedServer
 
 # A module with no `__all__` offers what it defines, or only its classes if these are results.
 MODULES = ["liftmq", "liftmq.aio", "liftmq.testing", "liftmq.pytest_plugin"]
 RESULT_MODULES = ["liftmq.client.admin_types", "liftmq.client.admin_growth", "liftmq.protocol.insight"]
 MADE_ONLY_BY_THE_SDK = {"Message", "Transaction"}
-# What is kept on disk or in etcd, or passes between replicas. When a class moves, add its new place in front.
-STORED = {
-    "journal": ["broker.journal:Change"],
-    "snapshot": ["store.snapshots:Snapshot"],
-    "snapshot.owner": ["broker.state:Saved", "broker.state:_State", "broker.broker:_State"],
-    "identity": ["store.identity:Identity"],
-    "arrival": ["broker.moving.survey:Survey"],
-    "replica": ["replication.standing:_Saved"],
-    "etcd.term": ["replication.election:Term"],
-    "etcd.member": ["replication.election:Member"],
-    "link.offer": ["replication.wire:Offer"],
-}
 GRPC_METHODS = """QueryRoute Heartbeat SendMessage QueryAssignment ReceiveMessage AckMessage PullMessage
     ForwardMessageToDeadLetterQueue UpdateOffset GetOffset QueryOffset EndTransaction Telemetry RecallMessage
     NotifyClientTermination ChangeInvisibleDuration SyncLiteSubscription"""
@@ -162,7 +146,7 @@ def commands(root):
     tables = tomllib.loads(Path(root, "pyproject.toml").read_text())
     project = tables["project"]
     files = [Path(root, each) for each in tables["tool"]["setuptools"].get("script-files", ())]
-    scripts = {each.name: f"liftmq.cli.rocketmq:{each.name}" for each in files if each.is_file()}
+    scripts = {each.name: f"{insides.SCRIPTS_MODULE}:{each.name}" for each in files if each.is_file()}
     for name, target in project["entry-points"]["pytest11"].items():
         yield f"pytest-plugin {name}", {target}
     for script, target in (scripts | project["scripts"]).items():
@@ -201,31 +185,18 @@ def _command(name, app, defaults, aliases):
 
 
 def configuration():
-    roles = {
-        "broker": settings.BrokerSettings,
-        "namesrv": settings.NamesrvSettings,
-        "proxy": settings.ProxySettings,
-        "console": console.ConsoleSettings,
-    }
-    for role, shape in roles.items():
-        for attribute, key in settings.keys_of(shape).items():
-            keyword = f"{attribute}=" if role == "broker" else None  # EmbeddedServer takes it.
-            yield f"key {role} {key.name}", {key.alias, keyword} - {None}
-    for row in load.load_node(load.Sources()).rows:
-        yield f"key serve {row.key}", set()
+    for role, attribute, name, alias in insides.role_keys():
+        keyword = f"{attribute}=" if role == "broker" else None  # EmbeddedServer takes it.
+        yield f"key {role} {name}", {alias, keyword} - {None}
+    for name in insides.serve_keys():
+        yield f"key serve {name}", set()
     for path in Path(liftmq.__file__).parent.rglob("*.py"):
         for name in re.findall(r'"(LIFTMQ_[A-Z_]+|NAMESRV_ADDR|[A-Z_]+_HOME)"', path.read_text("utf-8")):
             yield f"environment {name}", set()
 
 
 def stored():
-    for name, places in STORED.items():
-        for place in places:
-            with contextlib.suppress(ImportError, AttributeError):
-                shape = pkgutil.resolve_name(f"liftmq.{place}")
-                break
-        else:
-            raise LookupError(f"{places[0]} has moved: add its new place to STORED in {__file__}")
+    for name, shape in insides.STORED.items():
         yield from _shape(f"stored {name}", msgspec.inspect.type_info(shape))
 
 
@@ -281,7 +252,7 @@ def _get(url):
 
 
 def _metrics(url):
-    for name, _ in metrics.BROKER.values():  # Some show only on a replica.
+    for name in insides.broker_metric_names():  # Some show only on a replica.
         yield f"metric {name}", set()
     for family in text_string_to_metric_families(_get(f"{url}/metrics")):
         for sample in family.samples:
@@ -292,8 +263,8 @@ def _routes(url):
     for path in ("/", "/healthz", "/readyz", "/metrics", "/api/openapi.json"):
         if _get(url + path):
             yield f"route GET {path}", set()
-    for route in exporter_app("127.0.0.1", mock.Mock()).router.routes():
-        yield f"exporter {route.method} {route.resource.canonical}", set()
+    for method, path in insides.exporter_routes():
+        yield f"exporter {method} {path}", set()
     api = json.loads(_get(f"{url}/api/openapi.json"))
 
     def fields(schema, prefix, is_input, seen=()):
@@ -331,15 +302,9 @@ def _grpc_methods(address):
 
 def _requests(role, address):
     """An empty request is enough: a server that knows its code complains of something else."""
-    host, _, port = address.rpartition(":")
     for code in {value for name, value in vars(Request).items() if name.isupper()}:
-        with socket.create_connection((host, int(port)), 60) as connection:
-            connection.sendall(encode_frame(Command(code)))
-            reader = FrameReader()
-            while (reply := reader.next()) is None:
-                data = connection.recv(1 << 16)
-                assert data, f"the {role} hung up on request {code}"
-                reader.feed(data)
+        with Link(address, 60) as link:
+            reply = link.call(code)
         if reply.code != Status.REQUEST_CODE_NOT_SUPPORTED:
             yield f"request {role} {code}", set()
 

@@ -1,21 +1,25 @@
-"""A release opens a store whose snapshots and restated rows this build wrote a few steps at a time."""
+"""A release opens a store whose snapshots and rewritten state this build wrote a few steps at a time."""
 
-import inspect
 import json
 import shutil
 from random import Random
 
 import pytest
 
-from tests.release.releases import COMMITS, Release
-from tests.support.rig import EVERY_HOUR
-from tests.support.upkeep import HurriedClock, Traffic, upkeep
+from harness import insides
+from harness.inprocess.rig import EVERY_HOUR
+from harness.inprocess.upkeep import HurriedClock, Traffic, upkeep
+from tests.release.releases import BEFORE_HARNESS, COMMITS, Release
 
 SETTINGS = {"mapped_file_size_commit_log": 8192, "file_reserved_time": 1}
 
 
-def facts(broker):
-    """The release runs this too."""
+# `insides.state_of` and `Rig`, as the release that has no harness/ spells them.
+OLD_IMPORTS = """
+from tests.support.rig import Rig
+
+def state_of(rig):
+    broker = rig.broker
     cursors = [each for each in broker.offsets.all() if each.committed >= 0 and each.queue_id >= 0]
     return [
         sorted([name, topic.born] for name, topic in broker.topics.table.items()),
@@ -30,15 +34,16 @@ def facts(broker):
         list(broker.transactions.pending),
         sorted([each.name, each.end] for each in broker.store.queues.all() if each.end > 0),
     ]
-
-
+"""
+IMPORTS = """
+from harness.inprocess.rig import Rig
+from harness.insides import state_of
+"""
 PROGRAM = f"""
 import json, logging, pathlib, sys
-from tests.support.rig import Rig
-{inspect.getsource(facts)}
 logging.basicConfig(stream=sys.stdout)
 for root in sys.argv[1:]:
-    print(json.dumps(facts(Rig(pathlib.Path(root), **{SETTINGS}).broker)))
+    print(json.dumps(state_of(Rig(pathlib.Path(root), **{SETTINGS}))))
 """
 
 
@@ -52,16 +57,16 @@ def test_a_release_finds_the_same_state_with_or_without_the_snapshots(make_rig, 
         traffic.act()
         rig.clock.advance(60_000)
         upkeep(rig)
-    rig.broker.save_progress()
-    rig.store.commit()
-    expected = facts(rig.broker)
-    assert rig.store.log.start > 0 and all(expected)
-    rig.broker.keeper.checkpoint()
+    insides.journal_progress(rig)
+    expected = insides.state_of(rig)
+    assert insides.log_start(rig) > 0 and all(expected)
+    insides.write_checkpoint(rig)
     rig.kill()
     root = rig.settings.store_path_root_dir
     bare = shutil.copytree(root, tmp_path / "bare", ignore=shutil.ignore_patterns("snapshots"))
 
-    lines = Release(version, tmp_path / "release").run("-c", PROGRAM, root, bare).splitlines()
+    program = (OLD_IMPORTS if version == BEFORE_HARNESS else IMPORTS) + PROGRAM
+    lines = Release(version, tmp_path / "release").run("-c", program, root, bare).splitlines()
 
     assert not any("unused" in line or "rebuilding" in line for line in lines)
     assert [json.loads(line) for line in lines if line.startswith("[")] == [expected, expected]

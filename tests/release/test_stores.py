@@ -1,6 +1,6 @@
 """A store that a release wrote opens whole, and all that was pending in it goes on.
 
-`write_stores.py` has the history, and `stores.json` what the release itself said of the result.
+harness/write_stores.py has the history, and `stores.json` what the release itself said of the result.
 """
 
 import json
@@ -10,19 +10,12 @@ import time
 
 import pytest
 
-from liftmq import maintenance
-from liftmq.broker import journal
-from liftmq.config.settings import BrokerSettings
-from liftmq.protocol import fastjson
-from liftmq.protocol.codes import Request, Status, SysFlag
-from liftmq.protocol.command import Command
-from liftmq.protocol.growth import Phase
-from liftmq.protocol.leases import Receipt
-from liftmq.protocol.record import Record
+from harness import insides
+from harness.inprocess.clock import ManualClock
+from harness.inprocess.popping import Popper, attempts
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, Rig, bodies, end_request
+from harness.insides import COMMIT, ROLLBACK, Request, Status
 from tests.release.releases import COMMITS, HERE, unpack
-from tests.support.clock import ManualClock
-from tests.support.leasing import Leaser, attempts
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, Rig, bodies, end_request
 
 ROUNDS = ("early", "late")
 
@@ -60,23 +53,23 @@ def rig(request, store, open_store):
     return open_store()
 
 
-def wait(rig, millis):
+def wait(rig, duration_ms):
     """Long work takes several ticks."""
-    rig.advance(millis, ticks=5)
+    rig.advance(duration_ms, ticks=5)
 
 
 def assert_holds_every_message(rig, facts):
     for place, expected in facts["queues"].items():
         topic, queue_id = place.split()
         end = rig.client.call(Request.GET_MAX_OFFSET, topic=topic, queueId=queue_id).fields["offset"]
-        records = rig.client.drain(topic, int(queue_id))
-        found = [f"{it.queue_offset} {it.log_offset} {it.store_time} {it.body[:32]!r}" for it in records]
+        records = map(insides.plain, rig.client.drain(topic, int(queue_id)))
+        found = [f"{it.queue_offset} {it.log_offset} {it.store_time_ms} {it.body[:32]!r}" for it in records]
         assert {"end": int(end), "messages": found} == expected, place
     for name in ROUNDS:
         topic = f"orders-{name}"
         assert rig.client.by_key(topic, "o-7") == [b"order 7"]
         assert rig.client.bodies(topic, expression="sent") == [b"order %d" % it for it in range(1, 25, 2)]
-        assert rig.client.drain(topic, 1)[0].properties()["région"] == "北"
+        assert insides.plain(rig.client.drain(topic, 1)[0]).properties["région"] == "北"
         assert rig.client.bodies(f"reborn-{name}") == [b"second life"]
 
 
@@ -86,17 +79,17 @@ def settings_of(config):
 
 
 def test_it_opens_whole(rig, facts):
-    assert rig.broker.keeper.identity.store_id == facts["store_id"]
-    assert rig.store.log.start == facts["log"][0] and rig.store.log.end >= facts["log"][1]
-    assert not rig.store.damaged
-    assert [list(each) for each in rig.broker.epochs.history()] == facts["epochs"]
+    assert insides.store_id(rig) == facts["store_id"]
+    assert insides.log_start(rig) == facts["log"][0] and insides.log_end(rig) >= facts["log"][1]
+    assert not insides.damage(rig)
+    assert insides.epoch_history(rig) == facts["epochs"]
     for how in ("kill", "stop", None):
         assert_holds_every_message(rig, facts)
         for code, table, expected in (
             (Request.GET_ALL_TOPIC_CONFIG, "topicConfigTable", facts["topics"]),
             (Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG, "subscriptionGroupTable", facts["groups"]),
         ):
-            found = fastjson.decode(rig.client.call(code).body, dict)[table]
+            found = insides.json_in(rig.client.call(code))[table]
             for name, config in expected.items():
                 assert settings_of(found[name]).items() >= settings_of(config).items()
             assert not found.keys() & {"deleted-early", "deleted-late"}
@@ -108,24 +101,20 @@ def test_it_opens_whole(rig, facts):
 def test_the_log_has_every_kind_of_journal_record(open_store, facts):
     rig = open_store()
     rig.settle()
-    queue = rig.store.queues.get(journal.JOURNAL_TOPIC, 0)
-    records = [Record(rig.store.log.record_at(queue.entry(at)[0])) for at in range(queue.first, queue.end)]
-    tags = {change.__struct_config__.tag for each in records for change in journal.changes_in(each)}
-    assert tags >= set(facts["journal_kinds"])
+    assert insides.journal_tags(rig) >= set(facts["journal_kinds"])
 
 
 def test_its_snapshot_is_used(store, open_store, facts):
     """The other tests would pass on a build that fell back on the log, which takes long on a real store."""
     first = min((store / "commitlog").iterdir())
-    first.write_bytes(bytes(first.stat().st_size))  # It has the restated journal.
+    first.write_bytes(bytes(first.stat().st_size))  # It has the rewritten journal.
     rig = open_store()
     assert rig.client.send("expired").fields["queueOffset"] == "3"
     assert rig.client.committed("orders-early", "billing-early") == 20
 
 
 def test_the_store_commands_find_no_damage(store, facts):
-    with maintenance.stopped_store(BrokerSettings(store_path_root_dir=store), lambda *_: None) as stopped:
-        found = stopped.describe(lambda *_: None)
+    found = insides.describe_store(store)
     assert (found["last_used_by"], found["damaged_records"]) == ("liftmq", [])
     assert found["log_end"] >= facts["log"][1]
 
@@ -157,7 +146,7 @@ def test_offsets_locks_and_request_modes_hold(rig):
         assert bodies(rig.client.pull(topic, 20, group=f"billing-{name}"))[0] == b"order 20"
         assert rig.client.lock("rival", topic, [0, 1], f"lockers-{name}") == [1]
         assert rig.client.lock("holder", topic, [0], f"lockers-{name}") == [0]
-        assert rig.broker.request_modes.is_pop(f"billing-{name}", topic)
+        assert insides.is_in_pop_mode(rig, f"billing-{name}", topic)
 
 
 def test_timers_fire_once_and_on_time(rig, facts):
@@ -168,7 +157,7 @@ def test_timers_fire_once_and_on_time(rig, facts):
         reply = rig.client.call(Request.RECALL_MESSAGE, topic=f"timers-{name}", recallHandle=handle)
         assert reply.code == Status.SUCCESS, reply
     for at, name, body in due:
-        wait(rig, at - 1 - rig.clock.now())
+        wait(rig, at - 1 - insides.now_ms(rig))
         assert rig.client.bodies(f"timers-{name}") == expected[name]
         wait(rig, 1)
         expected[name].append(body.encode())
@@ -188,83 +177,77 @@ def test_retries_come_back_and_dead_letters_stay(rig):
     assert rig.client.bodies("%RETRY%billing-late") == []
     wait(rig, 120_001)
     for name in ROUNDS:
-        (retry,) = rig.client.drain(f"%RETRY%billing-{name}")
+        (retry,) = map(insides.plain, rig.client.drain(f"%RETRY%billing-{name}"))
         assert (retry.body, retry.reconsume_times) == (b"order 0", 1)
-        assert retry.properties()["RETRY_TOPIC"] == f"orders-{name}"
+        assert retry.properties["RETRY_TOPIC"] == f"orders-{name}"
         assert rig.client.bodies(f"%DLQ%billing-{name}") == [b"order 1"]
         assert rig.client.bodies(f"%DLQ%workers-{name}") == [b"buried"]
 
 
-def test_halves_end_by_their_old_receipts_or_by_a_check(rig, facts):
+def test_half_messages_end_by_their_old_receipts_or_by_a_check_back(rig, facts):
     def end(fields, outcome):
-        return rig.client.ask(end_request(Command(0, fields), outcome)).code
+        return rig.client.ask(end_request(insides.reply_with(fields), outcome)).code
 
-    assert end(facts["carried_half"], SysFlag.COMMIT) == Status.SUCCESS
+    assert end(facts["carried_half"], COMMIT) == Status.SUCCESS
     assert rig.client.bodies("carried") == [b"half"]
     for name in ROUNDS:
         halves = facts[name]["halves"]
-        assert end(halves["to commit"], SysFlag.COMMIT) == Status.SUCCESS
-        assert end(halves["to roll back"], SysFlag.ROLLBACK) == Status.SUCCESS
-        assert end(halves["rolled back"], SysFlag.COMMIT) != Status.SUCCESS
-        end(halves["committed"], SysFlag.COMMIT)
+        assert end(halves["to commit"], COMMIT) == Status.SUCCESS
+        assert end(halves["to roll back"], ROLLBACK) == Status.SUCCESS
+        assert end(halves["rolled back"], COMMIT) != Status.SUCCESS
+        end(halves["committed"], COMMIT)
     producer = rig.connect()
     producer.heartbeat("producer", producer="producers")
     wait(rig, 31_000)
     checks = producer.requests(Request.CHECK_TRANSACTION_STATE)
-    asked = [Record(each.body) for each in checks]
-    assert [(it.body, it.properties()["TRANSACTION_CHECK_TIMES"]) for it in asked] == [(b"to check", "2")] * 2
-    assert [end(each.fields, SysFlag.COMMIT) for each in checks] == [Status.SUCCESS] * 2
+    asked = [insides.record_in(each) for each in checks]
+    assert [(it.body, it.properties["TRANSACTION_CHECK_TIMES"]) for it in asked] == [(b"to check", "2")] * 2
+    assert [end(each.fields, COMMIT) for each in checks] == [Status.SUCCESS] * 2
     rig.restart()
     for name in ROUNDS:
         assert rig.client.bodies(f"halves-{name}") == [b"committed", b"to commit", b"to check"]
 
 
-def test_leases_hold_and_return(rig, facts):
-    leasers = [Leaser(rig, f"jobs-{name}", f"workers-{name}") for name in ROUNDS]
-    for name, leaser in zip(ROUNDS, leasers, strict=True):
-        leaser.ack(Receipt(*facts[name]["leases"]["to ack"]))
-        assert attempts(leaser.drain()) == [(b"unseen", 1)]
-    assert attempts(Leaser(rig, "carried", "carriers").drain()) == [(b"leased", 2)]
+def test_in_flight_messages_stay_invisible_and_return(rig, facts):
+    poppers = [Popper(rig, f"jobs-{name}", f"workers-{name}") for name in ROUNDS]
+    for name, popper in zip(ROUNDS, poppers, strict=True):
+        popper.ack(insides.receipt_handle(facts[name]["leases"]["to ack"]))
+        assert attempts(popper.drain()) == [(b"unseen", 1)]
+    assert attempts(Popper(rig, "carried", "carriers").drain()) == [(b"leased", 2)]
     for returned in ([(b"to lapse", 2)], [(b"renewed", 2)], [(b"retried", 2)], [(b"released", 1)], []):
         wait(rig, 2 * HOUR)
-        assert [attempts(each.drain()) for each in leasers] == [returned] * 2
+        assert [attempts(each.drain()) for each in poppers] == [returned] * 2
 
 
-def test_ordered_leases_keep_each_key_in_order(rig, facts):
-    leasers = [Leaser(rig, f"steps-{name}", f"steppers-{name}", ordered=True) for name in ROUNDS]
-    for name, leaser in zip(ROUNDS, leasers, strict=True):
-        assert leaser.receive() == []
-        leaser.ack(Receipt(*facts[name]["leases"]["a1"]))
-        assert attempts(leaser.drain()) == [(b"a2", 1)]
+def test_ordered_pops_keep_each_key_in_order(rig, facts):
+    poppers = [Popper(rig, f"steps-{name}", f"steppers-{name}", ordered=True) for name in ROUNDS]
+    for name, popper in zip(ROUNDS, poppers, strict=True):
+        assert popper.receive() == []
+        popper.ack(insides.receipt_handle(facts[name]["leases"]["a1"]))
+        assert attempts(popper.drain()) == [(b"a2", 1)]
     wait(rig, 2 * HOUR)
-    for leaser in leasers:
-        assert attempts(leaser.drain(max_count=1)) == [(b"b1", 2), (b"b2", 1)]
+    for popper in poppers:
+        assert attempts(popper.drain(max_count=1)) == [(b"b1", 2), (b"b2", 1)]
 
 
 @pytest.mark.parametrize("name", ROUNDS)
 def test_the_growth_goes_on_with_keys_in_order(rig, name):
-    growths, client, topic, group = rig.broker.growths, rig.client, f"growing-{name}", f"growers-{name}"
+    client, topic, group = rig.client, f"growing-{name}", f"growers-{name}"
 
     def confer():
-        growth = growths.find(topic)
-        if inquiry := growths.inquiry(growth):
-            list(growths.hear(inquiry, {}))
-        growths.note_route(growth.plan, True)
-        if growths.may_advance(growth.plan, {}):
-            growths.advance(growth.plan)
-        rig.settle()
-        return growths.find(topic).phase
+        insides.coordinate_growth(rig, topic)
+        return insides.growth_phase(rig, topic)
 
     def pull(queue_id, offset):
         client.pull(topic, offset, queue_id, group)
         confer()
         return bodies(client.pull(topic, offset, queue_id, group))
 
-    assert growths.find(f"abandoned-{name}") is None
-    assert confer() == Phase.SWITCHING
+    assert insides.growth_phase(rig, f"abandoned-{name}") is None
+    assert confer() == insides.SWITCHING
     assert client.send(topic, b"also funnelled", 1).fields["queueId"] == "0"
     wait(rig, 40_000)
-    assert [confer(), confer()] == [Phase.OPEN, Phase.DONE]
+    assert [confer(), confer()] == [insides.OPEN, insides.DONE]
     assert client.send(topic, b"newer", 1).fields["queueId"] == "1"
     assert client.lock("member", topic, [0, 1], group) == [0, 1]
     assert pull(0, 0) == [b"older", b"funnelled", b"also funnelled"]
@@ -278,11 +261,11 @@ def test_what_is_pending_outlives_the_releases_segments(rig, facts):
     rig.restart("stop", delete_when=EVERY_HOUR, file_reserved_time=0)
     rig.fill_segments(2)
     rig.run_retention()
-    assert rig.store.log.start > facts["log"][1]
+    assert insides.log_start(rig) > facts["log"][1]
     rig.restart(delete_when=frozenset())
     for name in ROUNDS:
-        half = Command(0, facts[name]["halves"]["to commit"])
-        assert rig.client.end_transaction(half, SysFlag.COMMIT).code == Status.SUCCESS
+        half = insides.reply_with(facts[name]["halves"]["to commit"])
+        assert rig.client.end_transaction(half, COMMIT).code == Status.SUCCESS
         assert rig.client.bodies(f"halves-{name}") == [b"to commit"]
         assert rig.client.committed(f"orders-{name}", f"billing-{name}") >= 20
     wait(rig, 3 * DAY)

@@ -3,6 +3,7 @@ import json
 import javaproperties
 import pytest
 
+from harness.inprocess.rig import DAY, HOUR, SECOND, bodies, pull_request, send_request
 from liftmq.protocol import fastjson
 from liftmq.protocol.admin_bodies import (
     ConsumerConnections,
@@ -19,7 +20,6 @@ from liftmq.protocol.command import Command
 from liftmq.protocol.frames import encode_frame
 from liftmq.protocol.record import Record
 from liftmq.protocol.routes import TopicTable
-from tests.support.rig import DAY, HOUR, SECOND, bodies, pull_request, send_request
 
 
 def read(reply, shape=dict):

@@ -4,12 +4,12 @@ import logging
 
 import pytest
 
+from harness.inprocess.rig import bodies, refused, send_request
 from liftmq.broker import clients
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import ConsumerData, Heartbeat, Subscription
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.frames import encode_frame
-from tests.support.rig import bodies, refused, send_request
 
 
 def beat(client, *consumers, **options):

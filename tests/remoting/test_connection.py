@@ -5,6 +5,8 @@ import threading
 
 import pytest
 
+from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
+from harness.wire.link import Link
 from liftmq.broker import held_pulls
 from liftmq.budget import SLICE_MS
 from liftmq.protocol.codes import Request, Status
@@ -13,8 +15,6 @@ from liftmq.protocol.frames import encode_frame
 from liftmq.remoting import front, listener
 from liftmq.remoting.connection import LINGER
 from liftmq.testing import EmbeddedServer
-from tests.faults.link import Link
-from tests.support.rig import SECOND, bodies, pull_request, refused, send_request
 
 
 def slow_down_reads(rig):

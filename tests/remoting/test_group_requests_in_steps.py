@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.broker.clients import SILENCE_LIMIT
 from liftmq.broker.locks import LATE_BATCH_RENEWAL_MS, LATE_RENEWAL_MS, LEASE
 from liftmq.protocol import fastjson
@@ -9,7 +10,6 @@ from liftmq.protocol.bodies import ConsumerData, Heartbeat, LockRequest, Message
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
 from liftmq.remoting.client_requests import MAX_BODY
-from tests.support.clock import ManualClock
 
 QUEUES = 2500
 

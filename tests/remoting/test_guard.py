@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.rig import SECOND, batch_request, log_offset_of, pull_request, send_request
 from liftmq.broker.access import AccessControl
 from liftmq.broker.limited_log import LINES, PERIOD
 from liftmq.config.settings import NamesrvSettings
@@ -21,7 +22,6 @@ from liftmq.protocol.recall import RecallHandle
 from liftmq.protocol.signature import sign
 from liftmq.remoting.guard import NAMESRV_CHANGES, NAMESRV_READS, BrokerGuard, dismiss_revoked
 from liftmq.remoting.namesrv_requests import NamesrvRequests
-from tests.support.rig import SECOND, batch_request, log_offset_of, pull_request, send_request
 
 RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 SECRETS = {"shop": "00123456", "reports": "1e5_hush", "operator": "#operator: hush"}

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
 from liftmq.broker.journal import GroupSet, TopicSet
 from liftmq.client.channel import ChannelPool
 from liftmq.namesrv.route_table import Member, RouteTable
@@ -16,7 +17,6 @@ from liftmq.protocol.command import Command
 from liftmq.protocol.growth import Inquiry, Plan, Report
 from liftmq.protocol.routes import Registration, TopicList, TopicTable
 from tests.remoting.test_registrar import name_server, on_a_loop, registered, until
-from tests.support.clock import ManualClock
 
 COUNT = 6000
 NAMES = [f"t{number}" for number in range(COUNT)]

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
+from harness.inprocess.rig import batch_request
 from liftmq.broker import jobs, sending
 from liftmq.protocol.codes import Status
 from liftmq.protocol.command import Command
 from liftmq.remoting.long_requests import answer_when_done
-from tests.support.rig import batch_request
 
 LONG = 9999
 

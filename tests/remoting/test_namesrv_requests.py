@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.inprocess.clock import ManualClock
 from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv.service import NameServer
 from liftmq.protocol import fastjson
@@ -13,7 +14,6 @@ from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError, Refusal
 from liftmq.protocol.routes import Registration, TopicTable, pack_topics, unpack_topics
 from liftmq.remoting.namesrv_requests import NamesrvRequests
-from tests.support.clock import ManualClock
 
 TABLE = TopicTable({name: TopicConfig(name, 4, 2) for name in ("a", "b")}, DataVersion(counter=3))
 BODY = fastjson.encode(Registration(TABLE))

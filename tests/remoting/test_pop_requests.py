@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.popping import Popper
+from harness.inprocess.rig import DAY, SECOND, bodies, refused
 from liftmq.broker.access import AccessControl
 from liftmq.protocol import fastjson
 from liftmq.protocol.admin_bodies import ConsumeStats, LeaseProgress, by_queue
@@ -16,8 +18,6 @@ from liftmq.protocol.routes import QueueData, TopicRoute
 from liftmq.protocol.signature import sign
 from liftmq.remoting.assignment_requests import AssignmentRequests
 from liftmq.remoting.guard import BrokerGuard
-from tests.support.leasing import Leaser
-from tests.support.rig import DAY, SECOND, bodies, refused
 
 
 def command(code, body=b"", **fields):
@@ -145,7 +145,7 @@ def test_every_lease_request_needs_the_group_and_the_topic(make_rig, group, topi
     rig = make_rig(acl_file=Path(__file__).parents[1] / "broker" / "plain_acl.yml")
     rig.client.send(topic)
     names = {"topic": topic, "group": group}
-    popped, leaser = rig.client.ask(pop(**names)), Leaser(rig, **names)
+    popped, leaser = rig.client.ask(pop(**names)), Popper(rig, **names)
     access = AccessControl(rig.settings, rig.clock)
     rig.front._guard = BrokerGuard(access, rig.settings, rig.broker.lookup.topic_at)
 

@@ -6,6 +6,8 @@ import functools
 
 import pytest
 
+from harness.inprocess.clock import ManualClock
+from harness.servers.processes import free_port
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
 from liftmq.namesrv.service import NameServer
 from liftmq.protocol import fastjson
@@ -17,8 +19,6 @@ from liftmq.remoting.front import Front
 from liftmq.remoting.listener import bind, listen
 from liftmq.remoting.namesrv_requests import NamesrvRequests
 from liftmq.remoting.registrar import Registrar
-from tests.support.clock import ManualClock
-from tests.support.processes import free_port
 
 
 def on_a_loop(test):

@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
+from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from liftmq.broker import held_pulls, sql92
 from liftmq.budget import SLICE_MS
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
-from tests.support.rig import SECOND, bodies, pull_request, refused, send_request
 
 
 def add_slow_request(rig, code=9999):

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
+from harness.inprocess.popping import popped_in
+from harness.inprocess.rig import batch_request
+from harness.servers.replica_set import ReplicaSet
+from harness.wire.link import Link, succeeded
 from liftmq.protocol import leases
 from liftmq.protocol.leases import Ask
-from tests.faults.link import Link, succeeded
-from tests.support.leasing import leased_in
-from tests.support.replica_set import ReplicaSet
-from tests.support.rig import batch_request
 
 pytestmark = pytest.mark.system
 
@@ -37,5 +37,5 @@ def test_receives_that_filter_every_queue_for_three_leases_do_not_depose_it(tmp_
         end = time.monotonic() + 3 * LEASE_SECONDS
         while time.monotonic() < end:
             link.send("payments")
-            assert leased_in(link.ask(leases.ask_request(Ask("d", "payments", wait=5000, start=0))))
+            assert popped_in(link.ask(leases.ask_request(Ask("d", "payments", wait=5000, start=0))))
         assert replicas.settled() is master and master.status()["epoch"] == epoch

@@ -4,6 +4,17 @@ import contextlib
 
 import pytest
 
+from harness.inprocess.replicas import FAILOVER, Tie, log_of, promote
+from harness.inprocess.rig import (
+    EVERY_HOUR,
+    HOUR,
+    SECOND,
+    SEGMENT,
+    end_request,
+    log_offset_of,
+    refused,
+    send_request,
+)
 from liftmq.broker.epochs import common_end
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import LockRequest, MessageQueue
@@ -14,17 +25,6 @@ from liftmq.replication.standing import Standing
 from liftmq.store.layout import Layout
 from liftmq.store.rewind import Cut
 from tests.faults.disk import Crash
-from tests.support.replicas import FAILOVER, Tie, log_of, promote
-from tests.support.rig import (
-    EVERY_HOUR,
-    HOUR,
-    SECOND,
-    SEGMENT,
-    end_request,
-    log_offset_of,
-    refused,
-    send_request,
-)
 
 
 class Pair:

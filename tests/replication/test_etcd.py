@@ -7,13 +7,13 @@ import ssl
 import pytest
 import trustme
 
+from harness.inprocess.rig import refused, send_request
+from harness.servers.etcd import Etcd
+from harness.servers.processes import LiftmqBroker, wait_until
+from harness.servers.replica_set import SMALL, ReplicaSet, status_of
+from harness.wire.link import Link
 from liftmq.protocol.codes import Status
 from tests.cli.client_support import liftmq
-from tests.faults.link import Link
-from tests.support.etcd import Etcd
-from tests.support.processes import LiftmqBroker, wait_until
-from tests.support.replica_set import SMALL, ReplicaSet, status_of
-from tests.support.rig import refused, send_request
 
 pytestmark = pytest.mark.system
 

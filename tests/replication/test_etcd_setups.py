@@ -7,9 +7,9 @@ import ssl
 import pytest
 import trustme
 
+from harness.servers.etcd import Etcd
 from liftmq.config.settings import BrokerSettings
 from liftmq.replication import etcd as client
-from tests.support.etcd import Etcd
 
 pytestmark = pytest.mark.system
 

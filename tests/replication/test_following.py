@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 
+from harness.inprocess.replicas import SLAVE, Tie, log_of
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND, bodies, pull_request, refused, send_request
 from liftmq.errors import LiftmqError
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.command import Command
@@ -11,8 +13,6 @@ from liftmq.protocol.errors import MalformedError
 from liftmq.replication.follower import DivergedError
 from liftmq.replication.wire import MAX_READ, Batch
 from liftmq.store.rewind import Cut
-from tests.support.replicas import SLAVE, Tie, log_of
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SECOND, bodies, pull_request, refused, send_request
 
 AS_MASTER = {"broker_role": "ASYNC_MASTER", "broker_id": 0}
 

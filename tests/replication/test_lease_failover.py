@@ -2,11 +2,11 @@
 
 import pytest
 
+from harness.inprocess.popping import INVISIBLE, Popper, attempts, popped_in
+from harness.inprocess.replicas import FAILOVER, Tie, promote
+from harness.inprocess.rig import HOUR, refused, send_request
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
-from tests.support.leasing import INVISIBLE, Leaser, attempts, leased_in
-from tests.support.replicas import FAILOVER, Tie, promote
-from tests.support.rig import HOUR, refused, send_request
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -16,7 +16,7 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
     promote(old, "slave")
     tie = Tie(old, new).sync()
     old.create_topic("orders")
-    before, after = Leaser(old, ordered=ordered), Leaser(new, ordered=ordered)
+    before, after = Popper(old, ordered=ordered), Popper(new, ordered=ordered)
 
     def ask(request):
         opaque = old.client.post(request)
@@ -30,7 +30,7 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
 
     for body in (b"acked", b"held", b"failed", b"timed out", b"hidden behind the held one"):
         ask(send_request("orders", body, properties={"__SHARDINGKEY": body[:1].decode()}))
-    acked, held, failed, _ = leased_in(ask(before.request(4)))
+    acked, held, failed, _ = popped_in(ask(before.request(4)))
     settle("ack", acked)
     settle("renew", held, HOUR)
     settle("retry", failed, 3 * INVISIBLE)

@@ -4,6 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.inprocess.replicas import SLAVE
+from harness.inprocess.rig import SMALL, log_offset_of, send_request
+from harness.servers.processes import wait_until
+from harness.wire.link import Link
 from liftmq import Credentials, Producer
 from liftmq.client.channel import Channel
 from liftmq.client.errors import SendUnconfirmedError
@@ -14,10 +18,6 @@ from liftmq.protocol.command import Command
 from liftmq.protocol.frames import MAX_FRAME
 from liftmq.server import start_broker, start_namesrv
 from tests.cli.client_support import liftmq
-from tests.faults.link import Link
-from tests.support.processes import wait_until
-from tests.support.replicas import SLAVE
-from tests.support.rig import SMALL, log_offset_of, send_request
 
 OPERATOR = Credentials("operator", "#operator: hush")
 RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"

@@ -1,9 +1,9 @@
 from pathlib import Path
 from random import Random
 
+from harness.inprocess.rig import DAY, EVERY_HOUR, Rig
 from liftmq.store.layout import Layout
 from tests.faults.disk import SimulatedDisk
-from tests.support.rig import DAY, EVERY_HOUR, Rig
 
 
 class StubbornDisk(SimulatedDisk):

@@ -6,14 +6,14 @@ import random
 
 import pytest
 
+from harness.inprocess.pending import recall
+from harness.inprocess.replicas import SLAVE, Tie
+from harness.inprocess.rig import DAY, SECOND, UnsyncedDisk, batch_request
 from liftmq.protocol.bodies import TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.names import RESEND_WINDOW
 from liftmq.store.descriptors import shares_of
 from liftmq.store.disk import Disk, FileReader
-from tests.support.parking import recall
-from tests.support.replicas import SLAVE, Tie
-from tests.support.rig import DAY, SECOND, UnsyncedDisk, batch_request
 
 
 class UnreadableDisk(UnsyncedDisk):

@@ -6,12 +6,12 @@ import threading
 
 import pytest
 
+from harness.inprocess.rig import SEGMENT, UnsyncedDisk, log_offset_of, refused, send_request
 from liftmq.protocol.codes import Status
 from liftmq.protocol.properties import hash_text
 from liftmq.store import allocator
 from liftmq.store.disk import Disk
 from liftmq.store.workers import ThreadWorker, Workers
-from tests.support.rig import SEGMENT, UnsyncedDisk, log_offset_of, refused, send_request
 
 
 def names(folder):

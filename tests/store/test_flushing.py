@@ -2,10 +2,10 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from liftmq.protocol.codes import Status
 from liftmq.store.workers import Worker, Workers
 from tests.faults.disk import SimulatedDisk
-from tests.support.rig import SECOND, bodies, pull_request, refused, send_request
 
 
 class HeldWorker(Worker):

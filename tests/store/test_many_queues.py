@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.rig import UnsyncedDisk, send_request
 from liftmq.store.disk import Disk
 from liftmq.store.workers import ThreadWorker, Worker, Workers
 from tests.faults.disk import SimulatedDisk
-from tests.support.rig import UnsyncedDisk, send_request
 
 
 def send_to_each(rig, count, body):

@@ -7,6 +7,8 @@ from random import Random
 
 import pytest
 
+from harness.inprocess.popping import Popper, popped_in
+from harness.inprocess.rig import EVERY_HOUR, UnsyncedDisk, bodies, pull_request, refused
 from liftmq.broker import lookup
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import Command
@@ -14,8 +16,6 @@ from liftmq.store.checked_reader import CheckedReader
 from liftmq.store.disk import Disk, File
 from liftmq.store.key_search import MAX_STEPS
 from liftmq.store.workers import ThreadWorker, Worker, Workers
-from tests.support.leasing import Leaser, leased_in
-from tests.support.rig import EVERY_HOUR, UnsyncedDisk, bodies, pull_request, refused
 
 PAGE = 512
 SENT = [b"%04d" % number * 250 for number in range(200)]
@@ -166,18 +166,18 @@ def test_pages_that_were_evicted_are_noticed_again(cold):
 @pytest.mark.parametrize("wait", [0, 20_000])
 def test_a_receive_waits_for_the_disk(cold, wait):
     cold.advance()  # The watch's first round would read the age of the group's oldest message.
-    finish = post_to_slow_disk(cold, Leaser(cold).request(4, wait=wait))
-    assert [each.body for each in leased_in(finish())] == SENT[:4]
+    finish = post_to_slow_disk(cold, Popper(cold).request(4, wait=wait))
+    assert [each.body for each in popped_in(finish())] == SENT[:4]
     assert cold.disk.stalls == []
 
 
 def test_a_receive_that_asked_for_no_wait_ends_when_the_disk_brings_nothing(cold):
-    finish = post_to_slow_disk(cold, Leaser(cold).request(4, expression="absent"))
-    assert leased_in(finish()) == []
+    finish = post_to_slow_disk(cold, Popper(cold).request(4, expression="absent"))
+    assert popped_in(finish()) == []
 
 
 def test_a_receive_that_asked_for_no_wait_is_told_when_the_disk_takes_too_long(cold):
-    finish = post_to_slow_disk(cold, Leaser(cold).request(4))
+    finish = post_to_slow_disk(cold, Popper(cold).request(4))
     cold.advance(1000)
     refused(finish(), Status.SYSTEM_BUSY, "still looking")
 

@@ -2,13 +2,13 @@ import shutil
 
 import pytest
 
+from harness.inprocess.files import fingerprint, flip, overwrite
+from harness.inprocess.rig import DAY, EVERY_HOUR, SEGMENT, bodies, log_offset_of, refused
 from liftmq.errors import StartError
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.record import checksum
 from liftmq.store import recovery
 from liftmq.store.sealed import FORMAT_VERSION
-from tests.support.files import fingerprint, flip, overwrite
-from tests.support.rig import DAY, EVERY_HOUR, SEGMENT, bodies, log_offset_of, refused
 
 restarts = pytest.mark.parametrize("how", ["kill", "stop"])
 

@@ -2,8 +2,17 @@ import time
 
 import pytest
 
+from harness.inprocess.rig import (
+    DAY,
+    EVERY_HOUR,
+    HOUR,
+    SEGMENT,
+    UnsyncedDisk,
+    bodies,
+    pull_request,
+    send_request,
+)
 from liftmq.protocol.codes import Status
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SEGMENT, UnsyncedDisk, bodies, pull_request, send_request
 
 
 class PartlyFull(UnsyncedDisk):

@@ -7,15 +7,15 @@ from random import Random
 import msgspec
 import pytest
 
+from harness.inprocess.popping import Popper
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SEGMENT, UnsyncedDisk, send_request
+from harness.inprocess.upkeep import HurriedClock, Traffic, upkeep
 from liftmq.broker import journal, saved_state
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.record import Record
 from liftmq.store.layout import Layout
 from liftmq.store.rewind import Cut
 from liftmq.store.snapshots import read_snapshots
-from tests.support.leasing import Leaser
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SEGMENT, UnsyncedDisk, send_request
-from tests.support.upkeep import HurriedClock, Traffic, upkeep
 
 MINUTE = 60_000
 
@@ -62,7 +62,7 @@ def populate(rig, count):
         rig.create_topic(topic)
         rig.client.send(topic)
         rig.client.lock("member", topic, group=group)
-        Leaser(rig, topic, group, invisible=12 * HOUR).receive()
+        Popper(rig, topic, group, invisible=12 * HOUR).receive()
         rig.client.prepare(topic)
 
 
@@ -183,7 +183,7 @@ def test_a_cut_takes_a_snapshot_that_holds_part_of_what_is_cut(start):
 def test_a_receive_during_a_checkpoint_counts_once(start, ordered):
     rig = start()
     rig.client.send("orders")
-    readers = [Leaser(rig, group=f"group-{number}", ordered=ordered) for number in range(20)]
+    readers = [Popper(rig, group=f"group-{number}", ordered=ordered) for number in range(20)]
     for reader in readers:
         reader.receive()
     rig.clock.advance(MINUTE)
@@ -200,7 +200,7 @@ def test_a_receive_during_a_checkpoint_counts_once(start, ordered):
 def test_leases_that_ended_with_no_record_of_their_own_leave_the_snapshot(rig, ending):
     rig.create_topic("orders")
     rig.client.send("orders")
-    Leaser(rig).receive()
+    Popper(rig).receive()
     rig.checkpoint()
     if ending == "reset":
         rig.broker.offsets.reset("readers", rig.broker.topics.get("orders").queue(0), 0)
@@ -249,7 +249,7 @@ def test_a_restated_reset_of_a_retry_queue_leaves_its_later_leases(start):
     rig.fill_segments(1)
     rig.advance(4 * DAY, ticks=0)
     rig.fill_segments(1)
-    Leaser(rig, with_retry_topic=True).receive()
+    Popper(rig, with_retry_topic=True).receive()
     assert rig.broker.leases.book("readers", "orders", -2) is not None
     rig.broker.state.restate(SEGMENT)
     rig.settle()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, SEGMENT
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SEGMENT
 
 YEAR = 365 * DAY
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from harness.servers.processes import wait_until
 from liftmq import AlreadySettledError, ServerError, Sql, UsageError, aio
 from tests.client.support import PATIENCE, numbers, program, take, take_until, texts, unique
-from tests.support.processes import wait_until
 
 
 def filled(cluster, count, queues=1):

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
+from harness.servers.processes import wait_until
 from tests.client.support import take, take_until, texts, unique
-from tests.support.processes import wait_until
 
 
 def test_leaving_commits_and_an_exception_rolls_back(cluster):

@@ -2,10 +2,10 @@
 
 import pytest
 
+from harness.servers.apache import apache_rocketmq
+from harness.servers.processes import Liftmq, wait_until
 from tests.client.support import Cluster
 from tests.interop.conftest import APACHE_SETTINGS, SETTINGS, watched
-from tests.support.apache import apache_rocketmq
-from tests.support.processes import Liftmq, wait_until
 
 
 @pytest.fixture(scope="package", params=["liftmq", "apache"])

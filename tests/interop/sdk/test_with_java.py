@@ -4,12 +4,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from harness.servers.processes import Liftmq, wait_until
 from liftmq.broker.locks import LEASE
 from tests.client.support import PATIENCE, numbers, take, texts, unique
 from tests.interop.clients import Client, message
 from tests.interop.clients import texts as java_texts
 from tests.interop.drivers import Driver
-from tests.support.processes import Liftmq, wait_until
 
 
 @pytest.fixture(scope="module")

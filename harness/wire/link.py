@@ -2,10 +2,10 @@
 
 import socket
 
+from harness.inprocess.rig import Client
 from liftmq.protocol import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.frames import FrameReader, encode_frame
-from tests.support.rig import Client
 
 # liftmq has defaults for these, and Apache RocketMQ insists on them.
 _REQUIRED = {

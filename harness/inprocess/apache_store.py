@@ -4,8 +4,8 @@ import json
 import struct
 import zlib
 
+from harness.inprocess.rig import SEGMENT
 from liftmq.protocol.properties import encode_properties
-from tests.support.rig import SEGMENT
 
 HOST = bytes([127, 0, 0, 1, 0, 0, 0, 9])
 

@@ -3,29 +3,29 @@
 import shutil
 from typing import NamedTuple
 
+from harness.inprocess.rig import batch_request
 from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
 from liftmq.protocol.leases import Ask, Receipt, Received, Settlement
 from liftmq.protocol.record import Record
-from tests.support.rig import batch_request
 
 INVISIBLE = 30_000
 
 
-class Leased(NamedTuple):
+class Popped(NamedTuple):
     body: bytes
     attempt: int
     receipt: Receipt
     record: Record
 
 
-def leased_in(reply):
+def popped_in(reply):
     assert reply.code == Status.SUCCESS, reply
     received = leases.decode(reply.body, Received)
     found = []
     for queue_id, offset, attempt, data in received.deliveries:
         record = Record(data)
-        found.append(Leased(record.body, attempt, Receipt(queue_id, offset, received.ticket), record))
+        found.append(Popped(record.body, attempt, Receipt(queue_id, offset, received.ticket), record))
     return found
 
 
@@ -37,7 +37,7 @@ def attempts(messages):
     return [(each.body, each.attempt) for each in messages]
 
 
-class Leaser:
+class Popper:
     def __init__(self, rig, topic="orders", group="readers", **defaults):
         self.rig, self.topic, self.group = rig, topic, group
         self._defaults = {"invisible": INVISIBLE, "start": leases.EARLIEST} | defaults
@@ -46,7 +46,7 @@ class Leaser:
         return leases.ask_request(Ask(self.group, self.topic, max_count, **(self._defaults | options)))
 
     def receive(self, max_count=32, **options):
-        return leased_in(self.rig.client.ask(self.request(max_count, **options)))
+        return popped_in(self.rig.client.ask(self.request(max_count, **options)))
 
     def hold(self, max_count=32, wait=20_000, **options):
         """Starts a receive that has to wait. The result gives its reply, or None while there is none."""
@@ -57,7 +57,7 @@ class Leaser:
         return lambda: client.reply_to(opaque)
 
     def settlement(self, action, messages, delay=0, **options):
-        receipts = [each.receipt if isinstance(each, Leased) else each for each in messages]
+        receipts = [each.receipt if isinstance(each, Popped) else each for each in messages]
         return leases.settle_request(Settlement(self.group, self.topic, action, receipts, delay, **options))
 
     def settle(self, action, *messages, **options):

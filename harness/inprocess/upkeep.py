@@ -1,9 +1,9 @@
 """Checkpoints and retention a few steps at a time, with changes between the steps."""
 
+from harness.inprocess.clock import ManualClock
+from harness.inprocess.popping import Popper, popped_in
+from harness.inprocess.rig import HOUR
 from liftmq.protocol.codes import SysFlag
-from tests.support.clock import ManualClock
-from tests.support.leasing import Leaser, leased_in
-from tests.support.rig import HOUR
 
 
 class HurriedClock(ManualClock):
@@ -42,7 +42,7 @@ class Traffic:
         topic, group, queue = random.choice(["a", "b", "c"]), random.choice(["g", "h"]), random.randrange(3)
         if broker.topics.find(topic) is None:
             return self.rig.create_topic(topic, 3)
-        reader = Leaser(self.rig, topic, group, invisible=HOUR, ordered=topic == "c")
+        reader = Popper(self.rig, topic, group, invisible=HOUR, ordered=topic == "c")
         kinds = {"send": 8, "receive": 6, "settle": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
         kinds |= {"mode": 1, "reset": 0.7, "delete topic": 0.3, "delete group": 0.3}
         match random.choices(list(kinds), list(kinds.values()))[0]:
@@ -50,7 +50,7 @@ class Traffic:
                 client.send(topic, b"x" * random.choice([1, 700]), queue)
             case "receive":
                 reply = client.ask(reader.request(2))
-                self.leased += [(reader, each) for each in leased_in(reply)]
+                self.leased += [(reader, each) for each in popped_in(reply)]
             case "settle" if self.leased:
                 reader, message = self.leased.pop(random.randrange(len(self.leased)))
                 client.ask(reader.settlement(random.choice(["ack", "ack", "retry"]), [message]))

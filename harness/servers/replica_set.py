@@ -5,11 +5,11 @@ import os
 import signal
 from pathlib import Path
 
+from harness.servers.etcd import Etcd
+from harness.servers.processes import LiftmqBroker, LiftmqNamesrv, free_port, wait_until
+from harness.wire.gate import Gate
+from harness.wire.link import Link
 from liftmq.protocol.codes import Request
-from tests.faults.link import Link
-from tests.support.etcd import Etcd
-from tests.support.gate import Gate
-from tests.support.processes import LiftmqBroker, LiftmqNamesrv, free_port, wait_until
 
 SMALL = {
     "mappedFileSizeCommitLog": 256 * 1024,

@@ -4,6 +4,7 @@ import dataclasses
 
 from librt.strings import BytesWriter
 
+from harness.inprocess.clock import ManualClock
 from liftmq.broker.broker import Broker
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol import fastjson
@@ -31,7 +32,6 @@ from liftmq.remoting.registrar import Registrar
 from liftmq.replication.replica import Replica
 from liftmq.store.disk import Disk
 from liftmq.store.workers import Workers
-from tests.support.clock import ManualClock
 
 SECOND = 1000
 HOUR = 3600 * SECOND

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from tests.support.processes import LOOPBACK, free_port, wait_until
+from harness.servers.processes import LOOPBACK, free_port, wait_until
 
 
 class Etcd:

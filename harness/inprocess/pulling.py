@@ -1,9 +1,9 @@
 """A push consumer of one queue on a rig, which does what Java's client does with each reply."""
 
+from harness.inprocess.rig import pull_request
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.command import ONE_WAY, Command
 from liftmq.protocol.record import decode_records
-from tests.support.rig import pull_request
 
 
 def fill(rig, count, label="old", topic="orders"):

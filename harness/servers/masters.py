@@ -4,12 +4,12 @@ import contextlib
 from collections import defaultdict
 from pathlib import Path
 
+from harness.servers.processes import LiftmqBroker, LiftmqNamesrv, wait_until
+from harness.servers.replica_set import SMALL
+from harness.wire.link import Link, succeeded
 from liftmq import Admin
 from liftmq.protocol.codes import Request
 from liftmq.protocol.routes import ORDER_NAMESPACE
-from tests.faults.link import Link, succeeded
-from tests.support.processes import LiftmqBroker, LiftmqNamesrv, wait_until
-from tests.support.replica_set import SMALL
 
 
 class Masters:

@@ -7,13 +7,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import jars
-from .processes import LOOPBACK, ServerProcess, free_port, write_conf
+from harness.servers import jars
+from harness.servers.processes import LOOPBACK, ServerProcess, free_port, write_conf
 
 VERSION = jars.ROCKETMQ_5
 # A test is over before the optimising compiler has paid for itself.
 _BRIEF_RUN = ("-Xmx1g", "-XX:TieredStopAtLevel=1")
-_PROXY_LAUNCHER = Path(__file__).resolve().parents[2] / "bench/java/LoopbackProxy.java"
+_PROXY_LAUNCHER = Path(__file__).resolve().with_name("LoopbackProxy.java")
 
 # The replication port has no bind setting and listens on every interface. These services are loaded through
 # the broker's own extension point. A lone master needs no such port, and others get it on loopback.

@@ -1,6 +1,6 @@
 """Writes `stopped.tar.xz`, `killed.tar.xz` and `stores.json` into the folder that it is given.
 
-`pin.py` runs it on a release's own source and test support. Both stores have the same history. Its ROUNDS do
+tests/release/pin.py runs a release's own copy of it. Both stores have the same history. Its ROUNDS do
 the same things under different names, and in the killed store the last round is after the last snapshot.
 """
 
@@ -14,6 +14,9 @@ import time
 import typing
 from pathlib import Path
 
+from harness.inprocess.popping import Popper
+from harness.inprocess.replicas import FAILOVER, promote
+from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, Rig, batch_request
 from liftmq.broker import journal
 from liftmq.protocol import fastjson
 from liftmq.protocol.bodies import GroupConfig
@@ -22,9 +25,6 @@ from liftmq.protocol.growth import Plan
 from liftmq.protocol.record import Record
 from liftmq.store.layout import Layout
 from liftmq.store.snapshots import read_snapshots
-from tests.support.leasing import Leaser
-from tests.support.replicas import FAILOVER, promote
-from tests.support.rig import DAY, EVERY_HOUR, HOUR, Rig, batch_request
 
 ROUNDS = ("early", "late")
 TIMERS = 12
@@ -49,8 +49,8 @@ def outlive_retention(rig):
         client.send("expired", body.encode())
         client.send("stalled", body.encode(), __SHARDINGKEY=body[0])
     client.send("carried", b"leased")
-    assert len(Leaser(rig, "carried", "carriers").receive()) == 1
-    stalled = Leaser(rig, "stalled", "stallers", ordered=True)
+    assert len(Popper(rig, "carried", "carriers").receive()) == 1
+    stalled = Popper(rig, "stalled", "stallers", ordered=True)
     assert len(stalled.receive(1) + stalled.receive(1)) == 2  # a2 still waits its turn when it expires.
     client.send("carried", b"timer", TIMER_DELAY_MS=5 * DAY)
     half = client.prepare("carried", b"half", CHECK_IMMUNITY_TIME_IN_SECONDS=30 * 86_400)
@@ -66,7 +66,7 @@ def messages(rig, name):
     for number in range(25):  # More than a queue file holds.
         client.send(topic, b"order %d" % number, TAGS=("paid", "sent")[number % 2], KEYS=f"o-{number}")
     succeed(client.ask(batch_request(topic, [("订单".encode(), {"région": "北"}), (b"\0\xff", {})], 1)))
-    group = GroupConfig(f"billing-{name}", retry_max_times=3, attributes={"+priority.factor": "50"})
+    group = GroupConfig(f"billing-{name}", retry_max_times=3, attributes={"+priority.factor": "0"})
     succeed(client.call(Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, fastjson.encode(group)))
     for each in ("billing", "rewound", "deleted"):
         succeed(client.commit(topic, 20, f"{each}-{name}"))
@@ -127,7 +127,7 @@ def halves(rig, name):
 
 def leases(rig, name):
     client = rig.client
-    plain = Leaser(rig, f"jobs-{name}", f"workers-{name}", invisible=HOUR)
+    plain = Popper(rig, f"jobs-{name}", f"workers-{name}", invisible=HOUR)
     rig.create_topic(plain.topic)
     for body in (b"to ack", b"acked", b"to lapse", b"renewed", b"retried", b"released", b"buried", b"unseen"):
         client.send(plain.topic, body)
@@ -138,7 +138,7 @@ def leases(rig, name):
     assert plain.settle("release", held[b"released"], delay=7 * HOUR) == [True]
     assert plain.settle("bury", held[b"buried"]) == [True]
 
-    ordered = Leaser(rig, f"steps-{name}", f"steppers-{name}", invisible=HOUR, ordered=True)
+    ordered = Popper(rig, f"steps-{name}", f"steppers-{name}", invisible=HOUR, ordered=True)
     rig.create_topic(ordered.topic)
     for body in ("a1", "b1", "a2", "b2"):
         client.send(ordered.topic, body.encode(), __SHARDINGKEY=body[0])
@@ -235,7 +235,7 @@ def main(target, scratch):
         "store_id": rig.broker.keeper.identity.store_id,
         "log": [rig.store.log.start, rig.store.log.end],
         "epochs": rig.broker.epochs.history(),
-        "journal_kinds": sorted(each.__name__ for each in kinds),
+        "journal_kinds": sorted(each.__struct_config__.tag for each in kinds),
     }
     shutil.copytree(scratch / "stopped", scratch / "killed")  # The files as kill -9 would leave them.
     rig.stop()

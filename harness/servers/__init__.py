@@ -1,0 +1,1 @@
+"""Real servers on loopback, alone or in clusters. Read `processes` first: the rest builds on it."""

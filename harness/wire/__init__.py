@@ -1,0 +1,1 @@
+"""The client's end of real sockets: Remoting, gRPC, TLS and partitions. Read `link` first."""
