@@ -1,4 +1,4 @@
-"""The longest that each kind of heavy work keeps another client waiting. At full size it is at its bound."""
+"""The longest that each kind of heavy work keeps another client waiting. At full size it is near its bound."""
 
 import os
 import time
@@ -148,7 +148,7 @@ def _many_names(scaled):
             """At full size the answer passes 16 MiB, and is then refused."""
             return lambda: link.call(code)
 
-        yield row("Making 200,000 topics and 100,000 groups", lambda: _and_save(process, create))
+        yield row("Making 199,000 topics and 99,000 groups", lambda: _and_save(process, create))
         yield row("Listing the topics", ask(Request.GET_ALL_TOPIC_CONFIG))
         yield row("Listing the groups", ask(Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG))
 
@@ -158,9 +158,9 @@ def _much_state(scaled):
         with _watched(process) as (link, row):
             link.create_topic("kept", 1000)
             places = [(f"g{group}", "kept", queue) for group in range(scaled(990)) for queue in range(1000)]
-            yield row("Committing a million offsets", lambda: _and_save(process, _commit, link, places))
-            yield row("Taking 500,000 leases", lambda: _and_save(process, _lease, link, 100 * scaled(490)))
-            yield row("Opening 200,000 transactions", lambda: _and_save(process, _open, link, scaled(19_000)))
+            yield row("Committing 990,000 offsets", lambda: _and_save(process, _commit, link, places))
+            yield row("Taking 490,000 leases", lambda: _and_save(process, _lease, link, 100 * scaled(490)))
+            yield row("Opening 190,000 transactions", lambda: _and_save(process, _open, link, scaled(9_500)))
             yield row("A checkpoint of all that", lambda: _and_save(process, link.send, "kept"))
             yield row("Listing the offsets", lambda: link.call(Request.GET_ALL_CONSUMER_OFFSET))
             for _ in range(2 * _SEGMENT // 4_000_000):
@@ -213,7 +213,8 @@ def _lease(link, each):
 
 
 def _open(link, each):
-    for group in range(10):
+    """Twenty groups share the bound, since each may have only as many as remain free."""
+    for group in range(20):
         link.create_topic(f"halves-{group}")
         properties = {"TRAN_MSG": "true", "PGROUP": f"producers-{group}"}
         replies = link.ask_all([send_request(f"halves-{group}", b"half", 0, properties) for _ in range(each)])
