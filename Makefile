@@ -44,10 +44,10 @@ interop: is-compiled ## Run real RocketMQ clients against the compiled build (ne
 	$(COMPILED)/python -m pytest $(INTEROP) $(ARGS)
 
 soak: is-compiled ## Run the simulations at length, 200 real kills and 110 failovers against the compiled build
-	$(COMPILED)/python -m tests.faults.simulation 20000
-	LIFTMQ_KILL_ROUNDS=200 $(COMPILED)/python -m pytest -s tests/faults/test_process_kills.py
-	$(COMPILED)/python -m tests.faults.replica_simulation 200
-	LIFTMQ_FAILOVERS=110 $(COMPILED)/python -m pytest -s tests/faults/test_failover.py
+	$(COMPILED)/python -m tests.faults.simulated.simulation 20000
+	LIFTMQ_KILL_ROUNDS=200 $(COMPILED)/python -m pytest -s tests/faults/processes/test_kills.py
+	$(COMPILED)/python -m tests.faults.failover.replica_simulation 200
+	LIFTMQ_FAILOVERS=110 $(COMPILED)/python -m pytest -s tests/faults/failover/test_failover.py
 
 bench: is-compiled ## Measure the compiled build beside Apache RocketMQ, NATS and Kafka (needs Java, Maven and Go)
 	$(COMPILED)/python -m bench $(ARGS)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from harness.servers.processes import LOOPBACK, wait_until
 from harness.wire.link import Link
-from liftmq.protocol import fastjson
+from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import Command
+from liftmq.protocol.remoting.command import Command
 
 from . import admin
 from .loads import BUILD, Drain

@@ -8,27 +8,27 @@ from typing import NamedTuple
 from unittest import mock
 
 from liftmq import maintenance
-from liftmq.broker.journal import JOURNAL_TOPIC, Change, changes_in
-from liftmq.broker.moving.survey import Survey
+from liftmq.broker.core.journal import JOURNAL_TOPIC, Change, changes_in
+from liftmq.broker.migration.survey import Survey
 from liftmq.broker.state import _State
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.load import Sources, load_node
 from liftmq.config.settings import BrokerSettings, NamesrvSettings, ProxySettings, keys_of
 from liftmq.console.exporter import exporter_app
 from liftmq.console.metrics import BROKER
-from liftmq.protocol import fastjson
+from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request as Request
 from liftmq.protocol.codes import Status as Status
 from liftmq.protocol.codes import SysFlag
-from liftmq.protocol.command import Command
-from liftmq.protocol.growth import Phase
-from liftmq.protocol.leases import Receipt
-from liftmq.protocol.record import Record
+from liftmq.protocol.extensions.growth import Phase
+from liftmq.protocol.extensions.pop import ReceiptHandle
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.remoting.command import Command
 from liftmq.replication.election import Member, Term
-from liftmq.replication.standing import _Saved
+from liftmq.replication.replica_state import _Saved
 from liftmq.replication.wire import Offer
-from liftmq.store.identity import Identity
-from liftmq.store.snapshots import Snapshot
+from liftmq.store.io.identity import Identity
+from liftmq.store.lifecycle.snapshots import Snapshot
 
 # The surface.
 
@@ -91,7 +91,7 @@ class PlainRecord(NamedTuple):
 
 def plain(it):
     return PlainRecord(
-        it.queue_offset, it.log_offset, it.store_time, it.body, it.reconsume_times, it.properties()
+        it.queue_offset, it.log_offset, it.store_time_ms, it.body, it.reconsume_times, it.properties()
     )
 
 
@@ -108,7 +108,7 @@ def reply_with(fields):
 
 
 def receipt_handle(numbers):
-    return Receipt(*numbers)
+    return ReceiptHandle(*numbers)
 
 
 # A stopped store.
@@ -124,11 +124,11 @@ def describe_store(root):
 
 
 def now_ms(rig):
-    return rig.clock.now()
+    return rig.clock.now_ms()
 
 
 def store_id(rig):
-    return rig.broker.keeper.identity.store_id
+    return rig.broker.lifecycle.identity.store_id
 
 
 def log_start(rig):
@@ -182,7 +182,7 @@ def journal_progress(rig):
 
 
 def write_checkpoint(rig):
-    rig.broker.keeper.checkpoint()
+    rig.broker.lifecycle.checkpoint()
 
 
 def state_of(rig):
@@ -196,8 +196,14 @@ def state_of(rig):
         sorted([each.group, each.topic, each.queue_id] for each in broker.locks.state()),
         sorted([each.group, each.topic, each.is_pop] for each in broker.request_modes.state()),
         sorted(
-            [book.desk.group, book.desk.topic, book.queue_id, book.next, *book.leases]
-            for book in broker.leases.all()
+            [
+                pop_queue.pop_topic.group,
+                pop_queue.pop_topic.topic,
+                pop_queue.queue_id,
+                pop_queue.next,
+                *pop_queue.leases,
+            ]
+            for pop_queue in broker.pop_state.all()
         ),
         list(broker.transactions.pending),
         sorted([each.name, each.end] for each in broker.store.queues.all() if each.end > 0),

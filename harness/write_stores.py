@@ -17,14 +17,14 @@ from pathlib import Path
 from harness.inprocess.popping import Popper
 from harness.inprocess.replicas import FAILOVER, promote
 from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, Rig, batch_request
-from liftmq.broker import journal
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import GroupConfig
+from liftmq.broker.core import journal
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import GroupConfig
 from liftmq.protocol.codes import Request, Status, SysFlag
-from liftmq.protocol.growth import Plan
-from liftmq.protocol.record import Record
-from liftmq.store.layout import Layout
-from liftmq.store.snapshots import read_snapshots
+from liftmq.protocol.extensions.growth import Plan
+from liftmq.protocol.message.record import Record
+from liftmq.store.io.layout import Layout
+from liftmq.store.lifecycle.snapshots import read_snapshots
 
 ROUNDS = ("early", "late")
 TIMERS = 12
@@ -99,7 +99,7 @@ def timers(rig, name):
     client.send(topic, b"fired", TIMER_DELAY_MS=100)
     due = {}
     for number in reversed(range(TIMERS)):
-        due[f"timer {number}"] = rig.clock.now() + (number + 1) * HOUR
+        due[f"timer {number}"] = rig.clock.now_ms() + (number + 1) * HOUR
         client.send(topic, b"timer %d" % number, TIMER_DELIVER_MS=due[f"timer {number}"])
     recalled, recallable = (
         client.send(topic, body, TIMER_DELAY_MS=DAY).fields["recallHandle"]
@@ -154,7 +154,7 @@ def growths(rig, name):
         rig.create_topic(each)
         client.send(each, b"older")
         succeed(client.commit(each, 0, f"growers-{name}"))
-        plan = Plan(each, rig.clock.now(), {"broker-a": 1}, 2, 1, 40_000)
+        plan = Plan(each, rig.clock.now_ms(), {"broker-a": 1}, 2, 1, 40_000)
         succeed(client.call(Request.GROW_TOPIC, fastjson.encode(plan)))
     succeed(client.call(Request.ABANDON_TOPIC_GROWTH, topic=f"abandoned-{name}"))
     for _ in range(2):
@@ -178,7 +178,7 @@ def contents(rig):
         f"{name} {queue.queue_id}": {
             "end": queue.end,
             "messages": [
-                f"{it.queue_offset} {it.log_offset} {it.store_time} {it.body[:32]!r}"
+                f"{it.queue_offset} {it.log_offset} {it.store_time_ms} {it.body[:32]!r}"
                 for it in (Record(rig.store.log.record_at(queue.entry(at)[0])) for at in _held(queue))
             ],
         }
@@ -231,8 +231,8 @@ def main(target, scratch):
     assert journal_kinds(rig, snapshots[0].log_end) == kinds - only_by_retention
 
     facts |= contents(rig) | {
-        "now": rig.clock.now(),
-        "store_id": rig.broker.keeper.identity.store_id,
+        "now": rig.clock.now_ms(),
+        "store_id": rig.broker.lifecycle.identity.store_id,
         "log": [rig.store.log.start, rig.store.log.end],
         "epochs": rig.broker.epochs.history(),
         "journal_kinds": sorted(each.__struct_config__.tag for each in kinds),

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from harness.inprocess.rig import Rig
 from harness.servers.masters import Masters
-from liftmq.broker.sql92 import compile_sql92
+from liftmq.broker.filter.sql92 import compile_sql92
 
 # A busy machine is no fault of the code under test.
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -2,17 +2,17 @@
 
 import re
 import ssl
-from pathlib import Path
 
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.servers.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_until
 from liftmq import Credentials, Producer
-from liftmq.client.admin_blocking import Admin
+from liftmq.client.admin.blocking import Admin
 from liftmq.client.errors import SendRefusedError, ServerError, UnreachableError
-from liftmq.remoting.certificates import self_signed_pem
+from liftmq.net.certificates import self_signed_pem
 
-RULES = (Path(__file__).parent / "broker" / "plain_acl.yml").read_text()
+RULES = PLAIN_ACL.read_text()
 SHOP = Credentials("shop", "00123456")
 OPERATOR = Credentials("operator", "#operator: hush")
 

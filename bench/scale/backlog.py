@@ -11,8 +11,8 @@ from pathlib import Path
 
 from harness.inprocess.rig import send_request
 from harness.wire.link import Link, succeeded
-from liftmq.protocol.frames import encode_frame
-from liftmq.protocol.record import decode_records
+from liftmq.protocol.message.record import decode_records
+from liftmq.protocol.remoting.frames import encode_frame
 
 from .. import admin
 from ..loads import Drain, Sends

@@ -8,9 +8,9 @@ from collections import Counter
 from harness.inprocess.popping import popped_in
 from harness.inprocess.rig import batch_request, send_request
 from harness.wire.link import Link, succeeded
-from liftmq.protocol import leases
 from liftmq.protocol.codes import Status, SysFlag
-from liftmq.protocol.record import decode_records
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.message.record import decode_records
 
 from .. import machine
 from ..model import BenchError
@@ -83,14 +83,14 @@ class _Load:
 
     def _lease(self, link):
         """One of each receive fails, and comes back."""
-        ask = leases.Ask("workers", "leased", 32, invisible=30_000, start=leases.EARLIEST)
-        while messages := popped_in(link.ask(leases.ask_request(ask))):
+        ask = pop.PopRequest("workers", "leased", 32, invisible=30_000, start=pop.EARLIEST)
+        while messages := popped_in(link.ask(pop.pop_command(ask))):
             failed = [each for each in messages[:1] if each.attempt == 1]
             for action, some, delay in (("retry", failed, 1000), ("ack", messages[len(failed) :], 0)):
                 if some:
                     receipts = [each.receipt for each in some]
-                    settlement = leases.Settlement("workers", "leased", action, receipts, delay)
-                    succeeded(link.ask(leases.settle_request(settlement)))
+                    settlement = pop.AckRequest("workers", "leased", action, receipts, delay)
+                    succeeded(link.ask(pop.ack_command(settlement)))
             self.counts["consumed"] += len(messages) - len(failed)
 
 

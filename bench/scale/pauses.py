@@ -1,4 +1,4 @@
-"""The longest that each kind of heavy work keeps another client waiting. At full size it is near its bound."""
+"""The longest that each kind of heavy work keeps another client waiting. Full size is near its bound."""
 
 import os
 import time
@@ -11,10 +11,10 @@ from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import Caller
 from harness.wire.link import Link, succeeded
 from liftmq import Producer
-from liftmq.protocol import leases
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import ONE_WAY, Command
-from liftmq.protocol.leases import Ask
+from liftmq.protocol.extensions import pop as leases
+from liftmq.protocol.extensions.pop import PopRequest
+from liftmq.protocol.remoting.command import ONE_WAY, Command
 
 from ..model import BenchError
 from . import bystander, tools
@@ -50,8 +50,8 @@ def _terms(count):
 
 
 def _pop(link, group, topic, **options):
-    ask = Ask(group, topic, **{"start": leases.EARLIEST, "invisible": 12 * _HOURS} | options)
-    return popped_in(link.ask(leases.ask_request(ask)))
+    ask = PopRequest(group, topic, **{"start": leases.EARLIEST, "invisible": 12 * _HOURS} | options)
+    return popped_in(link.ask(leases.pop_command(ask)))
 
 
 def _fill(link, topic, queues, count, times=1):

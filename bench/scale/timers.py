@@ -7,9 +7,9 @@ import time
 
 from harness.inprocess.rig import pull_request, send_request
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.frames import FrameReader, encode_frame
-from liftmq.protocol.hosts import split_address
-from liftmq.protocol.record import decode_records
+from liftmq.protocol.message.hosts import split_address
+from liftmq.protocol.message.record import decode_records
+from liftmq.protocol.remoting.frames import FrameReader, encode_frame
 
 from . import tools
 

@@ -5,7 +5,7 @@ import struct
 import zlib
 
 from harness.inprocess.rig import SEGMENT
-from liftmq.protocol.properties import encode_properties
+from liftmq.protocol.message.properties import encode_properties
 
 HOST = bytes([127, 0, 0, 1, 0, 0, 0, 9])
 
@@ -26,7 +26,7 @@ class ApacheStore:
         entries = self.queues.setdefault(topic, [])
         encoded = encode_properties({name: str(value) for name, value in properties.items()})
         size, offset = 91 + len(body) + len(topic) + len(encoded), len(self.log)
-        checksum, now = zlib.crc32(body) & 0x7FFFFFFF, self.rig.clock.now()
+        checksum, now = zlib.crc32(body) & 0x7FFFFFFF, self.rig.clock.now_ms()
         self.log += struct.pack(">iIIiiqqi", size, 0xDAA320A7, checksum, 0, 0, len(entries), offset, 0)
         self.log += struct.pack(">q8sq8siqi", 1, HOST, now, HOST, retries, 0, len(body)) + body
         self.log += bytes([len(topic)]) + topic.encode() + struct.pack(">h", len(encoded)) + encoded

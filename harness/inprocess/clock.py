@@ -8,8 +8,8 @@ class ManualClock(Clock):
         super().__init__()
         self._start = start
 
-    def now(self) -> int:
+    def now_ms(self) -> int:
         return self._start + self._lead
 
-    def monotonic(self) -> int:
+    def monotonic_ms(self) -> int:
         return self._lead

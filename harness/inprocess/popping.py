@@ -4,10 +4,10 @@ import shutil
 from typing import NamedTuple
 
 from harness.inprocess.rig import batch_request
-from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
-from liftmq.protocol.leases import Ask, Receipt, Received, Settlement
-from liftmq.protocol.record import Record
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.extensions.pop import AckRequest, PopRequest, PopResult, ReceiptHandle
+from liftmq.protocol.message.record import Record
 
 INVISIBLE = 30_000
 
@@ -15,17 +15,17 @@ INVISIBLE = 30_000
 class Popped(NamedTuple):
     body: bytes
     attempt: int
-    receipt: Receipt
+    receipt: ReceiptHandle
     record: Record
 
 
 def popped_in(reply):
     assert reply.code == Status.SUCCESS, reply
-    received = leases.decode(reply.body, Received)
+    received = pop.decode(reply.body, PopResult)
     found = []
     for queue_id, offset, attempt, data in received.deliveries:
         record = Record(data)
-        found.append(Popped(record.body, attempt, Receipt(queue_id, offset, received.ticket), record))
+        found.append(Popped(record.body, attempt, ReceiptHandle(queue_id, offset, received.ticket), record))
     return found
 
 
@@ -40,10 +40,10 @@ def attempts(messages):
 class Popper:
     def __init__(self, rig, topic="orders", group="readers", **defaults):
         self.rig, self.topic, self.group = rig, topic, group
-        self._defaults = {"invisible": INVISIBLE, "start": leases.EARLIEST} | defaults
+        self._defaults = {"invisible": INVISIBLE, "start": pop.EARLIEST} | defaults
 
     def request(self, max_count=32, **options):
-        return leases.ask_request(Ask(self.group, self.topic, max_count, **(self._defaults | options)))
+        return pop.pop_command(PopRequest(self.group, self.topic, max_count, **(self._defaults | options)))
 
     def receive(self, max_count=32, **options):
         return popped_in(self.rig.client.ask(self.request(max_count, **options)))
@@ -58,12 +58,12 @@ class Popper:
 
     def settlement(self, action, messages, delay=0, **options):
         receipts = [each.receipt if isinstance(each, Popped) else each for each in messages]
-        return leases.settle_request(Settlement(self.group, self.topic, action, receipts, delay, **options))
+        return pop.ack_command(AckRequest(self.group, self.topic, action, receipts, delay, **options))
 
     def settle(self, action, *messages, **options):
         reply = self.rig.client.ask(self.settlement(action, messages, **options))
         assert reply.code == Status.SUCCESS, reply
-        return leases.decode(reply.body, list[bool])
+        return pop.decode(reply.body, list[bool])
 
     def ack(self, *messages):
         assert all(self.settle("ack", *messages))
@@ -98,7 +98,7 @@ def lose_snapshots(rig):
 
 
 def restart_after_restating(rig):
-    rig.broker.state.restate()
+    rig.broker.state.rewrite_state()
     rig.settle()
     lose_snapshots(rig)
 

@@ -2,8 +2,8 @@
 
 from harness.inprocess.rig import pull_request
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import ONE_WAY, Command
-from liftmq.protocol.record import decode_records
+from liftmq.protocol.message.record import decode_records
+from liftmq.protocol.remoting.command import ONE_WAY, Command
 
 
 def fill(rig, count, label="old", topic="orders"):

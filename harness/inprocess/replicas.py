@@ -3,9 +3,9 @@
 import msgspec
 
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.replication.leader import HEARTBEAT
-from liftmq.replication.wire import Batch, Offer, encode_offsets
+from liftmq.protocol.remoting.command import Command
+from liftmq.replication.master import HEARTBEAT_MS
+from liftmq.replication.wire import LogBatch, Offer, encode_offsets
 
 SLAVE = {"broker_role": "SLAVE", "broker_id": 1}
 # Nothing dials it: `promote` and `Tie` do what etcd would bring about.
@@ -33,7 +33,7 @@ class Tie:
             slave.start(rewind)
 
     def _join(self):
-        follower, store = self.slave.replica.role, self.slave.store
+        follower, store = self.slave.replica.side, self.slave.store
         if self.slave.settings.etcd_endpoints and store.confirmed > store.log.end:
             store.confirmed = 0
             store.commit()
@@ -59,7 +59,7 @@ class Tie:
 
     def step(self):
         """Acknowledge what the slave has, and take one batch. False if the master has no news."""
-        follower = self.slave.replica.role
+        follower = self.slave.replica.side
         self.slave.settle()
         if self._fetching is None:
             fields = {"offset": str(self.slave.store.log.end), "acked": str(follower.acknowledge())}
@@ -74,14 +74,14 @@ class Tie:
         assert reply.code == Status.SUCCESS, reply
         self._fetching = None
         follower.handed_over(self._offsets)
-        follower.take(Batch.of_reply(reply))
+        follower.take(LogBatch.of_reply(reply))
         return True
 
     def sync(self):
         """Until the slave has it all, the master knows that, and the slave knows that the master does."""
         while self.step():
             pass
-        self.master.advance(HEARTBEAT)
+        self.master.advance(HEARTBEAT_MS)
         while self.step():
             pass
         return self

@@ -6,10 +6,10 @@ from librt.strings import BytesWriter
 
 from harness.inprocess.clock import ManualClock
 from liftmq.broker.broker import Broker
+from liftmq.cluster.registrar import Registrar
 from liftmq.config.settings import BrokerSettings
-from liftmq.protocol import fastjson
-from liftmq.protocol.batch import write_batch_entry
-from liftmq.protocol.bodies import (
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import (
     ConsumerData,
     Heartbeat,
     LockRequest,
@@ -20,18 +20,18 @@ from liftmq.protocol.bodies import (
     TopicConfig,
 )
 from liftmq.protocol.codes import PullFlag, Request, Status
-from liftmq.protocol.command import Command
-from liftmq.protocol.frames import FrameReader, encode_frame
-from liftmq.protocol.hosts import pack_host, parse_offset_message_id
-from liftmq.protocol.properties import encode_properties
-from liftmq.protocol.record import decode_records
+from liftmq.protocol.message.batch import write_batch_entry
+from liftmq.protocol.message.hosts import pack_host, parse_offset_message_id
+from liftmq.protocol.message.properties import encode_properties
+from liftmq.protocol.message.record import decode_records
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import FrameReader, encode_frame
 from liftmq.remoting.broker_requests import BrokerRequests
 from liftmq.remoting.connection import Connection
 from liftmq.remoting.front import Front, StoreDurability
-from liftmq.remoting.registrar import Registrar
 from liftmq.replication.replica import Replica
-from liftmq.store.disk import Disk
-from liftmq.store.workers import Workers
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.workers import Workers
 
 SECOND = 1000
 HOUR = 3600 * SECOND
@@ -88,7 +88,7 @@ class Rig:
         requests = BrokerRequests(self.broker, registrar, self.replica)
         self.insight, self.handlers = requests.insight, requests.handlers
         self._soon = []
-        durability = StoreDurability(self.broker.assurance, self.broker.finish_turn)
+        durability = StoreDurability(self.broker.ack_policy, self.broker.finish_turn)
         self.front = Front(
             requests.handlers, self.clock, self._soon.append, requests.on_close, durability=durability
         )
@@ -100,7 +100,7 @@ class Rig:
             self.broker = None
 
     def kill(self):
-        self.broker.keeper.abandon()
+        self.broker.lifecycle.abandon()
         self.broker = None
 
     def restart(self, how="kill", **settings):

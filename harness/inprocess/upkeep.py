@@ -12,9 +12,9 @@ class HurriedClock(ManualClock):
     is_hurried = False
     _looks = 0
 
-    def monotonic(self):
+    def monotonic_ms(self):
         self._looks += self.is_hurried
-        return super().monotonic() + self._looks
+        return super().monotonic_ms() + self._looks
 
 
 def upkeep(rig):
@@ -22,7 +22,7 @@ def upkeep(rig):
     rig.store.commit()
     rig.clock.is_hurried = True
     rig.store.budget.renew()
-    has_more = rig.broker.keeper.tick()
+    has_more = rig.broker.lifecycle.tick()
     rig.workers.collect()
     rig.clock.is_hurried = False
     rig.store.budget.renew()

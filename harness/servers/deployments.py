@@ -41,8 +41,8 @@ def proxied(mode, folder, settings=None):
 class JumpingClock(Clock):
     """Runs as the system's does, and `advance` moves its durations too."""
 
-    def monotonic(self):
-        return super().monotonic() + self._lead
+    def monotonic_ms(self):
+        return super().monotonic_ms() + self._lead
 
 
 class Deployment:

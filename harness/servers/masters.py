@@ -8,8 +8,8 @@ from harness.servers.processes import LiftmqBroker, LiftmqNamesrv, wait_until
 from harness.servers.replica_set import SMALL
 from harness.wire.link import Link, succeeded
 from liftmq import Admin
+from liftmq.protocol.bodies.routes import ORDER_NAMESPACE
 from liftmq.protocol.codes import Request
-from liftmq.protocol.routes import ORDER_NAMESPACE
 
 
 class Masters:

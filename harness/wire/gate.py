@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from liftmq.client.runner import Runner
-from liftmq.protocol.hosts import split_address
+from liftmq.protocol.message.hosts import split_address
 
 
 class Gate:

@@ -3,9 +3,9 @@
 import socket
 
 from harness.inprocess.rig import Client
-from liftmq.protocol import fastjson
+from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.frames import FrameReader, encode_frame
+from liftmq.protocol.remoting.frames import FrameReader, encode_frame
 
 # liftmq has defaults for these, and Apache RocketMQ insists on them.
 _REQUIRED = {

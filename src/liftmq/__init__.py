@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from liftmq.client.admin_blocking import Admin
-    from liftmq.client.channel import Credentials
+    from liftmq.client.admin.blocking import Admin
     from liftmq.client.consuming.blocking import Consumer
     from liftmq.client.consuming.settings import Sql
     from liftmq.client.deduplication import Deduplicator
@@ -27,32 +26,33 @@ if TYPE_CHECKING:
         UnreachableError,
         UsageError,
     )
-    from liftmq.client.message import Message, Reply
+    from liftmq.client.messages.message import Message, Reply
     from liftmq.client.producing.blocking import Producer
     from liftmq.client.producing.options import BatchEntry, Batching, Receipt
     from liftmq.client.producing.transactions import Transaction
-    from liftmq.client.tls import tls_context
     from liftmq.errors import LiftmqError
-    from liftmq.protocol.bodies import MessageQueue
+    from liftmq.net.channel import Credentials
+    from liftmq.net.tls_client import tls_context
+    from liftmq.protocol.bodies.common import MessageQueue
 
 _HOMES = {
-    "client.admin_blocking": ["Admin"],
-    "client.channel": ["Credentials"],
-    "client.consuming.blocking": ["Consumer"],
-    "client.consuming.settings": ["Sql"],
-    "client.deduplication": ["Deduplicator"],
-    "client.errors": [
+    "liftmq.client.admin.blocking": ["Admin"],
+    "liftmq.net.channel": ["Credentials"],
+    "liftmq.client.consuming.blocking": ["Consumer"],
+    "liftmq.client.consuming.settings": ["Sql"],
+    "liftmq.client.deduplication": ["Deduplicator"],
+    "liftmq.client.errors": [
         *("AlreadyExistsError", "AlreadySettledError", "ClientError", "NoReplyError", "NotFoundError"),
         *("SendError", "SendRefusedError", "SendUnconfirmedError", "ServerError", "UnreachableError"),
         *("MissedBrokersError", "UsageError"),
     ],
-    "client.message": ["Message", "Reply"],
-    "client.producing.blocking": ["Producer"],
-    "client.producing.options": ["BatchEntry", "Batching", "Receipt"],
-    "client.producing.transactions": ["Transaction"],
-    "client.tls": ["tls_context"],
-    "errors": ["LiftmqError"],
-    "protocol.bodies": ["MessageQueue"],
+    "liftmq.client.messages.message": ["Message", "Reply"],
+    "liftmq.client.producing.blocking": ["Producer"],
+    "liftmq.client.producing.options": ["BatchEntry", "Batching", "Receipt"],
+    "liftmq.client.producing.transactions": ["Transaction"],
+    "liftmq.net.tls_client": ["tls_context"],
+    "liftmq.errors": ["LiftmqError"],
+    "liftmq.protocol.bodies.common": ["MessageQueue"],
 }
 
 __all__ = [
@@ -91,7 +91,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(f"liftmq.{home}"), name)
+                value = globals()[name] = getattr(import_module(home), name)
                 return value
         raise AttributeError(f"module 'liftmq' has no attribute {name!r}")
 

@@ -1,7 +1,6 @@
 """The SDK for asyncio. It has the same names as `liftmq`, and calls that wait are awaited."""
 
-from liftmq.client.admin import Admin
-from liftmq.client.channel import Credentials
+from liftmq.client.admin.aio import Admin
 from liftmq.client.consuming.aio import Consumer
 from liftmq.client.consuming.settings import Sql
 from liftmq.client.deduplication import Deduplicator
@@ -19,13 +18,14 @@ from liftmq.client.errors import (
     UnreachableError,
     UsageError,
 )
-from liftmq.client.message import Message, Reply
+from liftmq.client.messages.message import Message, Reply
 from liftmq.client.producing.aio import Producer
 from liftmq.client.producing.options import BatchEntry, Batching, Receipt
 from liftmq.client.producing.transactions import Transaction
-from liftmq.client.tls import tls_context
 from liftmq.errors import LiftmqError
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.net.channel import Credentials
+from liftmq.net.tls_client import tls_context
+from liftmq.protocol.bodies.common import MessageQueue
 
 __all__ = [
     "Admin",

@@ -25,7 +25,7 @@ class TurnBudget:
         self._deadline_ms = -1
 
     def is_spent(self) -> bool:
-        return self.is_spent_at(self._clock.monotonic())
+        return self.is_spent_at(self._clock.monotonic_ms())
 
     def is_spent_at(self, now_ms: int) -> bool:
         """For a caller that has just read the clock."""

@@ -9,11 +9,11 @@ class Clock:
     def __init__(self) -> None:
         self._lead = 0
 
-    def now(self) -> int:
+    def now_ms(self) -> int:
         """Calendar time since the epoch: stamps messages, and decides timers and retention."""
         return time.time_ns() // 1_000_000 + self._lead
 
-    def monotonic(self) -> int:
+    def monotonic_ms(self) -> int:
         """For durations: liveness, locks, held pulls and flush intervals."""
         return time.monotonic_ns() // 1_000_000
 

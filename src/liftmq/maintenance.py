@@ -5,34 +5,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from liftmq.broker.broker import Broker
-from liftmq.broker.identity import identity_from_files, known_identity
-from liftmq.broker.moving.survey import Survey, survey, unfinished_survey, was_left_by_apache
+from liftmq.broker.core.identity import identity_from_files, known_identity
+from liftmq.broker.migration.survey import Survey, survey, unfinished_survey, was_left_by_apache
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import LiftmqError
-from liftmq.protocol.hosts import NO_HOST
-from liftmq.store.audit import Audit
-from liftmq.store.claim import Claim
-from liftmq.store.disk import Disk
-from liftmq.store.identity import Identity
-from liftmq.store.layout import Layout
-from liftmq.store.recovery import Progress
-from liftmq.store.workers import Workers
+from liftmq.protocol.message.hosts import NO_HOST
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.identity import Identity
+from liftmq.store.io.layout import Layout
+from liftmq.store.io.lock import StoreLock
+from liftmq.store.io.workers import Workers
+from liftmq.store.lifecycle.audit import Audit
+from liftmq.store.lifecycle.recovery import ProgressCallback
 
 
 @dataclass
 class StoppedStore:
-    claim: Claim
+    store_lock: StoreLock
     identity: Identity
     from_apache: Survey | None  # What moving in would find, if Apache's broker had the store last.
 
     def audit(self) -> Audit:
-        return Audit(self.claim, self.identity)
+        return Audit(self.store_lock, self.identity)
 
-    def describe(self, progress: Progress) -> dict[str, object]:
+    def describe(self, progress: ProgressCallback) -> dict[str, object]:
         found = self.from_apache
         facts: dict[str, object] = {
-            "folder": self.claim.layout.root,
+            "folder": self.store_lock.layout.root,
             "last_used_by": "liftmq" if found is None else "Apache RocketMQ",
             "segment_size": self.identity.segment_size,
             "queue_file_size": self.identity.queue_file_size,
@@ -40,7 +40,7 @@ class StoppedStore:
         if found is None:
             findings = self.audit().verify(progress)
             return facts | {
-                "stopped_cleanly": not self.claim.disk.exists(self.claim.layout.abort),
+                "stopped_cleanly": not self.store_lock.disk.exists(self.store_lock.layout.abort),
                 "log_end": findings.log_end,
                 "records": findings.record_count,
                 "damaged_records": findings.damaged_records + findings.set_aside,
@@ -62,30 +62,31 @@ class StoppedStore:
 
 
 @contextlib.contextmanager
-def stopped_store(settings: BrokerSettings, progress: Progress) -> Iterator[StoppedStore]:
+def stopped_store(settings: BrokerSettings, progress: ProgressCallback) -> Iterator[StoppedStore]:
     """Holds the store's lock, so that no broker starts on it meanwhile."""
-    with contextlib.closing(Claim(Disk(), Layout(settings), read_only=True)) as claim:
-        if not claim.has_log():
+    with contextlib.closing(StoreLock(Disk(), Layout(settings), read_only=True)) as store_lock:
+        if not store_lock.has_log():
             raise LiftmqError(
-                f"There is no log in {claim.layout.commit_log}: name the store with --data or --config."
+                f"There is no log in {store_lock.layout.commit_log}: name the store with --data or --config."
             )
-        known = known_identity(claim, settings)
-        is_apache = was_left_by_apache(claim, settings, known)
-        found = survey(claim, settings, known, progress) if is_apache else unfinished_survey(claim)
+        known = known_identity(store_lock, settings)
+        is_apache = was_left_by_apache(store_lock, settings, known)
+        found = survey(store_lock, settings, known, progress) if is_apache else unfinished_survey(store_lock)
         yield StoppedStore(
-            claim, found.identity if found else known or identity_from_files(claim, settings), found
+            store_lock, found.identity if found else known or identity_from_files(store_lock, settings), found
         )
 
 
-def repair(settings: BrokerSettings, progress: Progress) -> list[int]:
+def repair(settings: BrokerSettings, progress: ProgressCallback) -> list[int]:
     """Rebuild every derived file from the log. Returns the log offsets of the records that are set aside."""
     with stopped_store(settings, progress) as store:
         if store.from_apache is not None:
             raise LiftmqError(
-                f"Apache's broker had {store.claim.layout.root} last: start liftmq on it to take it over."
+                f"Apache's broker had {store.store_lock.layout.root} last: "
+                "start liftmq on it to take it over."
             )
-        store.claim.disk.ensure_folder(store.claim.layout.own)
-        store.claim.disk.replace_file(store.claim.layout.rebuild_request, b"")
+        store.store_lock.disk.ensure_folder(store.store_lock.layout.own)
+        store.store_lock.disk.replace_file(store.store_lock.layout.rebuild_request, b"")
     # `liftmq serve` has another default, and the broker would warn of a size that nobody asked for.
     settings = replace(settings, mapped_file_size_commit_log=store.identity.segment_size)
     broker = Broker(settings, NO_HOST, Clock(), Disk(), Workers(), progress)

@@ -10,32 +10,32 @@ import socket
 from collections.abc import Callable
 
 from liftmq import garbage
-from liftmq.broker.access import AccessControl
-from liftmq.broker.broker import TICK_INTERVAL, Broker
+from liftmq.acl.control import AccessControl
+from liftmq.broker.broker import TICK_INTERVAL_MS, Broker
 from liftmq.clock import Clock
+from liftmq.cluster.registrar import Registrar
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.foreign import NAMESRV_PORT
 from liftmq.config.settings import LOOPBACK, BrokerSettings, NamesrvSettings, ProxySettings
 from liftmq.console.local import LocalBroker
 from liftmq.console.ports import open_exporter, open_local_console
 from liftmq.errors import StartError
-from liftmq.namesrv.service import NameServer
-from liftmq.protocol.frames import MAX_FRAME
-from liftmq.protocol.hosts import pack_host
+from liftmq.namesrv.name_server import NameServer
+from liftmq.net.listener import bind, bind_with_vip, listen
+from liftmq.net.tls_server import server_tls
+from liftmq.protocol.message.hosts import pack_host
+from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.proxy.port import ProxyPort
 from liftmq.remoting.broker_requests import BrokerRequests
-from liftmq.remoting.connection import LINGER
+from liftmq.remoting.connection import LINGER_MS
 from liftmq.remoting.front import Front, StoreDurability
 from liftmq.remoting.guard import BrokerGuard, NamesrvGuard, dismiss_revoked
-from liftmq.remoting.listener import bind, bind_with_vip, listen
-from liftmq.remoting.namesrv_requests import NamesrvRequests
-from liftmq.remoting.registrar import Registrar
-from liftmq.remoting.tls import server_tls
+from liftmq.remoting.handlers.namesrv import NamesrvRequests
 from liftmq.replication.replica import Replica
 from liftmq.replication.service import ReplicationService
-from liftmq.store.disk import Disk
-from liftmq.store.rewind import Rewind
-from liftmq.store.workers import ThreadWorker, Workers
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.workers import ThreadWorker, Workers
+from liftmq.store.lifecycle.rewind import Rewind
 
 # What a frame needs beside the body: the header, with its properties escaped for JSON.
 _FRAME_OVERHEAD = 256 * 1024
@@ -199,7 +199,7 @@ class _Site:
             undo.callback(workers.close)
             self.broker = broker = Broker(settings, self._host, clock, Disk(), workers, rewind=rewind)
             undo.callback(broker.close)
-            topics, store_id = broker.topics, broker.keeper.identity.store_id
+            topics, store_id = broker.topics, broker.lifecycle.identity.store_id
             registrar = Registrar(settings, self.address, topics.configs, topics.pins, store_id)
             broker.topics.on_change = registrar.changed
             replica = Replica(broker, self.address)
@@ -211,7 +211,7 @@ class _Site:
                 requests.on_close,
                 guard=BrokerGuard(access, settings, broker.lookup.topic_at) if access else None,
                 tls=self._tls,
-                durability=StoreDurability(broker.assurance, broker.finish_turn),
+                durability=StoreDurability(broker.ack_policy, broker.finish_turn),
                 max_frame=max(MAX_FRAME, settings.max_message_size + _FRAME_OVERHEAD),
             )
             on_job_done.append(front.open_turn)
@@ -221,7 +221,7 @@ class _Site:
             undo.push_async_callback(replication.close)
             sockets = [undo.enter_context(each.dup()) for each in self._sockets]
             await undo.enter_async_context(requests.growth.running())
-            await _serve(undo, front, sockets, broker.tick, access, before_closing=broker.keeper.sync)
+            await _serve(undo, front, sockets, broker.tick, access, before_closing=broker.lifecycle.sync)
             undo.push_async_callback(registrar.stop)
             await registrar.start()
             undo.push_async_callback(replication.wind_down)
@@ -291,7 +291,7 @@ async def _serve(
 
 async def _let_clients_read(front: Front) -> None:
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + LINGER / 1000
+    deadline = loop.time() + LINGER_MS / 1000
     front.finish_turn()
     while loop.time() < deadline and not all(each.closed for each in front.connections):
         await asyncio.sleep(0.005)
@@ -309,4 +309,4 @@ async def _keep_ticking(front: Front, tick: Callable[[], bool | None], access: A
         except Exception:  # One bad tick must not end timers, syncs and retention for good.
             log.exception("background work failed")
             await asyncio.sleep(1)
-        await asyncio.sleep(0 if has_more else TICK_INTERVAL / 1000)
+        await asyncio.sleep(0 if has_more else TICK_INTERVAL_MS / 1000)

@@ -137,7 +137,7 @@ class EmbeddedServer:
             self._clock.advance(math.ceil(seconds * 1000) + 1)
             while broker.tick():
                 await asyncio.sleep(0)
-            broker.keeper.sync()
+            broker.lifecycle.sync()
             broker.finish_turn()
 
         self._call(advance())

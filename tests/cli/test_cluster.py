@@ -1,5 +1,5 @@
 from liftmq import NoReplyError
-from liftmq.client.channel import ChannelPool
+from liftmq.net.channel import ChannelPool
 from tests.cli.client_support import liftmq
 
 

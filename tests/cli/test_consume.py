@@ -7,7 +7,7 @@ import pytest
 
 from liftmq import ClientError, Consumer, ServerError
 from liftmq.cli import consume
-from liftmq.client.consuming.brokers import Brokers
+from liftmq.client.consuming.pull.requests import BrokerRequests
 from tests.cli.client_support import HOSTILE, HOSTILE_SHOWN, liftmq
 
 
@@ -108,7 +108,7 @@ def test_a_timeout_with_failing_pulls_is_not_an_empty_topic(topic, monkeypatch, 
     async def refuse(*_, **__):
         raise ServerError("broker", 16, "no permission")
 
-    monkeypatch.setattr(Brokers, "pull", refuse)
+    monkeypatch.setattr(BrokerRequests, "pull", refuse)
     assert "no permission" in liftmq("consume", topic, "--timeout", "500ms", status=1).err
 
 
@@ -118,7 +118,7 @@ def test_a_damaged_body_is_reported_and_kept_as_a_dead_letter(admin, producer, t
 
     producer.send(topic, "z" * 10_000)
     producer.send(topic, "good")
-    monkeypatch.setattr("liftmq.client.message.decompress", damaged)
+    monkeypatch.setattr("liftmq.client.messages.message.decompress", damaged)
     result = liftmq("consume", topic, "-g", group, "--count", 1, "--format", "raw", status=1)
     assert result.out == "good\n" and "cannot unpack" in result.err
     assert admin.dead_letter_count(group) == 1

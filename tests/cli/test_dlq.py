@@ -4,7 +4,7 @@ import json
 import pytest
 
 from liftmq import Consumer, NoReplyError
-from liftmq.client.admin import Admin
+from liftmq.client.admin.aio import Admin
 from tests.cli.client_support import HOSTILE, kill, liftmq
 
 BODIES = [HOSTILE.encode() + b"\r\n", bytes(range(256)), b"z" * 10_000]

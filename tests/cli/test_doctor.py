@@ -1,22 +1,20 @@
 """Each fault is made on a real server. Every address is on loopback."""
 
 import socket
-from pathlib import Path
 
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.inprocess.rig import send_request
 from harness.servers.deployments import Deployment
 from harness.servers.processes import wait_until
 from harness.wire.link import Link
 from liftmq import Admin, Consumer, Credentials
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import GroupConfig
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import GroupConfig
 from liftmq.protocol.codes import Request
 from liftmq.testing import EmbeddedServer
 from tests.cli.client_support import liftmq
-
-RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 
 
 def findings(*words, status):
@@ -102,7 +100,7 @@ def test_a_broker_that_takes_no_messages():
 def test_a_wrong_key_and_a_key_with_too_few_rights():
     operator = Credentials("operator", "#operator: hush")
     with (
-        EmbeddedServer(acl_enable=True, acl_file=RULES) as server,
+        EmbeddedServer(acl_enable=True, acl_file=PLAIN_ACL) as server,
         Admin(server.address, credentials=operator) as admin,
     ):
         for topic in ("stock", "orders", "secrets"):

@@ -3,8 +3,8 @@
 import asyncio
 
 from liftmq.client.runner import Runner
-from liftmq.protocol.frames import FrameReader, encode_frame
-from liftmq.protocol.hosts import split_address
+from liftmq.protocol.message.hosts import split_address
+from liftmq.protocol.remoting.frames import FrameReader, encode_frame
 
 
 class Relay:

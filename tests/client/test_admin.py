@@ -9,8 +9,8 @@ import pytest
 
 from harness.servers.processes import Liftmq, free_port, wait_until
 from liftmq import AlreadyExistsError, Consumer, NotFoundError, Producer
-from liftmq.client import admin as aio
-from liftmq.client.admin_blocking import Admin
+from liftmq.client.admin import aio
+from liftmq.client.admin.blocking import Admin
 from liftmq.client.admin_types import TopicPlacement
 from liftmq.client.errors import UnreachableError, UsageError
 from tests.client.support import take

@@ -20,12 +20,12 @@ from liftmq import (
     UnreachableError,
     aio,
 )
-from liftmq.client import channel
 from liftmq.client.runner import Runner
 from liftmq.config.settings import BrokerSettings
-from liftmq.protocol import fastjson
+from liftmq.net import channel
+from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import ONE_WAY, Command
+from liftmq.protocol.remoting.command import ONE_WAY, Command
 from liftmq.server import start_broker
 from liftmq.testing import EmbeddedServer
 from tests.client.relay import Relay

@@ -25,13 +25,13 @@ from liftmq import (
     UsageError,
     aio,
 )
-from liftmq.client import compression
+from liftmq.client.messages import compression
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.ids import MessageIds
-from liftmq.client.routes import parse_name_servers
 from liftmq.client.times import delay_level
+from liftmq.net.routes import parse_name_servers
+from liftmq.protocol.bodies.allocation import allocate
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.sharing import allocate
 from liftmq.testing import EmbeddedServer
 from tests.client.support import PATIENCE, program, take, texts
 

@@ -16,10 +16,10 @@ from liftmq import (
     ServerError,
     UsageError,
 )
-from liftmq.broker.topics import MAX_QUEUES
+from liftmq.broker.metadata.topics import MAX_QUEUES
 from liftmq.client.errors import MissedBrokersError
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import GroupConfig
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import GroupConfig
 from liftmq.protocol.codes import Request, Status
 from tests.cli.client_support import kill, liftmq
 from tests.console.support import Http, console

@@ -2,18 +2,18 @@
 
 import itertools
 import threading
-from pathlib import Path
 
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.servers.deployments import Deployment
 from harness.servers.masters import disordered_keys
 from harness.servers.processes import wait_until
 from harness.wire.link import Link
 from liftmq import Admin, Credentials, Producer, SendRefusedError, ServerError, UsageError
-from liftmq.protocol import fastjson
+from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request
-from liftmq.protocol.growth import Plan
+from liftmq.protocol.extensions.growth import Plan
 from tests.cli.client_support import liftmq
 from tests.client.support import take, texts, unique
 
@@ -36,7 +36,7 @@ def queue_count(producer, topic):
 
 @pytest.mark.parametrize("options", [{}, {"lease": 30}], ids=["pull", "lease"])
 def test_keys_stay_in_order_with_both_routes_in_use(masters, sdk, options, monkeypatch):
-    monkeypatch.setattr("liftmq.client.consuming.group._REBALANCE_EVERY", 0.5)
+    monkeypatch.setattr("liftmq.client.consuming.pull.rebalance._REBALANCE_EVERY", 0.5)
     topic, is_pinned = unique("topic"), bool(options)
     sdk.admin.create_topic(topic, 2, ordered=is_pinned)
     operator = sdk.cleanup.enter_context(Admin(masters.name_servers[0].address))
@@ -154,7 +154,7 @@ def test_a_lost_master_is_waited_for_until_the_growth_is_abandoned(masters, sdk)
 
 
 def test_under_access_control_only_an_admin_grows_and_brokers_relay_with_their_own_key(tmp_path):
-    rules = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
+    rules = PLAIN_ACL
     guarded = {
         "acl_enable": True,
         "acl_file": rules,

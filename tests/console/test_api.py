@@ -61,7 +61,7 @@ def test_send_receive_retry_and_acknowledge(api, topic, group):
 
 
 def test_a_receive_waits_and_one_whose_caller_has_gone_takes_nothing(api, server, topic, group):
-    waits = server._running.broker.broker.pop_waits
+    waits = server._running.broker.broker.held_pops
     body = json.dumps({"topic": topic, "wait": 60})
     with socket.create_connection(("127.0.0.1", api.port)) as gone:
         head = f"POST /api/groups/{group}/receive HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
@@ -75,7 +75,7 @@ def test_a_receive_waits_and_one_whose_caller_has_gone_takes_nothing(api, server
 
 
 def test_a_receive_gives_back_what_unpacks_to_too_much(api, topic, group, monkeypatch):
-    monkeypatch.setattr("liftmq.console.receiving.MAX_UNPACKED", 15_000)
+    monkeypatch.setattr("liftmq.console.popping.MAX_UNPACKED", 15_000)
     for _ in range(3):
         api.send(topic, "x" * 10_000)
     for count in (2, 1):
@@ -87,8 +87,8 @@ def test_a_receive_delivers_though_it_cannot_give_the_rest_back(api, topic, grou
     async def fail(*_):
         raise UnreachableError("the name server is away")
 
-    monkeypatch.setattr("liftmq.console.receiving.MAX_UNPACKED", 1)
-    monkeypatch.setattr("liftmq.console.receiving.ReceivingAdmin.settle", fail)
+    monkeypatch.setattr("liftmq.console.popping.MAX_UNPACKED", 1)
+    monkeypatch.setattr("liftmq.console.popping.ReceivingAdmin.settle", fail)
     for _ in range(2):
         api.send(topic)
     assert len(api.post(f"groups/{group}/receive", topic=topic, max_count=2, wait=30)) == 1

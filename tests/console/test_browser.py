@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from harness.accounts import PLAIN_ACL
 from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import Caller, ok
 from harness.wire.link import Link
 from liftmq import Consumer, Producer, SendUnconfirmedError
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import ConsumerData, Heartbeat, Subscription
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import ConsumerData, Heartbeat, Subscription
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import Command
+from liftmq.protocol.remoting.command import Command
 from liftmq.testing import EmbeddedServer
 from tests.console.support import FORMULA, MARKUP, chromium, place, unique
 
@@ -334,7 +335,7 @@ def test_every_page_in_chinese_and_dark_fits_a_laptop_and_the_choice_is_kept(vis
 
 
 def test_a_login_shows_an_account_its_own_and_an_outage_is_said(visit):
-    rules = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
+    rules = PLAIN_ACL
     with EmbeddedServer(acl_enable=True, acl_file=rules) as guarded:
         page = visit(url=guarded.console_url)
         page.get_by_label("AccessKey").fill("shop")

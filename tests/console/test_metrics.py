@@ -82,7 +82,7 @@ def test_a_label_cannot_forge_a_series():
 
 
 def test_under_access_control_a_broker_s_metrics_need_an_admin(caplog):
-    with EmbeddedServer(**EXPORTER, acl_enable=True, acl_file=ROOT / "tests/broker/plain_acl.yml") as server:
+    with EmbeddedServer(**EXPORTER, acl_enable=True, acl_file=ROOT / "tests/acl/plain_acl.yml") as server:
         url = server._running.broker.metrics_url
         for login in (None, ("shop", "00123456"), ("operator", "wrong")):
             assert Http(url, login).ask("GET", "/metrics").status == 401

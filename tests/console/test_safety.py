@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 import trustme
 
+from harness.accounts import PLAIN_ACL
 from harness.servers.processes import wait_until
 from liftmq.config.entries import ConfigError
 from liftmq.config.load import Sources, load_console, load_node
-from liftmq.console import basic, logins
+from liftmq.console import logins
 from liftmq.console.app import APIS
+from liftmq.console.http import basic
 from liftmq.testing import EmbeddedServer
 from tests.console.support import Http, console, place
 
-RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 SHOP, REPORTS, OPERATOR = ("shop", "00123456"), ("reports", "1e5_hush"), ("operator", "#operator: hush")
 ENDPOINTS = [each for api in APIS for each in api.endpoints]
 
@@ -29,7 +30,7 @@ def filled(path):
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """The white list lets this machine in as an admin, which must do nothing for those who log in here."""
-    rules = Path(shutil.copy(RULES, tmp_path_factory.mktemp("rules")))
+    rules = Path(shutil.copy(PLAIN_ACL, tmp_path_factory.mktemp("rules")))
     rules.write_text(rules.read_text().replace("10.0.1.*", "127.0.0.1"))
     with EmbeddedServer(acl_enable=True, acl_file=rules, tls_mode="enforcing") as server:
         server.rules = rules
@@ -79,7 +80,7 @@ def test_a_proxy_that_hides_the_host_does_not_open_a_console_that_has_no_login(a
 
 
 def test_silent_connections_lock_nobody_out(api, monkeypatch):
-    monkeypatch.setattr("liftmq.console.host.MAX_CONNECTIONS", 4)
+    monkeypatch.setattr("liftmq.console.http.host.MAX_CONNECTIONS", 4)
     with contextlib.ExitStack() as stack:
         silent = []
         for _ in range(6):

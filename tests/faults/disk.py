@@ -9,8 +9,8 @@ import errno
 import os
 from dataclasses import dataclass
 
-from liftmq.store.disk import Disk, File
-from liftmq.store.workers import Worker
+from liftmq.store.io.disk import Disk, File
+from liftmq.store.io.workers import Worker
 
 SECTOR = 512
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from liftmq.protocol.codes import Status
-from liftmq.protocol.command import Command
+from liftmq.protocol.remoting.command import Command
 
 
 class BrokenPromise(AssertionError):
@@ -101,7 +101,7 @@ class History:
         require(message is not None, place, "holds a message that was never sent")
         require(message.life == life, message, "outlived its topic")
         require(not message.sent.is_refused, message, "was refused")
-        require(record.store_time + slack_ms >= message.due, message, "came early")
+        require(record.store_time_ms + slack_ms >= message.due, message, "came early")
 
     def check_messages(self, lives, final_time):
         """Only at the end, which has a `final_time`, must parked messages have arrived."""

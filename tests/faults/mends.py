@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 _MAX_SEEDS = 1500
 _SEARCH = """
 import re, sys
-from tests.faults.simulation import run_seed
+from tests.faults.simulated.simulation import run_seed
 
 complaint, first, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 for seed in range(first, first + count):
@@ -37,8 +37,8 @@ MENDS = [
     Mend(
         "a position belongs to one life of a topic",
         [
-            ("broker/positions.py", "return self._topics.get(queue.topic).born", "return 0"),
-            ("broker/offsets.py", "return (group, topic) in self._outlived", "return False"),
+            ("broker/consume/positions.py", "return self._topics.get(queue.topic).born", "return 0"),
+            ("broker/metadata/offsets.py", "return (group, topic) in self._outlived", "return False"),
         ],
         "skips",
         56,
@@ -47,7 +47,7 @@ MENDS = [
         "a pull from before a reset is sent back",
         [
             (
-                "broker/pulls.py",
+                "broker/consume/pulls.py",
                 "if not self._positions.admit_pull(pull.claim):",
                 "if not self._positions.admit_pull(pull.claim) and pull.cursor.reset_at == 0:",
             )
@@ -59,7 +59,7 @@ MENDS = [
         "a commit from before a reset is refused",
         [
             (
-                "broker/positions.py",
+                "broker/consume/positions.py",
                 " and not self._may_commit(claim):",
                 " and not self._may_commit(claim) and claim.cursor.reset_at == 0:",
             )
@@ -69,22 +69,26 @@ MENDS = [
     ),
     Mend(
         "a consumer that is stuck is told of a reset",
-        [("broker/positions.py", "self.notices.remind(claim)", "pass")],
+        [("broker/consume/positions.py", "self.notices.remind(claim)", "pass")],
         "stays stuck",
         20,
     ),
     Mend(
         "a position does not outlast the log that a power cut took",
-        [("broker/runs.py", "if current is None or run_id == current.id:", "if True:")],
+        [("broker/core/runs.py", "if current is None or run_id == current.id:", "if True:")],
         "skips",
         4,
     ),
     Mend(
         "the key index reads nothing after an append",
         [
-            ("store/key_index.py", "if len(self.files) > 0:  # Recovery rebuilds these", "if False:  #"),
             (
-                "store/key_index.py",
+                "store/index/key_index.py",
+                "if len(self.files) > 0:  # Recovery rebuilds these",
+                "if False:  #",
+            ),
+            (
+                "store/index/key_index.py",
                 "slots = file.slots\n        assert slots is not None",
                 "slots = file.slots = file.slots or "
                 "_slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))",
@@ -97,7 +101,7 @@ MENDS = [
         "a failed read of the schedule fires no timer twice",
         [
             (
-                "store/schedule.py",
+                "store/index/schedule.py",
                 "self._unread[number] = last\n",
                 "heapq.heappush(self._heads, (last, number))\n                raise\n",
             )
@@ -108,9 +112,9 @@ MENDS = [
     Mend(
         "retention's copy of a half answers to its receipt",
         [
-            ("broker/halves.py", " or self._copies.get(log_offset)", ""),
+            ("broker/deferred/half_messages.py", " or self._copies.get(log_offset)", ""),
             (
-                "broker/transactions.py",
+                "broker/deferred/transactions.py",
                 "or self._carried_from(log_offset, message_id)",
                 "or (self._carried_from(log_offset, message_id) if log_offset < self._store.log.start "
                 "else None)",
@@ -121,37 +125,49 @@ MENDS = [
     ),
     Mend(
         "retention doubts a stamp in the future",
-        [("store/ages.py", "believed_ms <= stamp_ms <= now_ms + _TOLERANCE_MS:", "believed_ms <= stamp_ms:")],
+        [
+            (
+                "store/lifecycle/ages.py",
+                "believed_ms <= stamp_ms <= now_ms + _TOLERANCE_MS:",
+                "believed_ms <= stamp_ms:",
+            )
+        ],
         "retention has stopped",
         0,
     ),
     Mend(
         "retention doubts a stamp from a clock that was behind",
-        [("store/ages.py", "believed_ms <= stamp_ms <= now_ms", "stamp_ms <= now_ms")],
+        [("store/lifecycle/ages.py", "believed_ms <= stamp_ms <= now_ms", "stamp_ms <= now_ms")],
         "expired too soon",
         192,
     ),
     Mend(
         "a lease ends though the clock was ahead",
-        [("broker/lease_clock.py", "self.set_back_ms += self.latest_ms - now_ms", "return now_ms")],
+        [("broker/consume/pop/clock.py", "self.set_back_ms += self.latest_ms - now_ms", "return now_ms")],
         "its lease never ends",
         4,
     ),
     Mend(
         "a delay ends though the clock was ahead",
-        [("broker/timers.py", "return self._hasten()", "return False")],
+        [("broker/deferred/timers.py", "return self._hasten()", "return False")],
         "never arrived",
         4,
     ),
     Mend(
         "a delivered timer cannot be recalled",
-        [("broker/timers.py", "may_cancel = yield from self.check_pending(record)", "may_cancel = True")],
+        [
+            (
+                "broker/deferred/timers.py",
+                "may_cancel = yield from self.check_pending(record)",
+                "may_cancel = True",
+            )
+        ],
         "was rolled back or recalled",
         29,
     ),
     Mend(
         "no group uses up the bound on halves",
-        [("broker/shares.py", "return own < bound - total", "return total < bound")],
+        [("broker/core/shares.py", "return own < bound - total", "return total < bound")],
         "used up the bound",
         178,
     ),

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.faults.mends import MENDS, find_fault
-from tests.faults.simulation import Simulation
+from tests.faults.simulated.simulation import Simulation
 
 pytestmark = pytest.mark.system
 

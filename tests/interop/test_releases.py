@@ -10,8 +10,8 @@ from harness.servers.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, wait_
 from harness.servers.replica_set import SMALL, ReplicaSet, status_of
 from liftmq import Admin, LiftmqError
 from liftmq.protocol.codes import Status
-from tests.faults.failover_load import Load
-from tests.faults.test_failover import BRISK, Trial
+from tests.faults.failover.failover_load import Load
+from tests.faults.failover.test_failover import BRISK, Trial
 from tests.release import tour
 from tests.release.releases import COMMITS, Release
 

@@ -4,10 +4,10 @@ import pytest
 
 from harness.inprocess.clock import ManualClock
 from liftmq.config.settings import NamesrvSettings
-from liftmq.namesrv import service
-from liftmq.namesrv.service import NameServer
-from liftmq.protocol.membership import BROKER_NAMES_NAMESPACE, KnownBroker
-from liftmq.protocol.routes import ORDER_NAMESPACE, QueueData
+from liftmq.namesrv import name_server as service
+from liftmq.namesrv.name_server import NameServer
+from liftmq.protocol.bodies.routes import ORDER_NAMESPACE, QueueData
+from liftmq.protocol.extensions.membership import BROKER_NAMES_NAMESPACE, KnownBroker
 from tests.namesrv.test_route_table import register
 
 

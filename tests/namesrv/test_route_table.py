@@ -3,12 +3,12 @@ import pytest
 from harness.inprocess.clock import ManualClock
 from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv import route_table
-from liftmq.namesrv.route_table import Member, RouteTable
-from liftmq.namesrv.service import NameServer
-from liftmq.protocol.bodies import DataVersion, TopicConfig
+from liftmq.namesrv.name_server import NameServer
+from liftmq.namesrv.route_table import LiveBroker, RouteTable
+from liftmq.protocol.bodies.common import DataVersion, TopicConfig
+from liftmq.protocol.bodies.routes import QueueData, TopicTable
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.routes import QueueData, TopicTable
 
 
 @pytest.fixture
@@ -19,7 +19,9 @@ def routes():
 def register(routes, address, topics=("a", "b"), name="one", broker_id=0, complete=False, **options):
     version = DataVersion(options.pop("counter", 0), options.pop("epoch", 0))
     table = TopicTable({topic: TopicConfig(topic, 4, 4) for topic in topics}, version)
-    routes.register(Member(options.pop("cluster", "C"), name, broker_id, address, **options), table, complete)
+    routes.register(
+        LiveBroker(options.pop("cluster", "C"), name, broker_id, address, **options), table, complete
+    )
 
 
 def addresses(routes, topic="a"):

@@ -1,15 +1,14 @@
 """The proxy applies plain_acl.yml as the Remoting front does, and shares its port between TLS and plain."""
 
-from pathlib import Path
-
 import grpc
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.servers.deployments import Deployment
 from harness.wire.grpc_calls import code_of, collect, ok, signed, span
-from liftmq.remoting.certificates import self_signed_pem
+from liftmq.net.certificates import self_signed_pem
 
-RULES = (Path(__file__).parents[1] / "broker" / "plain_acl.yml").read_text("utf-8")
+RULES = PLAIN_ACL.read_text("utf-8")
 SHOP, REPORTS, OPERATOR = ("shop", "00123456"), ("reports", "1e5_hush"), ("operator", "#operator: hush")
 
 
@@ -57,7 +56,9 @@ def test_each_sdks_way_of_signing_passes_and_nothing_else(site, connect):
 def test_every_call_needs_the_right_to_its_topic_and_group(site, sign_in):
     shop, reports, operator = map(sign_in, (SHOP, REPORTS, OPERATOR))
     half = ok(operator.send("payments", message_type=4)).entries[0]
-    timer = ok(operator.send("payments", delivery_timestamp=span(site.clock.now() // 1000 + 3600))).entries[0]
+    timer = ok(
+        operator.send("payments", delivery_timestamp=span(site.clock.now_ms() // 1000 + 3600))
+    ).entries[0]
     ok(operator.send("payments"))
     (held,) = shop.take("billing", "payments")
     for denied in (

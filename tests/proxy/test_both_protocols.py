@@ -5,7 +5,7 @@ import pytest
 from harness.servers.deployments import Deployment
 from harness.wire.grpc_calls import code_of, ok, signed
 from liftmq import Consumer, Producer, UsageError
-from liftmq.protocol.reserved import RESERVED, SET_BY_NAME
+from liftmq.protocol.message.reserved import RESERVED, SET_BY_NAME
 
 
 def test_a_reserved_name_is_refused_by_both_senders(site, caller, topic):

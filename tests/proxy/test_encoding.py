@@ -4,15 +4,15 @@ import hashlib
 
 from librt.strings import BytesWriter
 
-from liftmq.protocol.hosts import pack_host
-from liftmq.protocol.properties import encode_properties
-from liftmq.protocol.record import Message, Record, RecordWriter
+from liftmq.protocol.message.hosts import pack_host
+from liftmq.protocol.message.properties import encode_properties
+from liftmq.protocol.message.record import Message, Record, RecordWriter
 from liftmq.proxy import wire
-from liftmq.proxy.bodies import small_body
-from liftmq.proxy.encoding import write_number, write_text
-from liftmq.proxy.failures import OK
-from liftmq.proxy.intake import Parcel
-from liftmq.proxy.outlet import Outlet
+from liftmq.proxy.codec.bodies import small_body
+from liftmq.proxy.codec.decoder import SendBatch
+from liftmq.proxy.codec.encoder import MessageEncoder
+from liftmq.proxy.codec.failures import OK
+from liftmq.proxy.codec.protobuf import write_number, write_text
 
 
 def test_numbers_and_texts_have_the_bytes_that_the_library_gives_them():
@@ -27,7 +27,7 @@ def test_numbers_and_texts_have_the_bytes_that_the_library_gives_them():
 def test_a_send_has_a_receipt_for_each_message():
     sent = [wire.Message(topic={"name": "t"}, facts={"message_id": each}, body=b"x") for each in "aé"]
     receipts = [{"status": OK, "message_id": "a"}, {"status": OK, "message_id": "é", "queue_offset": 1}]
-    reply = Parcel(sent, "t", 1000, bytes(8), 1).reply(0, "", "")
+    reply = SendBatch(sent, "t", 1000, bytes(8), 1).reply(0, "", "")
     assert wire.SendReply.FromString(reply) == wire.SendReply(status=OK, receipts=receipts)
 
 
@@ -69,5 +69,5 @@ def test_a_delivery_has_every_fact_of_its_record():
     )
     expected = wire.Message(topic=topic, properties=[{"name": "é", "value": "中"}], facts=facts, body=b"body")
     stored = Record(record.getvalue())
-    delivery = Outlet(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
+    delivery = MessageEncoder(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
     assert wire.Received.FromString(delivery) == wire.Received(message=expected)

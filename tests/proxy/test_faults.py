@@ -9,13 +9,13 @@ from harness.servers.processes import LiftmqProxy, wait_until
 from harness.servers.replica_set import ReplicaSet
 from harness.wire.grpc_calls import code_of, collect, ok
 from liftmq import Admin
-from liftmq.protocol.ordering import position_of
-from liftmq.proxy import brokers, cache
+from liftmq.protocol.extensions.ordering import queue_index_of
+from liftmq.proxy.backend import brokers, cache
 
 
 def key_on(broker_number):
     """A message group of the first or the second of two brokers that have eight queues each."""
-    return next(key for key in map(str, itertools.count()) if position_of(key, 16) // 8 == broker_number)
+    return next(key for key in map(str, itertools.count()) if queue_index_of(key, 16) // 8 == broker_number)
 
 
 def test_a_message_group_fails_rather_than_move_while_its_broker_is_down(
@@ -50,7 +50,7 @@ def test_a_restarted_proxy_settles_what_it_never_saw(mode, tmp_path, connect, to
         (held,) = caller.take(group, topic, invisible=None)
         waiting = caller.start_receive(group, topic, wait=25)
         wait_until(
-            lambda: site.on_loop(lambda: site.brokers["broker-a"].broker.pop_waits.held_count), 30, 0.005
+            lambda: site.on_loop(lambda: site.brokers["broker-a"].broker.held_pops.held_count), 30, 0.005
         )
         ok(caller.call("Heartbeat"))
         site.restart_first_proxy()

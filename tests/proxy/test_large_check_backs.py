@@ -3,20 +3,20 @@
 from harness.servers.deployments import Deployment
 from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import ok, span
-from liftmq.proxy import presence
+from liftmq.proxy.backend import announcer
 
 LARGE = b"x" * 600_000
 
 
 def test_large_halves_that_fall_due_together_are_all_asked_about(mode, tmp_path, connect, topic, monkeypatch):
     with Deployment(mode, tmp_path, transaction_check_max=1) as site:
-        pending, unpack = site.brokers["broker-a"].broker.transactions.pending, presence.large_body
+        pending, unpack = site.brokers["broker-a"].broker.transactions.pending, announcer.large_body
 
         def unpack_once_all_are_counted(*given):
             wait_until(lambda: all(half.checks == 1 for half in list(pending.values())))
             return unpack(*given)
 
-        monkeypatch.setattr(presence, "large_body", unpack_once_all_are_counted)
+        monkeypatch.setattr(announcer, "large_body", unpack_once_all_are_counted)
         caller = connect(site.grpc_addresses[0])
         soon = {"message_type": 4, "orphaned_transaction_recovery_duration": span(0)}
         sent = {ok(caller.send(topic, LARGE, **soon)).entries[0].message_id for _ in range(4)}

@@ -11,11 +11,13 @@ import pytest
 
 from harness.wire.grpc_calls import code_of, ok
 from liftmq import Producer
-from liftmq.broker import pops
-from liftmq.broker.leases import Leases
+from liftmq.broker.consume.pop import pops
+from liftmq.broker.consume.pop.state import PopState
 from liftmq.clock import Clock
-from liftmq.protocol.hosts import split_address
-from liftmq.proxy import delivering, http2, wire
+from liftmq.protocol.message.hosts import split_address
+from liftmq.proxy import wire
+from liftmq.proxy.grpc import http2
+from liftmq.proxy.handlers import deliveries
 from liftmq.proxy.service import SERVICE
 from liftmq.testing import EmbeddedServer
 
@@ -181,7 +183,7 @@ def test_a_client_that_does_not_read_is_given_no_more_and_loses_what_it_had(
 
 
 def test_a_receive_is_bounded_once_decompressed_and_gives_the_rest_back(server, connect, topic, monkeypatch):
-    monkeypatch.setattr("liftmq.proxy.delivering.MAX_UNPACKED", MIB)
+    monkeypatch.setattr("liftmq.proxy.handlers.deliveries.MAX_UNPACKED", MIB)
     with Producer(server.address, compression="zlib") as producer:
         for _ in range(3):
             producer.send(topic, bytes(600_000), order_key="one queue")
@@ -203,8 +205,8 @@ def tight(monkeypatch):
 @pytest.fixture
 def in_one_turn(monkeypatch):
     """Time stands still, so calls that arrive together are never spread over turns."""
-    now = Clock().monotonic()
-    monkeypatch.setattr(Clock, "monotonic", lambda _: now)
+    now = Clock().monotonic_ms()
+    monkeypatch.setattr(Clock, "monotonic_ms", lambda _: now)
 
 
 def test_gzip_bodies_count_as_what_they_unpack_to(tight, in_one_turn, connect, topic):
@@ -250,11 +252,11 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     server, in_one_turn, raw, connect, topic, monkeypatch
 ):
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
-    monkeypatch.setattr("liftmq.proxy.links.MAX_UNSETTLED", 700_000)
+    monkeypatch.setattr("liftmq.proxy.backend.links.MAX_UNSETTLED", 700_000)
     taken, filled = [], []
-    note, encode = Leases.giving, delivering.encode_handle
-    monkeypatch.setattr(Leases, "giving", lambda *given: taken.append(1) or note(*given))
-    monkeypatch.setattr(delivering, "encode_handle", lambda *given: filled.append(1) or encode(*given))
+    note, encode = PopState.giving, deliveries.encode_handle
+    monkeypatch.setattr(PopState, "giving", lambda *given: taken.append(1) or note(*given))
+    monkeypatch.setattr(deliveries, "encode_handle", lambda *given: filled.append(1) or encode(*given))
     caller = connect(server.grpc_address)
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"
     for _ in range(12):
@@ -272,10 +274,10 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
 @pytest.mark.parametrize("language", ["JAVA", "NODE_JS"])
 def test_bodies_that_are_not_sent_unpacked_count_as_unpacked(server, connect, topic, monkeypatch, language):
     """Node.js is sent them packed again. For Java they are past the limit, and go as they are stored."""
-    monkeypatch.setattr("liftmq.proxy.delivering.MAX_UNPACKED", 500_000)
-    monkeypatch.setattr("liftmq.proxy.clients._NODE_MAX_REPLY", 100_000)
+    monkeypatch.setattr("liftmq.proxy.handlers.deliveries.MAX_UNPACKED", 500_000)
+    monkeypatch.setattr("liftmq.proxy.backend.clients._NODE_MAX_REPLY", 100_000)
     if language == "JAVA":
-        monkeypatch.setattr("liftmq.client.compression.MAX_UNPACKED", 500_000)
+        monkeypatch.setattr("liftmq.client.messages.compression.MAX_UNPACKED", 500_000)
     with Producer(server.address, compression="zlib") as producer:
         for _ in range(2):
             producer.send(topic, bytes(600_000), order_key="one queue")
@@ -293,7 +295,7 @@ def test_a_store_that_cannot_be_read_is_a_refusal(server, connect, topic, monkey
 
 
 def test_a_message_too_large_for_its_sdk_lets_those_before_it_through(server, connect, topic, monkeypatch):
-    monkeypatch.setattr("liftmq.proxy.clients._NODE_MAX_REPLY", 60_000)
+    monkeypatch.setattr("liftmq.proxy.backend.clients._NODE_MAX_REPLY", 60_000)
     with Producer(server.address) as producer:
         for body in (b"small", random.randbytes(70_000)):
             producer.send(topic, body, order_key="one queue")

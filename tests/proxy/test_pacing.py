@@ -12,8 +12,8 @@ from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import code_of, ok
 from liftmq import Producer
 from liftmq.budget import SLICE_MS
-from liftmq.proxy import delivering
-from liftmq.proxy.pacer import Pacer
+from liftmq.proxy.grpc.pacer import Pacer
+from liftmq.proxy.handlers import deliveries
 from liftmq.testing import EmbeddedServer
 
 LARGE = bytes(range(256)) * 20_000
@@ -27,14 +27,14 @@ def server():
 
 @pytest.mark.parametrize("codec", ["zlib", "lz4", "zstd"])
 def test_others_are_served_while_a_large_body_is_unpacked(server, connect, topic, monkeypatch, codec):
-    has_begun, may_end, unpack = threading.Event(), threading.Event(), delivering.large_body
+    has_begun, may_end, unpack = threading.Event(), threading.Event(), deliveries.large_body
 
     def unpack_slowly(*given):
         has_begun.set()
         assert may_end.wait(30)
         return unpack(*given)
 
-    monkeypatch.setattr(delivering, "large_body", unpack_slowly)
+    monkeypatch.setattr(deliveries, "large_body", unpack_slowly)
     with Producer(server.address, compression=codec) as producer, ThreadPoolExecutor() as pool:
         for body in (b"before", LARGE, b"after"):
             producer.send(topic, body, order_key="one queue")
@@ -50,7 +50,7 @@ def test_others_are_served_while_a_large_body_is_unpacked(server, connect, topic
 def test_a_receive_that_is_cancelled_while_its_body_is_unpacked_gives_it_back(
     server, connect, topic, monkeypatch
 ):
-    caller, unpack = connect(server.grpc_address), delivering.large_body
+    caller, unpack = connect(server.grpc_address), deliveries.large_body
 
     def cancel_first(*given):
         monkeypatch.undo()
@@ -58,7 +58,7 @@ def test_a_receive_that_is_cancelled_while_its_body_is_unpacked_gives_it_back(
         ok(caller.route(topic))  # On the same connection, so the cancellation has arrived.
         return unpack(*given)
 
-    monkeypatch.setattr(delivering, "large_body", cancel_first)
+    monkeypatch.setattr(deliveries, "large_body", cancel_first)
     ok(caller.send(topic, b"first"))
     ok(caller.ack("g", *caller.take("g", topic)))
     stream = caller.start_receive("g", topic, wait=20)

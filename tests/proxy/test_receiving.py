@@ -10,7 +10,7 @@ from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import code_of, collect, message, ok, span
 from liftmq import Producer
 from liftmq.proxy import wire
-from liftmq.proxy.receiving import PUSH_WAIT, wait_seconds
+from liftmq.proxy.handlers.receives import PUSH_WAIT, wait_seconds
 
 
 def brokers(site):
@@ -18,13 +18,18 @@ def brokers(site):
 
 
 def waiting_on(site, topic):
-    return site.on_loop(lambda: [topic in each.pop_waits._rooms for each in brokers(site)])
+    return site.on_loop(lambda: [topic in each.held_pops._rooms for each in brokers(site)])
 
 
 def lease_ends(site, group, topic):
     def read():
-        desks = filter(None, (each.leases.desk(group, topic) for each in brokers(site)))
-        return [each.until for desk in desks for book in desk.books.values() for each in book.leases.values()]
+        desks = filter(None, (each.leases.pop_topic(group, topic) for each in brokers(site)))
+        return [
+            each.until
+            for pop_topic in desks
+            for pop_queue in pop_topic.pop_queues.values()
+            for each in pop_queue.leases.values()
+        ]
 
     return site.on_loop(read)
 

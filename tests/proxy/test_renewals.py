@@ -7,9 +7,9 @@ import pytest
 
 from harness.inprocess.popping import Popper, fill
 from harness.inprocess.rig import SECOND
-from liftmq.proxy import renewals
-from liftmq.proxy.failures import Failure
-from liftmq.proxy.renewals import LEASE, RENEW_AFTER, Renewals
+from liftmq.proxy.backend import renewals
+from liftmq.proxy.backend.renewals import LEASE, RENEW_AFTER, Renewals
+from liftmq.proxy.codec.failures import Failure
 
 PLACE = ("broker-a", "readers", "orders")
 
@@ -27,7 +27,7 @@ def table(rig):
     """It holds ten receives of one message each, five for each of two clients."""
 
     async def settle(settlement):
-        return rig.broker.lease_outcomes.settle(settlement)
+        return rig.broker.pop_acks.settle(settlement)
 
     brokers = SimpleNamespace(link=lambda name: SimpleNamespace(settle=settle))
     spawned = []

@@ -99,7 +99,7 @@ def test_a_full_size_body_passes_and_fits_what_node_accepts(site, connect, calle
 def test_a_body_that_node_cannot_read_is_a_failed_attempt(
     site, connect, caller, admin, topic, group, monkeypatch
 ):
-    monkeypatch.setattr("liftmq.proxy.clients._NODE_MAX_REPLY", 100_000)
+    monkeypatch.setattr("liftmq.proxy.backend.clients._NODE_MAX_REPLY", 100_000)
     admin.create_group(group, max_retries=0)
     ok(caller.send(topic, os.urandom(100_000)))
     node = connect(site.grpc_address, language="HTTP")
@@ -170,7 +170,7 @@ def test_a_message_group_and_the_sdks_order_key_share_a_queue(site, caller, admi
 def test_a_delayed_message_wakes_a_receive_unless_recalled_through_any_proxy(
     site, caller, elsewhere, topic, group
 ):
-    due = span(site.clock.now() // 1000 + 60)
+    due = span(site.clock.now_ms() // 1000 + 60)
     receipts = [ok(caller.send(topic, b"%d" % n, delivery_timestamp=due)).entries[0] for n in range(3)]
     for receipt in receipts[:2]:  # One on each broker.
         recalled = elsewhere.call("RecallMessage", topic={"name": topic}, recall_handle=receipt.recall_handle)

@@ -8,10 +8,10 @@ import pytest
 
 from harness.wire import protos
 from harness.wire.grpc_calls import SERVICE
-from liftmq.protocol.bodies import GroupConfig
+from liftmq.protocol.bodies.common import GroupConfig
 from liftmq.proxy import service, wire
-from liftmq.proxy.backoff import retry_backoff
-from liftmq.proxy.intake import millis
+from liftmq.proxy.codec.backoff import retry_backoff
+from liftmq.proxy.codec.decoder import millis
 
 
 def assert_alike(ours, theirs):

@@ -7,13 +7,14 @@ import pytest
 
 from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from harness.wire.link import Link
-from liftmq.broker import held_pulls
+from liftmq.broker.consume import held_pulls
 from liftmq.budget import SLICE_MS
+from liftmq.net import listener
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.protocol.frames import encode_frame
-from liftmq.remoting import front, listener
-from liftmq.remoting.connection import LINGER
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import encode_frame
+from liftmq.remoting import front
+from liftmq.remoting.connection import LINGER_MS
 from liftmq.testing import EmbeddedServer
 
 
@@ -104,7 +105,7 @@ def test_a_malformed_frame_does_not_cost_the_acknowledgements_before_it(rig):
     client.connection.receive(encode_frame(send_request("orders")) + b"GET / HTTP/1.1\r\n")
     rig.settle()
     assert [reply.code for reply in client.all_replies()] == [Status.SUCCESS] and client.wire.has_eof
-    rig.advance(LINGER)
+    rig.advance(LINGER_MS)
     assert client.wire.is_closed
 
 
@@ -118,7 +119,7 @@ def test_an_idle_connection_ends_at_once_and_a_busy_one_is_given_time(rig):
     busy.post(send_request("orders"))
     rig.settle()
     assert idle.wire.is_closed and busy.wire.has_eof and not busy.wire.is_closed
-    rig.advance(LINGER)
+    rig.advance(LINGER_MS)
     assert busy.wire.is_closed and len(busy.all_replies()) == len(rig.client.drain("orders")) == 1
 
 

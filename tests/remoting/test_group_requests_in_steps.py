@@ -3,13 +3,13 @@
 import pytest
 
 from harness.inprocess.clock import ManualClock
-from liftmq.broker.clients import SILENCE_LIMIT
-from liftmq.broker.locks import LATE_BATCH_RENEWAL_MS, LATE_RENEWAL_MS, LEASE
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import ConsumerData, Heartbeat, LockRequest, MessageQueue, Subscription
+from liftmq.broker.metadata.clients import SILENCE_LIMIT_MS
+from liftmq.broker.metadata.locks import LATE_BATCH_RENEWAL_MS, LATE_RENEWAL_MS, LOCK_LIFETIME_MS
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import ConsumerData, Heartbeat, LockRequest, MessageQueue, Subscription
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.remoting.client_requests import MAX_BODY
+from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.handlers.clients import MAX_BODY
 
 QUEUES = 2500
 
@@ -20,9 +20,9 @@ class HurriedClock(ManualClock):
     is_hurried = False
     _looks = 0
 
-    def monotonic(self):
+    def monotonic_ms(self):
         self._looks += self.is_hurried
-        return super().monotonic() + self._looks
+        return super().monotonic_ms() + self._looks
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_chores_over_large_tables_go_in_steps(rig):
     assert steps_of(broker.offsets.save_some) > 1
     assert len(rig.client.lock("one", "orders", range(QUEUES))) == QUEUES
     rig.client.ask(heartbeat(1100))
-    rig.clock.advance(max(LEASE, SILENCE_LIMIT + 1))
+    rig.clock.advance(max(LOCK_LIFETIME_MS, SILENCE_LIMIT_MS + 1))
     assert steps_of(broker.locks.release_expired) > 1
     assert steps_of(broker.clients.expire_silent) > 1
     assert (broker.locks.state(), broker.clients.consumers) == ([], {})

@@ -1,14 +1,13 @@
-from pathlib import Path
-
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.inprocess.rig import SECOND, batch_request, log_offset_of, pull_request, send_request
-from liftmq.broker.access import AccessControl
-from liftmq.broker.limited_log import LINES, PERIOD
+from liftmq.acl.control import AccessControl
 from liftmq.config.settings import NamesrvSettings
-from liftmq.namesrv.service import NameServer
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import (
+from liftmq.limited_log import LINES, PERIOD_MS
+from liftmq.namesrv.name_server import NameServer
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import (
     ConsumerData,
     Heartbeat,
     LockRequest,
@@ -17,19 +16,18 @@ from liftmq.protocol.bodies import (
     Subscription,
 )
 from liftmq.protocol.codes import Request, Status, SysFlag
-from liftmq.protocol.command import Command
-from liftmq.protocol.recall import RecallHandle
-from liftmq.protocol.signature import sign
+from liftmq.protocol.message.recall import RecallHandle
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.signature import sign
 from liftmq.remoting.guard import NAMESRV_CHANGES, NAMESRV_READS, BrokerGuard, dismiss_revoked
-from liftmq.remoting.namesrv_requests import NamesrvRequests
+from liftmq.remoting.handlers.namesrv import NamesrvRequests
 
-RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
 SECRETS = {"shop": "00123456", "reports": "1e5_hush", "operator": "#operator: hush"}
 
 
 @pytest.fixture
 def rig(make_rig):
-    rig = make_rig(acl_file=RULES, trace_topic_enable=True)
+    rig = make_rig(acl_file=PLAIN_ACL, trace_topic_enable=True)
     for topic in ("orders", "payments", "stock", "secrets"):
         rig.create_topic(topic)
     access = AccessControl(rig.settings, rig.clock)
@@ -210,7 +208,7 @@ def test_denials_are_logged_up_to_a_limit(rig, caplog):
     for _ in range(2 * LINES):
         ask(rig, "shop", send_request("secrets"))
     assert caplog.text.count("denied request 310 from 127.0.0.1") == LINES
-    rig.advance(PERIOD)
+    rig.advance(PERIOD_MS)
     ask(rig, "shop", send_request("secrets"))
     assert caplog.text.count("'shop' may not publish") == LINES + 1
 
@@ -218,7 +216,7 @@ def test_denials_are_logged_up_to_a_limit(rig, caplog):
 @pytest.mark.parametrize("edit", [("00123456", "another"), ("accessKey: shop", "accessKey: other")])
 def test_a_revoked_account_loses_its_held_pulls_and_its_connection(make_rig, tmp_path, edit):
     path = tmp_path / "acl.yml"
-    path.write_text(RULES.read_text())
+    path.write_text(PLAIN_ACL.read_text())
     rig = make_rig(acl_file=path)
     rig.create_topic("stock")
     access = AccessControl(rig.settings, rig.clock)
@@ -228,7 +226,7 @@ def test_a_revoked_account_loses_its_held_pulls_and_its_connection(make_rig, tmp
     assert ask(rig, "shop", pull_request("stock", group="billing", hold=30_000), revoked) is None
     for client in (revoked, rig.client):  # A later request under another key hides nothing.
         assert ask(rig, "operator", Command(Request.GET_BROKER_CONFIG), client).code == Status.SUCCESS
-    path.write_text(RULES.read_text().replace(*edit))
+    path.write_text(PLAIN_ACL.read_text().replace(*edit))
     for expected in (False, True):
         rig.advance(SECOND)
         assert access.tick() == expected

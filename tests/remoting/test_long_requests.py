@@ -5,9 +5,10 @@ import itertools
 import pytest
 
 from harness.inprocess.rig import batch_request
-from liftmq.broker import jobs, sending
+from liftmq.broker.core import jobs
+from liftmq.broker.produce import sending
 from liftmq.protocol.codes import Status
-from liftmq.protocol.command import Command
+from liftmq.protocol.remoting.command import Command
 from liftmq.remoting.long_requests import answer_when_done
 
 LONG = 9999
@@ -15,8 +16,8 @@ LONG = 9999
 
 def hurry(rig, monkeypatch):
     """Each look at the clock finds it a millisecond on."""
-    ticks = itertools.count(rig.clock.monotonic())
-    monkeypatch.setattr(rig.clock, "monotonic", lambda: next(ticks))
+    ticks = itertools.count(rig.clock.monotonic_ms())
+    monkeypatch.setattr(rig.clock, "monotonic_ms", lambda: next(ticks))
 
 
 def add_long_request(rig, steps, writes=False):

@@ -9,8 +9,8 @@ from harness.inprocess.popping import popped_in
 from harness.inprocess.rig import batch_request
 from harness.servers.replica_set import ReplicaSet
 from harness.wire.link import Link, succeeded
-from liftmq.protocol import leases
-from liftmq.protocol.leases import Ask
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.extensions.pop import PopRequest
 
 pytestmark = pytest.mark.system
 
@@ -32,10 +32,10 @@ def test_receives_that_filter_every_queue_for_three_leases_do_not_depose_it(tmp_
         for reply in link.ask_all([batch_request("orders", entries, queue) for queue in range(QUEUES)], 8):
             succeeded(reply)
         for group in "abc":
-            ask = Ask(group, "orders", wait=60_000, expression=TERMS, expression_type="SQL92", start=0)
-            undo.enter_context(Link(master.address)).post(leases.ask_request(ask))
+            ask = PopRequest(group, "orders", wait=60_000, expression=TERMS, expression_type="SQL92", start=0)
+            undo.enter_context(Link(master.address)).post(pop.pop_command(ask))
         end = time.monotonic() + 3 * LEASE_SECONDS
         while time.monotonic() < end:
             link.send("payments")
-            assert popped_in(link.ask(leases.ask_request(Ask("d", "payments", wait=5000, start=0))))
+            assert popped_in(link.ask(pop.pop_command(PopRequest("d", "payments", wait=5000, start=0))))
         assert replicas.settled() is master and master.status()["epoch"] == epoch

@@ -1,6 +1,6 @@
 import pytest
 
-from liftmq.replication.election import GRACE, LEFT, Member, Term, is_turn_of, next_term, obstacle, without
+from liftmq.replication.election import GRACE_MS, LEFT, Member, Term, is_turn_of, next_term, obstacle, without
 
 TERM = Term(3, "dead", frozenset("abc"))
 
@@ -54,7 +54,7 @@ def test_the_best_candidate_goes_first_and_the_others_after_the_grace():
     assert first(TERM, short, long, damaged) == ["b"]
     assert first(Term(3, "dead", TERM.in_sync, successor="a"), short, long) == ["a"]
     assert first(TERM, short, member("b", vacancy=None)) == []
-    assert is_turn_of(short, TERM, [short, long], GRACE)
+    assert is_turn_of(short, TERM, [short, long], GRACE_MS)
 
 
 @pytest.mark.parametrize(("least", "in_sync"), [(1, "bc"), (2, "bc"), (3, "abc")])

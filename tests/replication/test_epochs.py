@@ -15,15 +15,15 @@ from harness.inprocess.rig import (
     refused,
     send_request,
 )
-from liftmq.broker.epochs import common_end
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import LockRequest, MessageQueue
+from liftmq.broker.core.epochs import common_end
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import LockRequest, MessageQueue
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.errors import Refusal
-from liftmq.replication.follower import DivergedError
-from liftmq.replication.standing import Standing
-from liftmq.store.layout import Layout
-from liftmq.store.rewind import Cut
+from liftmq.replication.replica_state import ReplicaState
+from liftmq.replication.slave import DivergedError
+from liftmq.store.io.layout import Layout
+from liftmq.store.lifecycle.rewind import Truncate
 from tests.faults.disk import Crash
 
 
@@ -32,7 +32,7 @@ class Pair:
 
     def __init__(self, make_rig, **settings):
         self.old, self.new = make_rig(**FAILOVER, **settings), make_rig(**FAILOVER, **settings)
-        self.leader = promote(self.old, "slave")
+        self.master_side = promote(self.old, "slave")
         self.tie = Tie(self.old, self.new).sync()
         self.old.create_topic("orders")
 
@@ -55,7 +55,7 @@ def pair(make_rig):
 def test_nothing_is_acknowledged_or_shown_until_the_whole_set_has_it(pair):
     pair.send(b"confirmed")
     sent = pair.old.client.post(send_request("orders", b"unconfirmed", properties={"KEYS": "k"}))
-    at = pair.old.store.stable
+    at = pair.old.store.high_watermark
     assert pair.tie.step()
     for rig in (pair.old, pair.new):
         assert rig.client.bodies("orders") == [b"confirmed"]
@@ -110,12 +110,12 @@ def test_the_old_master_cuts_back_to_the_common_epoch(pair, how, caplog):
 
 def test_a_restarted_replica_shows_nothing_until_its_end_is_confirmed(pair):
     old, layout = pair.old, Layout(pair.old.settings)
-    Standing(old.store, layout, "boot")
+    ReplicaState(old.store, layout, "boot")
     pair.send(b"confirmed")
     old.client.post(send_request("orders", b"unconfirmed"))
     old.settle()
     old.restart()
-    Standing(old.store, layout, "boot")
+    ReplicaState(old.store, layout, "boot")
     promote(old, "slave")
     refused(old.client.pull("orders", group="TOOLS_CONSUMER"), Status.SERVICE_NOT_AVAILABLE, "compare")
     Tie(old, pair.new).sync()
@@ -126,7 +126,7 @@ def test_a_slave_never_cuts_what_it_knows_was_acknowledged(pair):
     end = pair.old.store.log.end
     pair.send(b"acknowledged")
     pair.old.kill()
-    pair.old.start(Cut(end))  # As a power cut would leave it.
+    pair.old.start(Truncate(end))  # As a power cut would leave it.
     promote(pair.old)
     with pytest.raises(DivergedError):
         Tie(pair.old, pair.new)
@@ -201,9 +201,9 @@ def test_a_shortened_log_is_whole_again_only_with_all_that_earlier_masters_ackno
     pair.new.store.commit()
     promote(pair.new, "third")
     tie = Tie(pair.new, third, "third")
-    assert tie.step() and third.store.log.end < pair.old.store.stable
-    assert third.replica.role.is_caught_up is None
-    assert tie.sync() and third.replica.role.is_caught_up
+    assert tie.step() and third.store.log.end < pair.old.store.high_watermark
+    assert third.replica.side.is_caught_up is None
+    assert tie.sync() and third.replica.side.is_caught_up
 
 
 def test_a_slow_disk_gives_no_receipt_that_a_failover_could_take_back(make_rig):
@@ -259,15 +259,15 @@ def test_a_new_master_never_removes_a_timer_that_it_has_not_copied_on(make_rig):
         Tie(pair.old, pair.new).sync()
     new = pair.new
     assert new.store.log.start == 0 < pair.old.store.log.start
-    leader = promote(new)
+    master_side = promote(new)
     new.clock.advance(3 * HOUR)
-    new.broker.keeper.checkpoint()
-    leader.require(frozenset({"absent"}))
+    new.broker.lifecycle.checkpoint()
+    master_side.require(frozenset({"absent"}))
     new.advance(new.settings.clean_resource_interval, ticks=3)
-    leader.close_for("it is handing over")
+    master_side.close_for("it is handing over")
     new.advance(ticks=4)
-    leader.close_for(None)
-    leader.require(frozenset())
+    master_side.close_for(None)
+    master_side.require(frozenset())
     new.client.send("orders", b"late", TIMER_DELAY_SEC=86_400)
     new.fill_segments(3)
     new.run_retention(10 * HOUR)
@@ -296,19 +296,19 @@ def test_what_a_failed_copy_left_behind_the_log_never_comes_back(pair, monkeypat
 
 def test_a_crash_in_start_up_does_not_make_a_shortened_log_whole(pair, monkeypatch):
     rig, layout = pair.new, Layout(pair.new.settings)
-    standing, end = Standing(rig.store, layout, ""), rig.store.log.end
+    standing, end = ReplicaState(rig.store, layout, ""), rig.store.log.end
     pair.send(b"acknowledged")
     standing.close()
     rig.kill()
-    rig.start(Cut(end))
+    rig.start(Truncate(end))
 
     def crash(*_):
         raise Crash
 
     with monkeypatch.context() as patched, pytest.raises(Crash):
-        patched.setattr(Standing, "_save", crash)
-        Standing(rig.store, layout, "")
-    assert not Standing(rig.store, layout, "").is_whole
+        patched.setattr(ReplicaState, "_save", crash)
+        ReplicaState(rig.store, layout, "")
+    assert not ReplicaState(rig.store, layout, "").is_whole
 
 
 def test_retention_waits_until_its_copies_of_timers_are_confirmed(make_rig):
@@ -335,11 +335,11 @@ def test_a_new_master_gives_locks_a_whole_lease(pair):
 
 def test_too_few_replicas_refuse_writes(make_rig):
     master = make_rig(**FAILOVER, min_in_sync_replicas=2)
-    leader = promote(master)
+    master_side = promote(master)
     refused(master.client.ask(send_request("orders")), Status.SERVICE_NOT_AVAILABLE, "minInSyncReplicas")
     tie = Tie(master, make_rig(**FAILOVER)).sync()
-    assert leader.entrants() == {"slave"}
-    leader.require(frozenset({"slave"}))
+    assert master_side.entrants() == {"slave"}
+    master_side.require(frozenset({"slave"}))
     opaque = master.client.post(send_request("orders"))
     tie.sync()
     assert master.client.reply_to(opaque).code == Status.SUCCESS
@@ -349,12 +349,12 @@ def test_too_few_replicas_refuse_writes(make_rig):
 
 def test_a_slave_enters_the_set_only_with_all_that_is_acknowledged(make_rig):
     master = make_rig(**FAILOVER)
-    leader = promote(master)
+    master_side = promote(master)
     tie = Tie(master, make_rig(**FAILOVER)).sync()
     master.client.send("orders")
-    assert leader.entrants() == set()
+    assert master_side.entrants() == set()
     tie.sync()
-    assert leader.entrants() == {"slave"}
+    assert master_side.entrants() == {"slave"}
 
 
 @pytest.mark.parametrize(
@@ -363,12 +363,12 @@ def test_a_slave_enters_the_set_only_with_all_that_is_acknowledged(make_rig):
 def test_a_replica_knows_when_a_power_cut_may_have_shortened_its_log(make_rig, boot, how, is_whole):
     rig = make_rig(**FAILOVER)
     layout = Layout(rig.settings)
-    first = Standing(rig.store, layout, "one")
+    first = ReplicaState(rig.store, layout, "one")
     if how == "close":
         first.close()
     for _ in range(2):  # The doubt outlasts another restart.
         rig.restart()
-        again = Standing(rig.store, layout, boot)
+        again = ReplicaState(rig.store, layout, boot)
         assert (again.replica, again.is_whole) == (first.replica, is_whole)
 
 

@@ -8,11 +8,11 @@ from harness.inprocess.replicas import SLAVE, Tie, log_of
 from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND, bodies, pull_request, refused, send_request
 from liftmq.errors import LiftmqError
 from liftmq.protocol.codes import Request, Status, SysFlag
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.replication.follower import DivergedError
-from liftmq.replication.wire import MAX_READ, Batch
-from liftmq.store.rewind import Cut
+from liftmq.protocol.remoting.command import Command
+from liftmq.replication.slave import DivergedError
+from liftmq.replication.wire import MAX_READ, LogBatch
+from liftmq.store.lifecycle.rewind import Truncate
 
 AS_MASTER = {"broker_role": "ASYNC_MASTER", "broker_id": 0}
 
@@ -182,7 +182,7 @@ def test_a_master_that_lost_its_end_does_not_cut_its_slave(rig, slave, written_a
     rig.client.send("orders", b"lost")
     Tie(rig, slave).sync()
     rig.kill()
-    rig.start(Cut(synced))
+    rig.start(Truncate(synced))
     for body in written_again:
         rig.client.send("orders", body)
     with pytest.raises(DivergedError, match="lacks"):
@@ -206,14 +206,14 @@ def test_a_slave_cannot_confirm_what_it_was_never_sent(make_rig, slave):
 
 
 def test_a_batch_that_changed_on_its_way_is_refused(slave):
-    batch = Batch(0, b"records", False, 0, 7, 7)
+    batch = LogBatch(0, b"records", False, 0, 7, 7)
     reply = batch.as_reply(Command(0))
-    assert Batch.of_reply(reply) == batch
+    assert LogBatch.of_reply(reply) == batch
     for fields, body in [({}, b"recorts"), ({"log": "0 0 0 7 9"}, b"records"), ({"log": ""}, b"records")]:
         with pytest.raises(MalformedError):
-            Batch.of_reply(Command(0, reply.fields | fields, body))
+            LogBatch.of_reply(Command(0, reply.fields | fields, body))
     with pytest.raises(MalformedError, match="does not fit"):
-        slave.replica.role.take(dataclasses.replace(batch, offset=5))
+        slave.replica.side.take(dataclasses.replace(batch, offset=5))
 
 
 def test_a_slave_removes_what_its_master_has_and_keeps_the_pending_timers(make_rig, slave):
@@ -259,7 +259,7 @@ def test_a_log_that_was_found_to_differ_is_kept_when_the_master_has_expired_that
     master.client.send("orders", b"the only copy")
     Tie(master, slave).sync()
     master.kill()
-    master.start(Cut(end))
+    master.start(Truncate(end))
     for _ in range(2):
         with pytest.raises(DivergedError):
             Tie(master, slave)
@@ -283,10 +283,10 @@ def test_retention_between_the_offer_and_the_comparison_is_no_difference(make_ri
     master = make_rig(delete_when=EVERY_HOUR, file_reserved_time=1)
     Tie(master, slave).sync().cut()
     master.fill_segments(3)
-    _, offer = master.replica.leader.join("slave", "slave:1", "slave:1")
+    _, offer = master.replica.master_side.join("slave", "slave:1", "slave:1")
     master.run_retention(2 * HOUR)
     with pytest.raises(LiftmqError, match="removed a segment"):
-        slave.replica.role.compare(offer, b"")
+        slave.replica.side.compare(offer, b"")
     assert Tie(master, slave).rewinds == ["Afresh"]
 
 

@@ -5,8 +5,8 @@ import pytest
 from harness.inprocess.popping import INVISIBLE, Popper, attempts, popped_in
 from harness.inprocess.replicas import FAILOVER, Tie, promote
 from harness.inprocess.rig import HOUR, refused, send_request
-from liftmq.protocol import leases
 from liftmq.protocol.codes import Status
+from liftmq.protocol.extensions import pop
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -26,7 +26,7 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
         return old.client.reply_to(opaque)
 
     def settle(action, message, delay=0):
-        assert leases.decode(ask(before.settlement(action, [message], delay)).body, list[bool]) == [True]
+        assert pop.decode(ask(before.settlement(action, [message], delay)).body, list[bool]) == [True]
 
     for body in (b"acked", b"held", b"failed", b"timed out", b"hidden behind the held one"):
         ask(send_request("orders", body, properties={"__SHARDINGKEY": body[:1].decode()}))
@@ -35,14 +35,14 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
     settle("renew", held, HOUR)
     settle("retry", failed, 3 * INVISIBLE)
     if restates:
-        old.broker.state.restate()
+        old.broker.state.rewrite_state()
         tie.sync()
     refused(new.client.ask(after.request()), Status.SERVICE_NOT_AVAILABLE)
     refused(new.client.ask(after.settlement("ack", [held])), Status.SERVICE_NOT_AVAILABLE)
     assert new.client.committed("orders") == 1
 
     old.kill()
-    new.clock.advance(old.clock.now() - new.clock.now())
+    new.clock.advance(old.clock.now_ms() - new.clock.now_ms())
     promote(new)
 
     last = [(b"hidden behind the held one", 1)]

@@ -1,27 +1,25 @@
 """Fixed roles on real sockets: brokers on this process's event loop."""
 
-from pathlib import Path
-
 import pytest
 
+from harness.accounts import PLAIN_ACL
 from harness.inprocess.replicas import SLAVE
 from harness.inprocess.rig import SMALL, log_offset_of, send_request
 from harness.servers.processes import wait_until
 from harness.wire.link import Link
 from liftmq import Credentials, Producer
-from liftmq.client.channel import Channel
 from liftmq.client.errors import SendUnconfirmedError
 from liftmq.client.runner import Runner
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
+from liftmq.net.channel import Channel
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.protocol.frames import MAX_FRAME
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.server import start_broker, start_namesrv
 from tests.cli.client_support import liftmq
 
 OPERATOR = Credentials("operator", "#operator: hush")
-RULES = Path(__file__).parents[1] / "broker" / "plain_acl.yml"
-GUARDED = {"acl_enable": True, "acl_file": RULES}
+GUARDED = {"acl_enable": True, "acl_file": PLAIN_ACL}
 KEYS = {"cluster_access_key": OPERATOR.access_key, "cluster_secret_key": OPERATOR.secret_key}
 
 

@@ -9,11 +9,11 @@ import pytest
 from harness.inprocess.pending import recall
 from harness.inprocess.replicas import SLAVE, Tie
 from harness.inprocess.rig import DAY, SECOND, UnsyncedDisk, batch_request
-from liftmq.protocol.bodies import TopicConfig
+from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.names import RESEND_WINDOW
-from liftmq.store.descriptors import shares_of
-from liftmq.store.disk import Disk, FileReader
+from liftmq.store.io.descriptors import shares_of
+from liftmq.store.io.disk import Disk, FileReader
 
 
 class UnreadableDisk(UnsyncedDisk):

@@ -8,10 +8,10 @@ import pytest
 
 from harness.inprocess.rig import SEGMENT, UnsyncedDisk, log_offset_of, refused, send_request
 from liftmq.protocol.codes import Status
-from liftmq.protocol.properties import hash_text
-from liftmq.store import allocator
-from liftmq.store.disk import Disk
-from liftmq.store.workers import ThreadWorker, Workers
+from liftmq.protocol.message.properties import hash_text
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.workers import ThreadWorker, Workers
+from liftmq.store.log import allocator
 
 
 def names(folder):
@@ -43,7 +43,7 @@ def test_consume_queue_entries(rig):
 
 def test_the_index_file(rig):
     offset = log_offset_of(rig.client.send("orders", UNIQ_KEY="ID"))
-    now = rig.clock.now()
+    now = rig.clock.now_ms()
     rig.stop()
     (path,) = rig.settings.index_dir.iterdir()
     data, key_hash = path.read_bytes(), abs(hash_text("orders#ID"))
@@ -54,7 +54,7 @@ def test_the_index_file(rig):
 
 
 def test_a_search_by_key_is_exact_and_keeps_to_its_time(rig):
-    start = rig.clock.now()
+    start = rig.clock.now_ms()
     for key in ("Aa", "BB", "Aa Aa", "订单"):  # The first two share a hash.
         rig.client.send("orders", key.encode(), KEYS=key)
         rig.advance(1500)

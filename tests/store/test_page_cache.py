@@ -9,13 +9,13 @@ import pytest
 
 from harness.inprocess.popping import Popper, popped_in
 from harness.inprocess.rig import EVERY_HOUR, UnsyncedDisk, bodies, pull_request, refused
-from liftmq.broker import lookup
+from liftmq.broker.insight import lookup
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.store.checked_reader import CheckedReader
-from liftmq.store.disk import Disk, File
-from liftmq.store.key_search import MAX_STEPS
-from liftmq.store.workers import ThreadWorker, Worker, Workers
+from liftmq.protocol.remoting.command import Command
+from liftmq.store.index.checked_reader import CheckedReader
+from liftmq.store.index.key_search import MAX_STEPS
+from liftmq.store.io.disk import Disk, File
+from liftmq.store.io.workers import ThreadWorker, Worker, Workers
 
 PAGE = 512
 SENT = [b"%04d" % number * 250 for number in range(200)]
@@ -204,7 +204,7 @@ def test_a_look_up_reads_its_index_files_side_by_side(make_rig, monkeypatch):
 
 def test_a_long_look_up_reads_each_entry_once_and_takes_many_turns(make_rig, monkeypatch):
     rig = behind_a_busy_key(make_rig, 2000)
-    end = rig.clock.now() - 1000
+    end = rig.clock.now_ms() - 1000
     rig.restart("stop")
     finish = post_to_slow_disk(rig, query("busy", end))
     assert bodies(finish()) == [b"wanted"]
@@ -229,7 +229,7 @@ def behind_a_busy_key(make_rig, count, **settings):
 @pytest.mark.parametrize("entries_per_file", [10_000, 300_000])
 def test_a_look_up_passes_over_later_files_and_says_when_it_gives_up(make_rig, entries_per_file):
     rig = behind_a_busy_key(make_rig, 101_000, max_index_num=entries_per_file)
-    reply = rig.client.ask(query("busy", rig.clock.now() - 1000))
+    reply = rig.client.ask(query("busy", rig.clock.now_ms() - 1000))
     if entries_per_file < MAX_STEPS:
         assert bodies(reply) == [b"wanted"]
     else:
@@ -296,8 +296,8 @@ def test_retention_may_overtake_a_pull_that_waits(make_rig):
 def test_an_old_file_is_checked_on_the_worker_before_it_is_believed(
     make_rig, monkeypatch, folder, is_damaged
 ):
-    monkeypatch.setattr("liftmq.store.recovery._CHECKED_BYTES", 0)
-    monkeypatch.setattr("liftmq.store.extents._READ_STEP", 64)
+    monkeypatch.setattr("liftmq.store.lifecycle.recovery._CHECKED_BYTES", 0)
+    monkeypatch.setattr("liftmq.store.index.extents._READ_STEP", 64)
     rig = filled(make_rig, max_index_num=50)
     if is_damaged:
         path = min((rig.settings.store_path_root_dir / folder).iterdir())
@@ -315,7 +315,7 @@ def test_an_old_file_is_checked_on_the_worker_before_it_is_believed(
 
 
 def test_the_index_is_checked_before_the_first_look_up(make_rig, monkeypatch):
-    monkeypatch.setattr("liftmq.store.recovery._CHECKED_BYTES", 0)
+    monkeypatch.setattr("liftmq.store.lifecycle.recovery._CHECKED_BYTES", 0)
     rig = filled(make_rig, max_index_num=50)
     rig.advance(ticks=30)
     rig.workers.read.is_held = True

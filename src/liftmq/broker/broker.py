@@ -4,54 +4,54 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from liftmq.broker import journal
-from liftmq.broker.assurance import Assurance
-from liftmq.broker.clients import Clients
-from liftmq.broker.epochs import Epochs
-from liftmq.broker.groups import Groups
-from liftmq.broker.growths import Growths
-from liftmq.broker.hold_back import HoldBack
-from liftmq.broker.identity import identity_from_files, known_identity
-from liftmq.broker.jobs import Jobs
-from liftmq.broker.lease_outcomes import LeaseOutcomes
-from liftmq.broker.leases import Leases
-from liftmq.broker.locks import Locks
-from liftmq.broker.lookup import Lookup
-from liftmq.broker.moving import arrival, departure
-from liftmq.broker.moving.pop_retries import PopRetries
-from liftmq.broker.offsets import Offsets
-from liftmq.broker.pop_waits import PopWaits
-from liftmq.broker.pops import Pops
-from liftmq.broker.positions import Positions
-from liftmq.broker.progress import Progress
-from liftmq.broker.pulls import Pulls
-from liftmq.broker.request_modes import RequestModes
-from liftmq.broker.resends import Resends
-from liftmq.broker.retries import Retries
-from liftmq.broker.sending import Sending
-from liftmq.broker.state import StateMachine
-from liftmq.broker.stats import Stats
-from liftmq.broker.timers import Timers
-from liftmq.broker.topics import Topics
-from liftmq.broker.transactions import Transactions
+from liftmq.broker.consume.pop.acks import PopAcks
+from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.consume.pop.pops import Pops
+from liftmq.broker.consume.pop.state import PopState
+from liftmq.broker.consume.positions import Positions
+from liftmq.broker.consume.progress import Progress
+from liftmq.broker.consume.pulls import Pulls
+from liftmq.broker.core import journal
+from liftmq.broker.core.ack_policy import AckPolicy
+from liftmq.broker.core.epochs import Epochs
+from liftmq.broker.core.identity import identity_from_files, known_identity
+from liftmq.broker.core.jobs import Jobs
+from liftmq.broker.deferred.retries import Retries
+from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.deferred.transactions import Transactions
+from liftmq.broker.growth.barrier import OrderingBarrier
+from liftmq.broker.growth.growths import Growths
+from liftmq.broker.insight.lookup import Lookup
+from liftmq.broker.insight.stats import Stats
+from liftmq.broker.metadata.clients import Clients
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.locks import QueueLocks
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.request_modes import RequestModes
+from liftmq.broker.metadata.topics import Topics
+from liftmq.broker.migration import exporting, importing
+from liftmq.broker.migration.pop_retries import PopRetries
+from liftmq.broker.produce.resends import Resends
+from liftmq.broker.produce.sending import Sending
+from liftmq.broker.state import BrokerState
 from liftmq.broker.turn import Turn
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import StartError
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.properties import Property, encode_properties
-from liftmq.protocol.record import RecordWriter
-from liftmq.store import recovery
-from liftmq.store.claim import Claim
-from liftmq.store.disk import Disk
-from liftmq.store.keeper import StoreKeeper
-from liftmq.store.layout import Layout
-from liftmq.store.queues import Queue
-from liftmq.store.rewind import Rewind
-from liftmq.store.workers import Workers
+from liftmq.protocol.message.properties import Property, encode_properties
+from liftmq.protocol.message.record import RecordWriter
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.layout import Layout
+from liftmq.store.io.lock import StoreLock
+from liftmq.store.io.workers import Workers
+from liftmq.store.lifecycle import recovery
+from liftmq.store.lifecycle.rewind import Rewind
+from liftmq.store.lifecycle.store_lifecycle import StoreLifecycle
 
 # How often `tick` should be called, in milliseconds. It bounds how late a timer can be.
-TICK_INTERVAL = 20
+TICK_INTERVAL_MS = 20
 
 NOT_THE_MASTER = "this broker is a slave: only its master takes writes"
 
@@ -61,10 +61,10 @@ log = logging.getLogger(__name__)
 class _ProgressInLog:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._every = Every(10_000, clock.monotonic())
+        self._every = Every(10_000, clock.monotonic_ms())
 
     def __call__(self, done: int, total: int) -> None:
-        if self._every.due(self._clock.monotonic()):
+        if self._every.due(self._clock.monotonic_ms()):
             log.info("reading the log: %d of about %d MiB", done >> 20, total >> 20)
 
 
@@ -78,7 +78,7 @@ class Broker:
         clock: Clock,
         disk: Disk,
         workers: Workers,
-        progress: recovery.Progress | None = None,
+        progress: recovery.ProgressCallback | None = None,
         rewind: Rewind | None = None,
     ) -> None:
         """Opens and recovers the store. `host` is the advertised address, packed."""
@@ -95,28 +95,28 @@ class Broker:
         layout = Layout(settings)
         try:
             with contextlib.ExitStack() as undo:
-                self._claim = undo.enter_context(contextlib.closing(Claim(disk, layout)))
+                self._store_lock = undo.enter_context(contextlib.closing(StoreLock(disk, layout)))
                 if rewind is not None:
-                    rewind.prepare(self._claim)
-                known = known_identity(self._claim, settings)
-                from_apache = arrival.prepare(self._claim, settings, known, progress)
+                    rewind.prepare(self._store_lock)
+                known = known_identity(self._store_lock, settings)
+                from_apache = importing.prepare(self._store_lock, settings, known, progress)
                 identity = (
                     from_apache.identity
                     if from_apache
-                    else known or identity_from_files(self._claim, settings)
+                    else known or identity_from_files(self._store_lock, settings)
                 )
                 writer = RecordWriter(host, encode_properties(self.stamp))
-                self.keeper = StoreKeeper(settings, self._claim, identity, writer, clock, workers)
-                undo.callback(self.keeper.abandon)
+                self.lifecycle = StoreLifecycle(settings, self._store_lock, identity, writer, clock, workers)
+                undo.callback(self.lifecycle.abandon)
                 self._assemble()
                 known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
-                self.keeper.recover(self.state, progress, known_end)
+                self.lifecycle.recover(self.state, progress, known_end)
                 if from_apache is not None:
-                    arrival.settle(self, self._claim, from_apache)
+                    importing.settle(self, self._store_lock, from_apache)
                 if settings.starts_as_master:
                     self._identify()
                 else:
-                    self.store.read_only = NOT_THE_MASTER
+                    self.store.write_refusal = NOT_THE_MASTER
                 undo.pop_all()
         except (OSError, Refusal) as error:
             raise StartError(
@@ -128,73 +128,78 @@ class Broker:
 
     def _identify(self) -> None:
         if self.store.log.end == 0:
-            self.journal.record(journal.StoreIdentified(self.keeper.identity))
-            self.keeper.checkpoint()
+            self.journal.record(journal.StoreIdentified(self.lifecycle.identity))
+            self.lifecycle.checkpoint()
 
     def lead(self, epoch: int, is_doubtful: bool) -> None:
         """Turn from a slave into the master of a new epoch."""
-        self.store.read_only = None
+        self.store.write_refusal = None
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
         self._identify()
         self.journal.record(began)
-        self.leases.tickets.begin_epoch(epoch)
+        self.pop_state.pop_ids.begin_epoch(epoch)
         self.locks.renew_all()
 
     def _assemble(self) -> None:
         settings, clock = self.settings, self.clock
-        self.store = store = self.keeper.store
+        self.store = store = self.lifecycle.store
         self.journal = journal.Journal(store, lambda change: self.state.apply(change))
-        self.assurance = Assurance(store, clock, settings.sync_flush_timeout)
+        self.ack_policy = AckPolicy(store, clock, settings.sync_flush_timeout)
         self.epochs = Epochs()
         self.topics = topics = Topics(settings, store, self.journal)
         self.groups = groups = Groups(settings, topics, self.journal)
-        self.offsets = Offsets(store, self.journal)
-        self.locks = Locks(self.journal, clock)
+        self.offsets = ConsumerOffsets(store, self.journal)
+        self.locks = QueueLocks(self.journal, clock)
         self.clients = Clients(groups, clock)
         self.timers = timers = Timers(settings, store, topics, clock)
         self.transactions = Transactions(settings, store, topics, timers, self.clients, self.journal, clock)
         self.retries = Retries(store, topics, groups, timers, self.locks)
         self.resends = Resends(settings.broker_name, store, self.transactions, clock)
-        self.hold_back = HoldBack(store, topics, groups, self.offsets, self.locks, self.clients, clock)
+        self.barrier = OrderingBarrier(store, topics, groups, self.offsets, self.locks, self.clients, clock)
         self.growths = Growths(
-            settings.broker_name, store, topics, self.offsets, self.hold_back, self.journal, clock
+            settings.broker_name, store, topics, self.offsets, self.barrier, self.journal, clock
         )
         self.sending = Sending(
             settings, store, topics, groups, timers, self.transactions, self.retries, self.resends
         )
-        self.sending.funnels = self.growths.funnels
+        self.sending.routers = self.growths.routers
         self.positions = Positions(store, topics, self.offsets, self.clients, self.journal, clock)
-        self.pulls = Pulls(
-            settings, store, topics, groups, self.offsets, self.positions, self.hold_back, clock
-        )
+        self.pulls = Pulls(settings, store, topics, groups, self.offsets, self.positions, self.barrier, clock)
         self.lookup = Lookup(store, topics, self.transactions)
-        self.leases = leases = Leases(store, self.offsets, clock)
-        self.lease_outcomes = outcomes = LeaseOutcomes(
-            store, groups, leases, self.retries, self.journal, clock
-        )
+        self.pop_state = pop_state = PopState(store, self.offsets, clock)
+        self.pop_acks = outcomes = PopAcks(store, groups, pop_state, self.retries, self.journal, clock)
         self.pops = Pops(
-            settings, store, topics, groups, self.offsets, self.pulls, leases, outcomes, self.journal, clock
+            settings,
+            store,
+            topics,
+            groups,
+            self.offsets,
+            self.pulls,
+            pop_state,
+            outcomes,
+            self.journal,
+            clock,
         )
-        self.pop_waits = PopWaits(self.pops, leases, clock, store.budget)
+        self.held_pops = HeldPops(self.pops, pop_state, clock, store.budget)
         self.request_modes = RequestModes(settings, topics, groups, self.journal)
         self.pop_retries = PopRetries(
             store,
             topics,
             groups,
             self.offsets,
-            leases,
+            pop_state,
             timers,
             self.journal,
             clock,
-            self._claim,
-            self.keeper.identity,
+            self._store_lock,
+            self.lifecycle.identity,
         )
-        self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, leases)
-        outcomes.on_freed = self.pop_waits.wake_group
+        self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, pop_state)
+        outcomes.on_freed = self.held_pops.wake_group
         self.jobs = Jobs(store.budget)
-        self.state: StateMachine = StateMachine(
+        self.state: BrokerState = BrokerState(
             store=store,
-            identity=self.keeper.identity,
+            identity=self.lifecycle.identity,
             changes=self.journal,
             epochs=self.epochs,
             topics=self.topics,
@@ -202,9 +207,9 @@ class Broker:
             groups=self.groups,
             offsets=self.offsets,
             locks=self.locks,
-            leases=self.leases,
-            lease_outcomes=self.lease_outcomes,
-            pop_waits=self.pop_waits,
+            pop_state=self.pop_state,
+            pop_acks=self.pop_acks,
+            held_pops=self.held_pops,
             request_modes=self.request_modes,
             timers=self.timers,
             transactions=self.transactions,
@@ -214,15 +219,15 @@ class Broker:
     def _plan_turns(self, workers: Workers) -> Turn:
         held = self.pulls.held
         turn = Turn(
-            self.store, workers, self.assurance, self.jobs, held, self.pop_waits, self.clients, self.clock
+            self.store, workers, self.ack_policy, self.jobs, held, self.held_pops, self.clients, self.clock
         )
-        turn.every(0, self.keeper.tick)
+        turn.every(0, self.lifecycle.tick)
         turn.every(0, self.timers.fire_due, on_master_only=True)
         turn.every(0, self.transactions.check_due, on_master_only=True)
         turn.every(0, held.retry_blocked)
         turn.every(200, held.wake_expired)
-        turn.every(0, self.pop_waits.wake_due)
-        turn.every(100, self.pop_waits.end_expired)
+        turn.every(0, self.held_pops.wake_due)
+        turn.every(100, self.held_pops.end_expired)
         turn.every(5000, self.clients.expire_silent)
         turn.every(0, self.stats.tick)
         turn.every(0, self.offsets.release_dropped)
@@ -231,12 +236,12 @@ class Broker:
         turn.every(500, self.offsets.save_some, on_master_only=True)
         turn.every(500, self.pops.save_skipped, on_master_only=True)
         turn.every(5000, self.locks.release_expired, on_master_only=True)
-        turn.every(1000, self.pop_retries.carry_some, on_master_only=True)
+        turn.every(1000, self.pop_retries.copy_some, on_master_only=True)
         return turn
 
-    def _wake(self, queue: Queue) -> None:
+    def _wake(self, queue: ConsumeQueue) -> None:
         self.pulls.held.wake(queue)
-        self.pop_waits.wake(queue)
+        self.held_pops.wake(queue)
 
     def finish_turn(self) -> None:
         self.turn.finish()
@@ -250,4 +255,4 @@ class Broker:
 
     def close(self) -> None:
         self.save_progress()
-        self.keeper.close(lambda: departure.write_apache_config(self, self._claim))
+        self.lifecycle.close(lambda: exporting.write_apache_config(self, self._store_lock))

@@ -5,28 +5,35 @@ from dataclasses import dataclass
 
 import msgspec
 
-from liftmq.broker import journal
-from liftmq.broker.epochs import Epochs
-from liftmq.broker.groups import Groups
-from liftmq.broker.growths import Growths
-from liftmq.broker.journal import Change, Journal, Place
-from liftmq.broker.lease_outcomes import LeaseOutcomes
-from liftmq.broker.lease_packing import packed_state_of
-from liftmq.broker.leases import Leases
-from liftmq.broker.locks import Locks
-from liftmq.broker.offsets import Cursor, Offsets
-from liftmq.broker.parked_state import TimersState
-from liftmq.broker.pop_waits import PopWaits
-from liftmq.broker.request_modes import RequestModes
-from liftmq.broker.saved_state import HalfRows, Table, encode_captured, encode_row, naming, restate_table
-from liftmq.broker.timers import TIMER_TOPIC, Timers
-from liftmq.broker.topics import Topics
-from liftmq.broker.transactions import HALF_TOPIC, HalfState, Transactions
+from liftmq.broker.consume.pop.acks import PopAcks
+from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.consume.pop.packing import packed_state_of
+from liftmq.broker.consume.pop.state import PopState
+from liftmq.broker.core import journal
+from liftmq.broker.core.epochs import Epochs
+from liftmq.broker.core.journal import Change, GroupQueue, Journal
+from liftmq.broker.deferred.snapshot_state import TimersState
+from liftmq.broker.deferred.timers import TIMER_TOPIC, Timers
+from liftmq.broker.deferred.transactions import HALF_TOPIC, HalfState, Transactions
+from liftmq.broker.growth.growths import Growths
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.locks import QueueLocks
+from liftmq.broker.metadata.offsets import ConsumerOffsets, Cursor
+from liftmq.broker.metadata.request_modes import RequestModes
+from liftmq.broker.metadata.topics import Topics
+from liftmq.broker.state_tables import (
+    HalfRows,
+    Table,
+    encode_captured,
+    encode_row,
+    keys_naming,
+    rewrite_table,
+)
 from liftmq.protocol.codes import SysFlag
-from liftmq.protocol.record import Record
-from liftmq.store.identity import Identity
-from liftmq.store.queues import Queue
-from liftmq.store.rows import Part, Steps, as_array, spliced
+from liftmq.protocol.message.record import Record
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.io.identity import Identity
+from liftmq.store.io.rows import Part, Steps, as_array, spliced
 from liftmq.store.store import END_OF_TIME, Store
 
 
@@ -39,7 +46,7 @@ class _State(msgspec.Struct):
 
 
 @dataclass
-class StateMachine:
+class BrokerState:
     """The store's `Owner`. A live broker, recovery and a slave all change state through it.
 
     A snapshot is encoded over many turns, so a row in it may be newer than its log offset. That does no harm
@@ -53,18 +60,18 @@ class StateMachine:
     topics: Topics
     growths: Growths
     groups: Groups
-    offsets: Offsets
-    locks: Locks
-    leases: Leases
-    lease_outcomes: LeaseOutcomes
-    pop_waits: PopWaits
+    offsets: ConsumerOffsets
+    locks: QueueLocks
+    pop_state: PopState
+    pop_acks: PopAcks
+    held_pops: HeldPops
     request_modes: RequestModes
     timers: Timers
     transactions: Transactions
 
     def __post_init__(self) -> None:
         rows = self.changes.rows
-        self._books = Table(rows.books, lambda place: packed_state_of(self.leases, *place))
+        self._books = Table(rows.pop_queues, lambda place: packed_state_of(self.pop_state, *place))
         self._growths = Table(rows.growths, lambda key: _some(self.growths.find(*key)), rows_per_step=1)
         self._offsets = Table(rows.offsets, lambda place: _some(self.offsets.state_of(*place)))
         self._locks = Table(rows.locks, lambda place: _some(self.locks.state_of(*place)))
@@ -89,12 +96,12 @@ class StateMachine:
             case journal.LeaseChangeBase():
                 if self._has_captured_books:
                     self._encode_book_if_captured((change.group, change.topic, change.queue_id))
-                self.leases.apply(change)
+                self.pop_state.apply(change)
             case journal.OffsetSet():
                 self.offsets.apply(change)
                 if change.is_reset:
-                    self.leases.apply_reset(change)
-                    self.pop_waits.wake_topic(change.topic)
+                    self.pop_state.apply_reset(change)
+                    self.held_pops.wake_topic(change.topic)
             case journal.RequestModeSet():
                 self.request_modes.apply(change)
             case journal.TopicSet():
@@ -104,11 +111,11 @@ class StateMachine:
                 self.offsets.drop_topic(name)
                 self.locks.drop_topic(name)
                 self.growths.forget(name)
-                self.leases.drop_topic(name)
+                self.pop_state.drop_topic(name)
                 self.request_modes.drop_topic(name)
                 self.timers.drop_topic(name)
                 self.transactions.drop_topic()
-                self.pop_waits.wake_topic(name)
+                self.held_pops.wake_topic(name)
             case journal.QueueReached(topic, queue_id, end):
                 queue = self.store.queues.get(topic, queue_id)
                 if queue.end == 0:
@@ -120,7 +127,7 @@ class StateMachine:
                 self.request_modes.drop_group(name)
                 if with_offsets:
                     self.offsets.drop_group(name)
-                    self.leases.drop_group(name)
+                    self.pop_state.drop_group(name)
             case journal.LockSet():
                 self.locks.apply(change)
             case journal.HalfChecked():
@@ -147,7 +154,7 @@ class StateMachine:
             self._halves.update(self.transactions, self.transactions.take_changed()),
         ]
         small = _State(
-            self.leases.clock_state(), [], timers.carried_through, timers.superseded, timers.state()
+            self.pop_state.clock_state(), [], timers.carried_through, timers.superseded, timers.state()
         )
         return self._encode(steps, small)
 
@@ -163,20 +170,20 @@ class StateMachine:
             self._encode_book_if_captured(place)
             yield
         self._has_captured_books = False
-        for place in naming(rows, names_of_closed):
-            if place is not None and self.leases.book(*place) is None:
+        for place in keys_naming(rows, names_of_closed):
+            if place is not None and self.pop_state.pop_queue(*place) is None:
                 self._encode_book(place)
             yield
 
-    def _encode_book_if_captured(self, place: Place) -> None:
+    def _encode_book_if_captured(self, place: GroupQueue) -> None:
         if self._books.rows.is_captured(place):
             self._encode_book(place)
 
-    def _encode_book(self, place: Place) -> None:
+    def _encode_book(self, place: GroupQueue) -> None:
         encode_row(self._books, place)
         if place[2] >= 0:  # A book moves its group's offset, with no record of that.
             self._offsets.rows.add_captured(place)
-            if self.leases.book(*place) is None:
+            if self.pop_state.pop_queue(*place) is None:
                 self._offsets.rows.note_stated(place, 0)
 
     def _capture_offsets(self, changed: dict[Cursor, None]) -> Steps:
@@ -187,7 +194,7 @@ class StateMachine:
 
     def _capture_naming(self, deleted: set[str]) -> Steps:
         for table in (self._growths, self._offsets, self._locks, self._modes):
-            for key in naming(table.rows, deleted):
+            for key in keys_naming(table.rows, deleted):
                 if key is not None:
                     table.rows.add_captured(key)
                 yield
@@ -210,22 +217,22 @@ class StateMachine:
         if record.topic == TIMER_TOPIC or not concerns_half:
             self.timers.replay(record)
 
-    def expired(self, queue: Queue) -> Steps:
-        yield from self.lease_outcomes.overtake(queue)
+    def expired(self, queue: ConsumeQueue) -> Steps:
+        yield from self.pop_acks.overtake(queue)
         self.offsets.report_overtaken(queue)
 
-    def carry_on(self, before: int) -> bool:
+    def rewrite_pending(self, before: int) -> bool:
         """Leases go first, since they have copies among the timers. Each look at them passes every book."""
         is_resumed = self._carrying_parked_before == before
-        if not is_resumed and not self.lease_outcomes.preserve(before):
+        if not is_resumed and not self.pop_acks.rewrite_pending(before):
             return False
         self._carrying_parked_before = before
-        if not (self.timers.preserve(before) and self.transactions.preserve(before)):
+        if not (self.timers.rewrite_pending(before) and self.transactions.rewrite_pending(before)):
             return False
         self._carrying_parked_before = None
         return not is_resumed  # Else old messages may have been leased meanwhile.
 
-    def restate(self, before: int = END_OF_TIME) -> bool:
+    def rewrite_state(self, before: int = END_OF_TIME) -> bool:
         under_way, self._restating = (
             self._restating,
             None,
@@ -238,25 +245,25 @@ class StateMachine:
         return False
 
     def _restate_all(self, before: int) -> Steps:
-        self.changes.repeat([journal.StoreIdentified(self.identity), *self.leases.clock_state()])
+        self.changes.repeat([journal.StoreIdentified(self.identity), *self.pop_state.clock_state()])
         offsets = self._offsets._replace(state_of=self._offset_with_books)
         for table in (
             *(offsets if each is self._offsets else each for each in self._tables),
             self._books._replace(state_of=self._book_with_offset),
             Table(self.store.queues.rows, _queue_end),
         ):
-            yield from restate_table(self.store, self.changes, table, before)
+            yield from rewrite_table(self.store, self.changes, table, before)
 
-    def _offset_with_books(self, place: Place) -> Iterator[Change]:
+    def _offset_with_books(self, place: GroupQueue) -> Iterator[Change]:
         """Whoever replays a reset closes the queue's books, so any that were opened since must follow."""
         change = self.offsets.state_of(*place)
         if change is not None:
             yield change
             queue = self.store.queues.find(change.topic, change.queue_id) if change.is_reset else None
-            for book in self.leases.books_of(queue, change.group) if queue is not None else ():
-                yield from self._books.state_of((change.group, book.desk.topic, book.queue_id))
+            for pop_queue in self.pop_state.pop_queues_of(queue, change.group) if queue is not None else ():
+                yield from self._books.state_of((change.group, pop_queue.pop_topic.topic, pop_queue.queue_id))
 
-    def _book_with_offset(self, place: Place) -> Iterator[Change]:
+    def _book_with_offset(self, place: GroupQueue) -> Iterator[Change]:
         if place[2] >= 0:
             yield from _some(self.offsets.state_of(*place))
         yield from self._books.state_of(place)
@@ -266,7 +273,7 @@ def _some(change: Change | None) -> tuple[Change, ...]:
     return () if change is None else (change,)
 
 
-def _queue_end(queue: Queue) -> tuple[Change, ...]:
+def _queue_end(queue: ConsumeQueue) -> tuple[Change, ...]:
     if queue.is_dropped or queue.end == 0 or queue.topic == journal.JOURNAL_TOPIC:
         return ()
     return (journal.QueueReached(queue.topic, queue.queue_id, queue.end),)

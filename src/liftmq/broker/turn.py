@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from liftmq.broker.assurance import Assurance
-from liftmq.broker.clients import Clients
-from liftmq.broker.held_pulls import HeldPulls
-from liftmq.broker.jobs import Jobs
-from liftmq.broker.pop_waits import PopWaits
+from liftmq.broker.consume.held_pulls import HeldPulls
+from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.core.ack_policy import AckPolicy
+from liftmq.broker.core.jobs import Jobs
+from liftmq.broker.metadata.clients import Clients
 from liftmq.clock import Clock, Every
 from liftmq.protocol.errors import Refusal
+from liftmq.store.io.workers import Workers
 from liftmq.store.store import Store
-from liftmq.store.workers import Workers
 
 # After this much of a tick, the remaining chores wait for the next one.
 _TICK_MS = 10
@@ -39,10 +39,10 @@ class Turn:
         self,
         store: Store,
         workers: Workers,
-        assurance: Assurance,
+        ack_policy: AckPolicy,
         jobs: Jobs,
         held_pulls: HeldPulls,
-        pop_waits: PopWaits,
+        held_pops: HeldPops,
         clients: Clients,
         clock: Clock,
     ) -> None:
@@ -52,10 +52,10 @@ class Turn:
         self._store = store
         self._budget = store.budget
         self._workers = workers
-        self._assurance = assurance
+        self._ack_policy = ack_policy
         self._jobs = jobs
         self._held_pulls = held_pulls
-        self._pop_waits = pop_waits
+        self._held_pops = held_pops
         self._clients = clients
         self._clock = clock
         self._chores: list[_Chore] = []
@@ -64,7 +64,7 @@ class Turn:
 
     def every(self, interval_ms: int, work: Callable[[], bool | None], on_master_only: bool = False) -> None:
         """Add a chore. One that returns True has more to do, and goes on in the next tick."""
-        self._chores.append(_Chore(Every(interval_ms, self._clock.monotonic()), work, on_master_only))
+        self._chores.append(_Chore(Every(interval_ms, self._clock.monotonic_ms()), work, on_master_only))
 
     def finish(self) -> None:
         budget = self._budget
@@ -73,11 +73,11 @@ class Turn:
         self._jobs.step()
         self._store.commit()
         budget.renew()
-        if self._pop_waits.answer_woken():
+        if self._held_pops.answer_woken():
             self._store.commit()
         if self.on_committed is not None:
             self.on_committed()
-        self._assurance.settle()
+        self._ack_policy.settle()
         budget.renew()
         self._held_pulls.answer_woken()
         self._clients.announce_changes()
@@ -88,20 +88,20 @@ class Turn:
         self._store.commit()
         if self.on_tick is not None:
             self.on_tick()
-        began = now = self._clock.monotonic()
+        began = now = self._clock.monotonic_ms()
         left = self._left_of_round
         if not left:
             left.extend(self._chores)
         while left and now - began < _TICK_MS:
             self._do_if_due(left.popleft(), now)
-            now = self._clock.monotonic()
+            now = self._clock.monotonic_ms()
         self.finish()
         return bool(left) or any(chore.has_more for chore in self._chores)
 
     def _do_if_due(self, chore: _Chore, now: int) -> None:
         """Work that fails is left as it was, for a later tick."""
         is_resumed, chore.has_more = chore.has_more, False
-        if chore.on_master_only and self._store.read_only is not None:
+        if chore.on_master_only and self._store.write_refusal is not None:
             return
         if not (is_resumed or chore.every.due(now)):
             return

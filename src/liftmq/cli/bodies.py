@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from liftmq.client.compression import MAX_UNPACKED
 from liftmq.client.errors import UsageError
+from liftmq.client.messages.compression import MAX_UNPACKED
 from liftmq.errors import LiftmqError
 from liftmq.protocol.errors import quoted
 

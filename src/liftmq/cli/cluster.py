@@ -10,7 +10,7 @@ from liftmq.cli.output import note, print_json, print_table, say
 from liftmq.cli.terminal import confirm
 from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import UsageError
-from liftmq.protocol.routes import MASTER_ID
+from liftmq.protocol.bodies.routes import MASTER_ID
 
 app = App(name="cluster")
 app.command(up)

@@ -17,7 +17,7 @@ from cyclopts import Parameter, validators
 from liftmq.cli.app import FAILED
 from liftmq.cli.options import Assignments
 from liftmq.cli.output import note, print_table, say
-from liftmq.client.admin import Admin
+from liftmq.client.admin.aio import Admin
 from liftmq.config.entries import parse_assignment
 from liftmq.config.settings import LOOPBACK, MIB
 from liftmq.errors import StartError

@@ -14,12 +14,12 @@ from cyclopts import Group, Parameter
 
 from liftmq.cli.output import note
 from liftmq.cli.times import parse_duration
-from liftmq.client.admin_blocking import Admin
-from liftmq.client.channel import Credentials, log
+from liftmq.client.admin.blocking import Admin
 from liftmq.client.errors import ClientError, MissedBrokersError, UnreachableError, UsageError
 from liftmq.client.namespace import Namespace
-from liftmq.client.routes import parse_name_servers
-from liftmq.client.tls import tls_context
+from liftmq.net.channel import Credentials, log
+from liftmq.net.routes import parse_name_servers
+from liftmq.net.tls_client import tls_context
 
 DEFAULT_NAMESRV: Final = "127.0.0.1:9876"
 _MAX_SECRET: Final = 4096

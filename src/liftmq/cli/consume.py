@@ -16,17 +16,17 @@ from liftmq.cli.output import counted, note, print_json_line
 from liftmq.cli.rendering import Format, as_line, choose_format, write_raw
 from liftmq.cli.terminal import confirm, is_file, progress
 from liftmq.cli.times import parse_duration, parse_position
-from liftmq.client.admin_blocking import Admin
+from liftmq.client.admin.blocking import Admin
 from liftmq.client.consuming.blocking import Consumer
 from liftmq.client.consuming.settings import Sql
 from liftmq.client.consuming.signals import stop_on_sigterm
 from liftmq.client.errors import NotFoundError, ServerError, UsageError
-from liftmq.client.message import Message
-from liftmq.client.message_json import as_json
+from liftmq.client.messages.json_form import as_json
+from liftmq.client.messages.message import Message
 from liftmq.client.namespace import Namespace
 from liftmq.errors import LiftmqError
-from liftmq.protocol.admin_bodies import TOOLS_GROUP
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.protocol.bodies.admin import TOOLS_GROUP
+from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.names import RETRY_PREFIX
 
 _BATCH: Final = 256

@@ -17,7 +17,7 @@ from liftmq.cli.output import counted, json_line, note, print_json, say
 from liftmq.cli.rendering import print_messages
 from liftmq.cli.terminal import confirm, is_file, progress
 from liftmq.client.errors import ClientError, UsageError
-from liftmq.client.message_json import as_exact_json
+from liftmq.client.messages.json_form import as_exact_json
 from liftmq.errors import LiftmqError
 
 app = App(

@@ -12,7 +12,7 @@ from liftmq.cli.rendering import Format, choose_format, print_messages, print_pa
 from liftmq.cli.times import parse_time
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import NotFoundError, UsageError
-from liftmq.client.message_json import as_json
+from liftmq.client.messages.json_form import as_json
 from liftmq.client.namespace import Namespace
 from liftmq.protocol.errors import quoted
 

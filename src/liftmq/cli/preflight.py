@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from liftmq.broker.access import access_files
+from liftmq.acl.control import access_files
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.load import Loaded
 from liftmq.config.settings import BrokerSettings, NamesrvSettings, RoleSettings
 from liftmq.errors import StartError
 from liftmq.namesrv.kv_config import KvConfig
-from liftmq.remoting.tls import load_certificate, server_tls
-from liftmq.store.claim import require_log, require_own_folders, require_writable
-from liftmq.store.disk import Disk
-from liftmq.store.layout import Layout
-from liftmq.store.snapshots import read_identity
+from liftmq.net.tls_server import load_certificate, server_tls
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.layout import Layout
+from liftmq.store.io.lock import require_log, require_own_folders, require_writable
+from liftmq.store.lifecycle.snapshots import read_identity
 
 
 def check_files(loaded: Loaded[object]) -> list[str]:
@@ -48,7 +48,7 @@ def _checks(settings: object, warnings: list[str]) -> Iterator[Callable[[], obje
 
 
 def _check_access_rules(settings: RoleSettings, warnings: list[str]) -> None:
-    from liftmq.broker.access_file import reading_rules  # So is PyYAML.
+    from liftmq.acl.plain_acl import reading_rules  # So is PyYAML.
 
     next(filter(None, reading_rules(access_files(settings), warnings.append)))
 

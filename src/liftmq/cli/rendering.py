@@ -8,11 +8,11 @@ from liftmq.cli.output import escape, json_line, local_time, print_fields, print
 from liftmq.cli.terminal import progress
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import UsageError
-from liftmq.client.message import Message
-from liftmq.client.message_json import as_json
+from liftmq.client.messages.json_form import as_json
+from liftmq.client.messages.message import Message
+from liftmq.client.messages.reserved import RESERVED
 from liftmq.client.namespace import Namespace
-from liftmq.client.reserved import RESERVED
-from liftmq.protocol.properties import Property
+from liftmq.protocol.message.properties import Property
 
 Format = Literal["text", "raw", "json"]
 

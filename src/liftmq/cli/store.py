@@ -18,9 +18,9 @@ from liftmq.cli.terminal import is_file, progress
 from liftmq.client.errors import UsageError
 from liftmq.config.load import Sources, load_broker
 from liftmq.config.settings import BrokerSettings
-from liftmq.protocol.record import Record
-from liftmq.store.recovery import Progress
-from liftmq.store.scanner import Damage
+from liftmq.protocol.message.record import Record
+from liftmq.store.lifecycle.recovery import ProgressCallback
+from liftmq.store.log.scanner import Damage
 
 _PREVIEW = 60
 
@@ -52,7 +52,7 @@ _NOWHERE = Place()
 
 
 @contextmanager
-def _reading(shown: bool = True) -> Iterator[Progress]:
+def _reading(shown: bool = True) -> Iterator[ProgressCallback]:
     with progress("Reading the log, %", 100, shown=shown) as update:
         yield lambda done, total: update(100 * done // max(total, 1))
 
@@ -154,7 +154,7 @@ def dump(
 
 
 def _stored_at(record: Record) -> datetime:
-    return datetime.fromtimestamp(min(max(record.store_time, 0) / 1000, 2**37), UTC)
+    return datetime.fromtimestamp(min(max(record.store_time_ms, 0) / 1000, 2**37), UTC)
 
 
 def _as_json(record: Record) -> dict[str, object]:

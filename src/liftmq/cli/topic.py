@@ -11,7 +11,7 @@ from liftmq.cli.output import counted, note, print_fields, print_json, print_nam
 from liftmq.cli.terminal import confirm
 from liftmq.cli.times import parse_duration
 from liftmq.cli.topic_grow import grow
-from liftmq.client.admin_topics import MessageType
+from liftmq.client.admin.topics import MessageType
 from liftmq.client.admin_types import TopicPlacement, TopicSettings, TopicStatus
 from liftmq.client.errors import UsageError
 

@@ -10,7 +10,7 @@ from liftmq.cli.options import Json, Yes
 from liftmq.cli.output import note, print_fields, print_json, say
 from liftmq.cli.terminal import confirm
 from liftmq.cli.times import parse_duration
-from liftmq.client.admin_blocking import Admin
+from liftmq.client.admin.blocking import Admin
 from liftmq.client.admin_growth import SETTLE, TopicGrowth
 from liftmq.client.errors import ClientError, UsageError
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Final
 
-from liftmq.client.admin_base import master, reader
-from liftmq.client.admin_pins import used
-from liftmq.client.admin_reach import ask_each, change_each
-from liftmq.client.admin_topics import TopicAdmin
+from liftmq.client.admin.base import master, reader
+from liftmq.client.admin.pins import used
+from liftmq.client.admin.reach import ask_each, change_each
+from liftmq.client.admin.topics import TopicAdmin
 from liftmq.client.errors import ClientError, NotFoundError, ServerError, UnreachableError, UsageError
-from liftmq.client.routes import read_body
 from liftmq.client.times import check_count, seconds
-from liftmq.protocol import fastjson
+from liftmq.net.routes import read_body
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.routes import BrokerData, TopicRoute
 from liftmq.protocol.codes import Perm, Request, Status
 from liftmq.protocol.errors import quoted
-from liftmq.protocol.growth import Inquiry, Phase, Plan, Report
+from liftmq.protocol.extensions.growth import Inquiry, Phase, Plan, Report
+from liftmq.protocol.extensions.ordering import pin_text
 from liftmq.protocol.insight import time_of
-from liftmq.protocol.ordering import pin_text
-from liftmq.protocol.routes import BrokerData, TopicRoute
 
 # Every client that we know fetches its routes every 30 s. This lets it miss one.
 SETTLE: Final = 65.0

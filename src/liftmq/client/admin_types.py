@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.protocol.bodies.common import MessageQueue
 
 # Where to move a group to. A number is an offset within one queue.
 Position = Literal["earliest", "latest"] | datetime | int

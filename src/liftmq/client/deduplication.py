@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, Final, Protocol
 
 from liftmq.client.errors import UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages.message import Message
 from liftmq.client.times import seconds
 
 _TABLE_NAME: Final = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", re.ASCII)

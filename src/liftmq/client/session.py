@@ -11,17 +11,17 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
-from liftmq.client.channel import CONNECT_TIMEOUT, Channel, ChannelPool, Credentials, RequestHandler, log
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
 from liftmq.client.namespace import Namespace
-from liftmq.client.routes import NameServers, parse_name_servers
 from liftmq.client.times import seconds
-from liftmq.client.tls import tls_context
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import Heartbeat
+from liftmq.net.channel import CONNECT_TIMEOUT_S, Channel, ChannelPool, Credentials, RequestHandler, log
+from liftmq.net.routes import NameServers, parse_name_servers
+from liftmq.net.tls_client import tls_context
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import Heartbeat
+from liftmq.protocol.bodies.routes import BrokerData, TopicRoute
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import Command
-from liftmq.protocol.routes import BrokerData, TopicRoute
+from liftmq.protocol.remoting.command import Command
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ _LAST_ANSWERS: Final = 0.25
 
 
 @dataclass(frozen=True)
-class Target:
+class ConnectionSettings:
     """Where a client connects, and how."""
 
     addresses: list[str]
@@ -55,7 +55,7 @@ class Target:
         credentials: Credentials | None,
         tls: ssl.SSLContext | bool | None,
         namespace: str | None,
-    ) -> "Target":
+    ) -> "ConnectionSettings":
         addresses = parse_name_servers(address)
         if credentials is not None and not isinstance(credentials, Credentials):
             raise UsageError("credentials must be liftmq.Credentials(access_key, secret_key)")
@@ -100,7 +100,7 @@ async def wait_for_event(event: asyncio.Event, timeout: float) -> None:
 class Session:
     def __init__(
         self,
-        target: Target,
+        target: ConnectionSettings,
         heartbeat: Callable[[str], Heartbeat],
         on_request: RequestHandler,
         on_disconnect: Callable[[str], None] | None = None,
@@ -274,7 +274,7 @@ class Session:
                 if topic != _WHOLE_CLUSTER and topic in self._masters and not watched.isdisjoint(masters):
                     watched -= masters.keys()
                     with contextlib.suppress(ClientError):  # Whoever needs the route reports that.
-                        await self.route(topic, min(self.timeout, CONNECT_TIMEOUT))
+                        await self.route(topic, min(self.timeout, CONNECT_TIMEOUT_S))
 
     def _beaten(self, channel: Channel, beat: asyncio.Task[Command]) -> None:
         del self._beating[channel]

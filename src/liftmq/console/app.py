@@ -10,13 +10,14 @@ from aiohttp import web
 
 from liftmq.client.errors import ClientError
 from liftmq.config.console import ConsoleSettings
-from liftmq.console import api_cluster, api_groups, api_messages, api_session, api_topics
-from liftmq.console.gate import guarded_app, json_response
+from liftmq.console.api import cluster as api_cluster
+from liftmq.console.api import groups, messages, session, topics
+from liftmq.console.api.openapi import describe
+from liftmq.console.http.gate import guarded_app, json_response
+from liftmq.console.http.probes import Readiness, probe_routes
 from liftmq.console.logins import Cluster, Logins
-from liftmq.console.openapi import describe
-from liftmq.console.probes import Readiness, probe_routes
 
-APIS: Final = (api_cluster.api, api_topics.api, api_groups.api, api_messages.api, api_session.api)
+APIS: Final = (api_cluster.api, topics.api, groups.api, messages.api, session.api)
 # Room for a body of the default maxMessageSize, in Base64.
 MAX_REQUEST: Final = 8 * 1024 * 1024
 _MEDIA: Final = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -44,7 +45,7 @@ def console_app(
 
     app = guarded_app(settings.bind_address, settings.hosts, MAX_REQUEST)
     app[api_cluster.SEEN] = {}
-    app[api_groups.REDRIVING] = asyncio.Lock()
+    app[groups.REDRIVING] = asyncio.Lock()
     app.on_cleanup.append(lambda _: logins.close())
     app.add_routes(endpoint.route(logins) for api in APIS for endpoint in api.endpoints)
     app.add_routes([web.get("/api/openapi.json", openapi), *probe_routes(readiness or cluster_readiness)])

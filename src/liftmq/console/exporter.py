@@ -3,11 +3,11 @@
 from aiohttp import web
 
 from liftmq.config.network import is_loopback
-from liftmq.console.basic import Attempts, basic_login
-from liftmq.console.gate import HttpError, guarded_app
+from liftmq.console.http.basic import Attempts, basic_login
+from liftmq.console.http.gate import HttpError, guarded_app
+from liftmq.console.http.probes import probe_routes
 from liftmq.console.local import LocalBroker
 from liftmq.console.metrics import metrics_response
-from liftmq.console.probes import probe_routes
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Final, TypeVar
 
-from liftmq.broker.access import AccessControl
+from liftmq.acl.control import AccessControl
 from liftmq.broker.insight.figures import figures
 from liftmq.broker.insight.insight import Insight
 from liftmq.protocol.codes import Status

@@ -10,14 +10,14 @@ from typing import Final
 
 from aiohttp import web
 
-from liftmq.client.channel import Credentials
 from liftmq.client.errors import ClientError, ServerError
 from liftmq.client.producing.aio import Producer
-from liftmq.console.basic import Attempts, basic_login
-from liftmq.console.gate import HttpError
-from liftmq.console.receiving import ReceivingAdmin
+from liftmq.console.http.basic import Attempts, basic_login
+from liftmq.console.http.gate import HttpError
+from liftmq.console.popping import PoppingAdmin
+from liftmq.net.channel import Credentials
 from liftmq.protocol.codes import Status
-from liftmq.protocol.signature import RELAYED
+from liftmq.protocol.remoting.signature import RELAYED
 
 PASSWORD_USER: Final = "admin"
 SESSION_SECONDS: Final = 12 * 3600
@@ -44,7 +44,7 @@ class User:
     def __init__(self, name: str | None, cluster: Cluster, credentials: Credentials | None) -> None:
         self.name = name
         self.checked_at = self.used_at = time.monotonic()
-        self.admin = ReceivingAdmin(
+        self.admin = PoppingAdmin(
             cluster.addresses, timeout=cluster.timeout, credentials=credentials, tls=cluster.tls
         )
         self.producer = Producer(

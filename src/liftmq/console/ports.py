@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.settings import BrokerSettings
-from liftmq.console.host import Host
+from liftmq.console.http.host import Host
 from liftmq.console.local import LocalBroker
 from liftmq.errors import StartError
-from liftmq.remoting.listener import bind
-from liftmq.remoting.tls import load_certificate
-from liftmq.replication.dialing import tls_context
+from liftmq.net.dialing import unverified_tls_context
+from liftmq.net.listener import bind
+from liftmq.net.tls_server import load_certificate
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -53,7 +53,9 @@ def open_local_console(
     def cluster() -> "Cluster":
         from liftmq.console.logins import Cluster
 
-        return Cluster([broker.namesrv_addr[0]], tls=broker.tls_mode == "enforcing" and tls_context())
+        return Cluster(
+            [broker.namesrv_addr[0]], tls=broker.tls_mode == "enforcing" and unverified_tls_context()
+        )
 
     return open_console(undo, settings, cluster, local)
 

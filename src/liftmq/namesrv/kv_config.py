@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 
 from liftmq.errors import StartError
-from liftmq.protocol.bodies import Body
+from liftmq.protocol.bodies.common import Body
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 

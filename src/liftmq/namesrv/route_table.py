@@ -8,10 +8,8 @@ from typing import Final
 from msgspec.structs import astuple, replace
 
 from liftmq.clock import Clock
-from liftmq.protocol.bodies import DataVersion
-from liftmq.protocol.codes import Perm, Status
-from liftmq.protocol.errors import Refusal, quoted
-from liftmq.protocol.routes import (
+from liftmq.protocol.bodies.common import DataVersion
+from liftmq.protocol.bodies.routes import (
     MASTER_ID,
     TOPICS_PER_STEP,
     BrokerData,
@@ -21,10 +19,12 @@ from liftmq.protocol.routes import (
     TopicRoute,
     TopicTable,
 )
+from liftmq.protocol.codes import Perm, Status
+from liftmq.protocol.errors import Refusal, quoted
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT: Final = 120_000
+DEFAULT_TIMEOUT_MS: Final = 120_000
 MAX_BROKER_NAMES: Final = 1024
 MAX_REPLICAS: Final = 32
 MAX_ROUTES: Final = 1_000_000  # pairs of a topic and a broker name
@@ -32,7 +32,7 @@ MAX_NAME_LENGTH: Final = 255
 
 
 @dataclass
-class Member:
+class LiveBroker:
     """One broker process. `link` stands for the connection that it registered on."""
 
     cluster: str
@@ -40,7 +40,7 @@ class Member:
     broker_id: int
     address: str
     ha_address: str = ""
-    timeout: int = DEFAULT_TIMEOUT
+    timeout: int = DEFAULT_TIMEOUT_MS
     link: object = None
     version: DataVersion | None = None
     state_version: int = 0
@@ -51,7 +51,7 @@ class Member:
 class _ReplicaSet:
     """The brokers of one name."""
 
-    members: dict[str, Member] = field(default_factory=dict)  # by address, the latest to register last
+    members: dict[str, LiveBroker] = field(default_factory=dict)  # by address, the latest to register last
     topics: dict[str, QueueData] = field(default_factory=dict)  # Like topics share one: never change it.
     is_wiped: bool = False
 
@@ -59,12 +59,12 @@ class _ReplicaSet:
         queues = self.topics[topic]
         return replace(queues, perm=queues.perm & ~Perm.WRITE) if self.is_wiped else queues
 
-    def holders(self) -> dict[int, Member]:
+    def holders(self) -> dict[int, LiveBroker]:
         """Who holds each id. Of rivals, the later epoch wins, and then the later registration."""
         ranked = sorted(self.members.values(), key=lambda member: (member.broker_id, member.state_version))
         return {member.broker_id: member for member in ranked}
 
-    def leader(self) -> Member:
+    def leader(self) -> LiveBroker:
         """Whose topics count: the master, or the first slave while there is none."""
         return next(iter(self.holders().values()))
 
@@ -79,14 +79,14 @@ class RouteTable:
         self._clock = clock
         self._sets: dict[str, _ReplicaSet] = {}
 
-    def register(self, member: Member, table: TopicTable, complete: bool) -> None:
+    def register(self, member: LiveBroker, table: TopicTable, complete: bool) -> None:
         for _ in self.register_in_steps(
             member, table.data_version, table.topic_config_table.items(), complete
         ):
             pass
 
     def register_in_steps(
-        self, member: Member, version: DataVersion, listed: NamedTopics, complete: bool
+        self, member: LiveBroker, version: DataVersion, listed: NamedTopics, complete: bool
     ) -> Generator[None, None, None]:
         """Add or refresh a broker. Topics that it leaves out stay, unless its table is `complete`.
 
@@ -112,7 +112,7 @@ class RouteTable:
         self._check_room(new_routes if replicas.topics is known else len(topics))
         member.version = version
         member.state_version = version.state_version
-        member.last_seen = self._clock.monotonic()
+        member.last_seen = self._clock.monotonic_ms()
         if previous is None or previous.broker_id != member.broker_id:
             _log_arrival(member, replicas.holders().get(member.broker_id))
         replicas.members.pop(member.address, None)
@@ -127,7 +127,7 @@ class RouteTable:
         else:
             replicas.topics.update(topics)
 
-    def _check_newcomer(self, member: Member, replicas: _ReplicaSet, partial: bool) -> None:
+    def _check_newcomer(self, member: LiveBroker, replicas: _ReplicaSet, partial: bool) -> None:
         if partial:
             raise Refusal(Status.SYSTEM_ERROR, "a broker must register all its topics before a single one")
         if len(replicas.members) >= MAX_REPLICAS:
@@ -139,11 +139,11 @@ class RouteTable:
         if new_routes + sum(len(replicas.topics) for replicas in self._sets.values()) > MAX_ROUTES:
             raise Refusal(Status.SYSTEM_ERROR, f"the name server would pass its limit of {MAX_ROUTES} routes")
 
-    def heartbeat(self, name: str, address: str) -> Member | None:
+    def heartbeat(self, name: str, address: str) -> LiveBroker | None:
         """Note that a broker is alive. None if it is not registered."""
         member = self._sets[name].members.get(address) if name in self._sets else None
         if member is not None:
-            member.last_seen = self._clock.monotonic()
+            member.last_seen = self._clock.monotonic_ms()
         return member
 
     def unregister(self, name: str, address: str) -> None:
@@ -153,10 +153,10 @@ class RouteTable:
         self._remove(lambda member: member.link is link, "its connection closed")
 
     def expire(self) -> None:
-        now = self._clock.monotonic()
+        now = self._clock.monotonic_ms()
         self._remove(lambda member: now - member.last_seen > member.timeout, "it went silent")
 
-    def _remove(self, gone: Callable[[Member], bool], reason: str) -> None:
+    def _remove(self, gone: Callable[[LiveBroker], bool], reason: str) -> None:
         for member in [each for replicas in self._sets.values() for each in replicas.members.values()]:
             if not gone(member):
                 continue
@@ -203,7 +203,7 @@ class RouteTable:
             return None
         return TopicRoute([each.describe() for each in sets], [each.queues(topic) for each in sets])
 
-    def master(self, broker_name: str) -> Member | None:
+    def master(self, broker_name: str) -> LiveBroker | None:
         return self._sets[broker_name].holders().get(MASTER_ID) if broker_name in self._sets else None
 
     def brokers(self) -> Mapping[str, BrokerData]:
@@ -243,7 +243,7 @@ def _check_lengths(*names: str) -> None:
         )
 
 
-def _log_arrival(member: Member, rival: Member | None) -> None:
+def _log_arrival(member: LiveBroker, rival: LiveBroker | None) -> None:
     name, address = quoted(member.name), quoted(member.address)
     if rival is None or rival.state_version < member.state_version:  # A failover is no conflict.
         log.info("Broker %s (id %d) registered at %s", name, member.broker_id, address)

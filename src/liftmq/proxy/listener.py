@@ -3,12 +3,12 @@
 import asyncio
 from typing import cast
 
-from liftmq.proxy.http2 import Connection, Front
-from liftmq.remoting.listener import connection_limit, open_links
+from liftmq.net.listener import connection_limit, open_links
+from liftmq.proxy.grpc.http2 import GrpcFront, Http2Connection
 
 
 class Listener:
-    def __init__(self, front: Front) -> None:
+    def __init__(self, front: GrpcFront) -> None:
         self.front = front
         self.limit = connection_limit()
 
@@ -17,13 +17,13 @@ class Listener:
 
 
 class _Socket(asyncio.Protocol):
-    _connection: Connection
+    _connection: Http2Connection
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._connection = Connection(self._listener.front, cast(asyncio.Transport, transport))
+        self._connection = Http2Connection(self._listener.front, cast(asyncio.Transport, transport))
         open_links.add(self)
         if len(open_links) > self._listener.limit:
             self._connection.drop(f"there are already {self._listener.limit} connections")

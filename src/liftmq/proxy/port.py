@@ -8,12 +8,12 @@ import socket
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Final
 
-from liftmq.broker.access import AccessControl
+from liftmq.acl.control import AccessControl
 from liftmq.broker.broker import Broker
 from liftmq.clock import Clock
 from liftmq.config.settings import ProxySettings
-from liftmq.remoting.listener import BACKLOG, bind
-from liftmq.remoting.tls import server_tls
+from liftmq.net.listener import BACKLOG, bind
+from liftmq.net.tls_server import server_tls
 
 if TYPE_CHECKING:
     from liftmq.proxy.service import Proxy

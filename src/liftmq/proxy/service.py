@@ -7,30 +7,30 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
-from liftmq.broker.access import AccessControl
+from liftmq.acl.control import AccessControl
 from liftmq.broker.broker import Broker
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import MIB, ProxySettings
 from liftmq.protocol.errors import quoted
 from liftmq.proxy import wire
-from liftmq.proxy.acks import Acks
-from liftmq.proxy.brokers import Brokers
-from liftmq.proxy.clients import Clients
-from liftmq.proxy.directory import Directory
-from liftmq.proxy.headers import GrpcStatus
-from liftmq.proxy.http2 import Call, Front, OnMessage
+from liftmq.proxy.backend.announcer import Announcer
+from liftmq.proxy.backend.brokers import Brokers
+from liftmq.proxy.backend.clients import Clients
+from liftmq.proxy.backend.directory import Directory
+from liftmq.proxy.backend.renewals import Renewals
+from liftmq.proxy.backend.watches import Watches
+from liftmq.proxy.grpc.headers import GrpcStatus
+from liftmq.proxy.grpc.http2 import Call, GrpcFront, OnMessage
+from liftmq.proxy.handlers.acks import Acks
+from liftmq.proxy.handlers.in_flight import InFlightCalls
+from liftmq.proxy.handlers.methods import Awaited, Plain
+from liftmq.proxy.handlers.pending import Producing
+from liftmq.proxy.handlers.receives import Receives
+from liftmq.proxy.handlers.routes import Routes
+from liftmq.proxy.handlers.sends import Sends
+from liftmq.proxy.handlers.telemetry import Telemetry
 from liftmq.proxy.listener import Listener
-from liftmq.proxy.methods import Awaited, Plain
-from liftmq.proxy.presence import Presence
-from liftmq.proxy.producing import Producing
-from liftmq.proxy.receiving import Receiving
-from liftmq.proxy.renewals import Renewals
-from liftmq.proxy.routing import Routing
-from liftmq.proxy.sends import Sends
-from liftmq.proxy.settling import Settling
-from liftmq.proxy.telemetry import Telemetry
-from liftmq.proxy.watches import Watches
-from liftmq.remoting.connection import LINGER, Tls
+from liftmq.remoting.connection import LINGER_MS, Tls
 
 SERVICE: Final = "/apache.rocketmq.v2.MessagingService/"
 _TELEMETRY: Final = f"{SERVICE}Telemetry".encode()
@@ -51,7 +51,7 @@ class Proxy:
     ) -> None:
         """`own` is the broker in this process, if there is one."""
         max_body, spawn = settings.max_message_size, self._spawn
-        self.front = Front(self._open, clock, tls, max_body + _REQUEST_OVERHEAD)
+        self.front = GrpcFront(self._open, clock, tls, max_body + _REQUEST_OVERHEAD)
         self.listener = Listener(self.front)
         self._clock = clock
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,15 +60,15 @@ class Proxy:
         self._brokers = brokers = Brokers(settings, own, spawn)
         directory = Directory(brokers, spawn)
         renewals = Renewals(brokers, clock, spawn)
-        presence = Presence(clients, brokers, directory, spawn)
+        presence = Announcer(clients, brokers, directory, spawn)
         brokers.on_change, brokers.on_check = presence.repeat_all, presence.pass_check
-        routing = Routing(clients, directory)
+        routing = Routes(clients, directory)
         producing = Producing(clients, brokers, directory, spawn)
         sends = Sends(clients, brokers, directory, producing, max_body, clock, spawn)
-        settling = Settling(clients, brokers, renewals, clock)
+        settling = InFlightCalls(clients, brokers, renewals, clock)
         watches = Watches(brokers, directory, spawn)
         brokers.on_listing_change, directory.on_moved = watches.doubt_all, watches.follow
-        self._receiving = Receiving(clients, brokers, directory, watches, renewals, clock)
+        self._receiving = Receives(clients, brokers, directory, watches, renewals, clock)
         self._telemetry = Telemetry(clients, directory, renewals, max_body, spawn)
         awaited = functools.partial(Awaited, clients, spawn)
         methods: dict[str, OnMessage] = {
@@ -85,7 +85,7 @@ class Proxy:
             "ForwardMessageToDeadLetterQueue": awaited(wire.GiveUp, settling.give_up),
         }
         self.front.methods = {(SERVICE + name).encode(): each for name, each in methods.items()}
-        now = clock.monotonic()
+        now = clock.monotonic_ms()
         self._chores: list[tuple[Every, Callable[[], bool | None]]] = [
             (Every(1000, now), clients.sweep),
             (Every(1000, now), renewals.tick),
@@ -99,7 +99,7 @@ class Proxy:
 
     def tick(self) -> bool:
         """True if a chore has more to do at once, which it says by returning True."""
-        now = self._clock.monotonic()
+        now = self._clock.monotonic_ms()
         due = [chore for every, chore in self._chores if chore in self._unfinished or every.due(now)]
         self._unfinished = [chore for chore in due if chore()]
         return bool(self._unfinished)
@@ -120,7 +120,7 @@ class Proxy:
                 stream.fail(GrpcStatus.UNAVAILABLE, "the proxy is stopping")
         for connection in list(front.connections):
             connection.say_goodbye()
-        deadline = loop.time() + LINGER / 1000
+        deadline = loop.time() + LINGER_MS / 1000
         while loop.time() < deadline and (
             front.serving or any(each.has_unsent for each in front.connections)
         ):

@@ -2,26 +2,26 @@
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.insight import Insight
-from liftmq.protocol.properties import Property
-from liftmq.remoting.admin_broker import BrokerAdminRequests
-from liftmq.remoting.admin_clients import ClientAdminRequests
-from liftmq.remoting.admin_groups import GroupAdminRequests
-from liftmq.remoting.admin_insight import InsightRequests
-from liftmq.remoting.assignment_requests import AssignmentRequests
-from liftmq.remoting.client_requests import ClientRequests
+from liftmq.cluster.registrar import Registrar
+from liftmq.protocol.message.properties import Property
+from liftmq.remoting.admin.broker import BrokerAdminRequests
+from liftmq.remoting.admin.clients import ClientAdminRequests
+from liftmq.remoting.admin.groups import GroupAdminRequests
+from liftmq.remoting.admin.insight import InsightRequests
+from liftmq.remoting.admin.topics import TopicRequests
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.growth_requests import GrowthRequests
-from liftmq.remoting.lease_requests import LeaseRequests
-from liftmq.remoting.offset_requests import OffsetRequests
-from liftmq.remoting.outcome_requests import OutcomeRequests
+from liftmq.remoting.handlers.assignments import AssignmentRequests
+from liftmq.remoting.handlers.clients import ClientRequests
+from liftmq.remoting.handlers.growth import GrowthRequests
+from liftmq.remoting.handlers.java_pops import JavaPopRequests
+from liftmq.remoting.handlers.offsets import OffsetRequests
+from liftmq.remoting.handlers.outcomes import OutcomeRequests
+from liftmq.remoting.handlers.pops import PopRequests
+from liftmq.remoting.handlers.proxies import ProxyRequests
+from liftmq.remoting.handlers.pulls import PullRequests
+from liftmq.remoting.handlers.replication import ReplicationRequests
+from liftmq.remoting.handlers.sends import SendReplyFormat, SendRequests
 from liftmq.remoting.peers import Peers
-from liftmq.remoting.pop_requests import PopRequests
-from liftmq.remoting.proxy_requests import ProxyRequests
-from liftmq.remoting.pull_requests import PullRequests
-from liftmq.remoting.registrar import Registrar
-from liftmq.remoting.replication_requests import ReplicationRequests
-from liftmq.remoting.send_requests import AckFormat, SendRequests
-from liftmq.remoting.topic_requests import TopicRequests
 from liftmq.replication.replica import Replica
 
 
@@ -30,7 +30,7 @@ class BrokerRequests:
         peers = Peers(broker.settings.broker_name)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
         sends = SendRequests(
-            broker.sending, broker.topics, broker.store, broker.jobs, AckFormat(broker.host, ack_fields)
+            broker.sending, broker.topics, broker.store, broker.jobs, SendReplyFormat(broker.host, ack_fields)
         )
         allow_sql = broker.settings.enable_property_filter
         clients = ClientRequests(broker, peers)
@@ -44,8 +44,8 @@ class BrokerRequests:
             **PullRequests(
                 broker.pulls, broker.offsets, broker.positions, broker.clients, peers, allow_sql
             ).handlers(),
-            **LeaseRequests(broker).handlers(),
             **PopRequests(broker).handlers(),
+            **JavaPopRequests(broker).handlers(),
             **AssignmentRequests(broker, registrar.route).handlers(),
             **clients.handlers(),
             **replication.handlers(),

@@ -9,17 +9,17 @@ from typing import Final, Protocol
 from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
 
-from liftmq.broker.access_rules import Account
-from liftmq.broker.assurance import UNDECIDED, Assurance
+from liftmq.acl.rules import Account
+from liftmq.broker.core.ack_policy import UNDECIDED, AckPolicy
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
+from liftmq.net.sockets import unacknowledged
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
-from liftmq.protocol.hosts import NO_HOST, pack_host
-from liftmq.protocol.scanning import HeaderScanner
-from liftmq.remoting.sockets import unacknowledged
+from liftmq.protocol.message.hosts import NO_HOST, pack_host
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
+from liftmq.protocol.remoting.scanning import HeaderScanner
 
 # Above this many unread bytes, a client's further requests wait in its socket.
 WRITE_HIGH_WATER: Final = 1024 * 1024
@@ -34,7 +34,7 @@ _SMALL_BODY: Final = 2048
 _QUICK_MS: Final = 1
 _SLOW_AFTER: Final = 2  # One slow run may only mean that the system gave the core to another process.
 # How long a client gets to read its last replies, and the silence that shows it to be idle.
-LINGER: Final = 1000
+LINGER_MS: Final = 1000
 _QUIET: Final = 100
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def tls_session_for(first_bytes: bytes, tls: Tls | None) -> TlsSession | None:
 
 
 @mypyc_attr(acyclic=True)
-class UnstableReply:
+class WaitingReply:
     """A reply that waits until the log is stable up to `log_end`. Subclasses encode it."""
 
     def __init__(self, log_end: int) -> None:
@@ -78,13 +78,13 @@ class UnstableReply:
     def is_for_send(self) -> bool:
         return False
 
-    def write_short(self, out: BytesWriter, status: int, remark: str) -> None:
+    def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
         """The log has not become as safe as was promised."""
         raise NotImplementedError
 
 
 @mypyc_attr(acyclic=True)
-class UnstableCommand(UnstableReply):
+class WaitingCommand(WaitingReply):
     def __init__(self, log_end: int, reply: Command) -> None:
         super().__init__(log_end)
         self._reply = reply
@@ -92,7 +92,7 @@ class UnstableCommand(UnstableReply):
     def write(self, out: BytesWriter) -> None:
         write_frame(out, self._reply)
 
-    def write_short(self, out: BytesWriter, status: int, remark: str) -> None:
+    def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
         write_frame(
             out, self._reply.reply(status=Status.SYSTEM_ERROR, remark=f"it may or may not last: {remark}")
         )
@@ -107,7 +107,9 @@ class Dispatcher:
         self.max_frame = max_frame
         self.tls = tls
         self.scanners: list[HeaderScanner] = []
-        self.is_short = False  # Of memory: the loop frees what closed connections held only after this turn.
+        self.is_short_of_memory = (
+            False  # Of memory: the loop frees what closed connections held only after this turn.
+        )
         self.traffic = 0  # Bytes in and out since the front last counted what its connections hold.
 
     def dispatch(self, connection: "Connection", request: Command) -> None:
@@ -131,11 +133,11 @@ class Connection:
         self.born_host = NO_HOST if ":" in self.ip else pack_host(self.ip, port)
         self.closed = False
         self.is_ending = False  # It gets only the replies that it is owed. Also true once it is closed.
-        self.promised = 0  # Replies that a handler has yet to give to `send_when_stable`.
+        self.owed_replies = 0  # Replies that a handler has yet to give to `send_when_stable`.
         self.is_scheduled = False
         self.is_deferred = False
         self._slow_runs = _SLOW_AFTER  # In a row. A new connection has yet to show that it is quick.
-        self.last_active = front.clock.monotonic()
+        self.last_active_ms = front.clock.monotonic_ms()
         self.held_pulls = 0
         self.account: Account | None = None  # Under access control, who made the request in hand.
         self.accounts: dict[str, Account] = {}  # All that it has used, by key.
@@ -145,7 +147,7 @@ class Connection:
         self._repeated: Command | None = None
         self.out = BytesWriter()
         self._is_out_large = False
-        self._unstable: list[UnstableReply] = []
+        self._unstable: list[WaitingReply] = []
         self._tls: TlsSession | None = None
         self._has_spoken = False
         self._is_write_paused = False
@@ -157,7 +159,7 @@ class Connection:
         self._asked: dict[int, tuple[int, Callable[[Command | None], None]]] = {}
 
     def receive(self, data: bytes) -> None:
-        self.last_active = self._front.clock.monotonic()
+        self.last_active_ms = self._front.clock.monotonic_ms()
         if self.is_ending:
             return
         self._front.traffic += len(data)
@@ -169,7 +171,7 @@ class Connection:
         except MalformedError as error:
             self._refuse_input(str(error))
             return
-        if self.is_deferred or self._front.budget.is_spent_at(self.last_active):
+        if self.is_deferred or self._front.budget.is_spent_at(self.last_active_ms):
             self._defer()
         else:
             self._handle_requests()
@@ -182,7 +184,7 @@ class Connection:
     def resume(self) -> None:
         """Go on with the requests that an earlier turn had no time for."""
         self.is_deferred = False
-        self.last_active = self._front.clock.monotonic()
+        self.last_active_ms = self._front.clock.monotonic_ms()
         self._handle_requests()
 
     def repeat_later(self, request: Command) -> None:
@@ -211,8 +213,8 @@ class Connection:
                 sends += 1
                 continue
             sends = 0
-            now = front.clock.monotonic()
-            if now - self.last_active > _QUICK_MS or self._repeated is not None:
+            now = front.clock.monotonic_ms()
+            if now - self.last_active_ms > _QUICK_MS or self._repeated is not None:
                 self._slow_runs = slow_runs + 1
             if front.budget.is_spent_at(now) or self._repeated is not None:
                 if not self.is_ending:
@@ -247,17 +249,17 @@ class Connection:
     def hold(self) -> None:
         """Take no further request until `release`: the one in hand goes on in later turns."""
         self._is_held = True
-        self.promised += 1
+        self.owed_replies += 1
 
     def release(self) -> None:
         self._is_held = False
-        self.promised -= 1
+        self.owed_replies -= 1
         self._front.schedule(self)
 
     def _must_wait(self) -> bool:
         if self._is_held:
             return True
-        return self._front.is_short or self._is_write_paused or len(self._unstable) >= _MAX_UNSTABLE
+        return self._front.is_short_of_memory or self._is_write_paused or len(self._unstable) >= _MAX_UNSTABLE
 
     @property
     def is_congested(self) -> bool:
@@ -266,7 +268,7 @@ class Connection:
     def set_write_paused(self, is_paused: bool) -> None:
         self._is_write_paused = is_paused
         if not is_paused:
-            self.last_active = self._front.clock.monotonic()
+            self.last_active_ms = self._front.clock.monotonic_ms()
             self._front.schedule(self)
 
     def buffered(self) -> int:
@@ -284,8 +286,8 @@ class Connection:
             self._write_out()
         self._front.schedule(self)
 
-    def send_when_stable(self, reply: UnstableReply) -> None:
-        reply.since = self.last_active
+    def send_when_decided(self, reply: WaitingReply) -> None:
+        reply.since = self.last_active_ms
         self._unstable.append(reply)
         self._front.schedule(self)
 
@@ -295,7 +297,7 @@ class Connection:
             done(None)
             return
         request.opaque = self._next_opaque = (self._next_opaque + 1) & 0x7FFF_FFFF
-        self._asked[request.opaque] = (self._front.clock.monotonic() + timeout_ms, done)
+        self._asked[request.opaque] = (self._front.clock.monotonic_ms() + timeout_ms, done)
         self.send(request)
 
     def _take_answer(self, answer: Command) -> None:
@@ -309,20 +311,20 @@ class Connection:
                 del self._asked[opaque]
                 done(None)
 
-    def finish_turn(self, safe_end: int, assurance: Assurance | None) -> bool:
+    def finish_turn(self, success_offset: int, ack_policy: AckPolicy | None) -> bool:
         """Write what may be written. True if it waits for the log, or to be closed."""
         if self.closed:
             return False
         written = 0
         for reply in self._unstable:
-            if reply.log_end <= safe_end:
+            if reply.log_end <= success_offset:
                 reply.write(self.out)
-            elif assurance is None or not self._write_verdict(reply, assurance):
+            elif ack_policy is None or not self._write_verdict(reply, ack_policy):
                 break
             written += 1
         if written > 0:
-            if assurance is not None:
-                assurance.note_answered(self._unstable[0].since, written)
+            if ack_policy is not None:
+                ack_policy.note_answered(self._unstable[0].since, written)
             self._unstable = self._unstable[written:]
         self._write_out()
         if self.is_ending:
@@ -332,12 +334,12 @@ class Connection:
             self._defer()
         return len(self._unstable) > 0
 
-    def _write_verdict(self, reply: UnstableReply, assurance: Assurance) -> bool:
-        status = assurance.verdict(reply.log_end, reply.since, reply.is_for_send())
+    def _write_verdict(self, reply: WaitingReply, ack_policy: AckPolicy) -> bool:
+        status = ack_policy.ack_status(reply.log_end, reply.since, reply.is_for_send())
         if status == Status.SUCCESS:
             reply.write(self.out)
         elif status != UNDECIDED:
-            reply.write_short(self.out, status, assurance.remark(status))
+            reply.write_failure(self.out, status, ack_policy.remark(status))
         return status != UNDECIDED
 
     def _write_out(self) -> None:
@@ -374,28 +376,28 @@ class Connection:
         self.is_ending = True
         self._reader = FrameReader(0)
         if self._is_read_paused:
-            self.last_active = self._front.clock.monotonic()
+            self.last_active_ms = self._front.clock.monotonic_ms()
             self._set_read_paused(False)
         self._front.schedule(self)
 
     def _end_if_answered(self) -> None:
-        if len(self._unstable) > 0 or self.promised > 0:
+        if len(self._unstable) > 0 or self.owed_replies > 0:
             return
         is_flushed = self._transport.get_write_buffer_size() == 0
         if self._is_input_over and is_flushed:
             self.close()
             return
         # Input that meets a closed socket resets it, and the replies that are on their way are lost.
-        now = self._front.clock.monotonic()
+        now = self._front.clock.monotonic_ms()
         ended_at = self._output_ended_at
-        if is_flushed and now - self.last_active >= _QUIET and unacknowledged(self._transport) == 0:
+        if is_flushed and now - self.last_active_ms >= _QUIET and unacknowledged(self._transport) == 0:
             self.close()
         elif ended_at is None:
             self._output_ended_at = now
             if not self._transport.is_closing():
                 with contextlib.suppress(OSError):  # The client has gone, which the next read reports.
                     self._transport.write_eof()
-        elif now - ended_at >= LINGER and not self._is_input_over:
+        elif now - ended_at >= LINGER_MS and not self._is_input_over:
             self.close()
 
     def _refuse_input(self, reason: str) -> None:

@@ -5,19 +5,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from liftmq.broker.assurance import Assurance
-from liftmq.broker.limited_log import PERIOD, LimitedLog
+from liftmq.broker.core.ack_policy import AckPolicy
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
+from liftmq.limited_log import PERIOD_MS, LimitedLog
 from liftmq.protocol.codes import Status
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
-from liftmq.protocol.frames import MAX_FRAME
-from liftmq.protocol.pull_header import PullScanner
-from liftmq.protocol.send_header import SendScanner
-from liftmq.remoting.connection import Connection, Dispatcher, Guard, Handler, Tls, UnstableCommand
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import MAX_FRAME
+from liftmq.protocol.remoting.pull_header import PullScanner
+from liftmq.protocol.remoting.send_header import SendScanner
+from liftmq.remoting.connection import Connection, Dispatcher, Guard, Handler, Tls, WaitingCommand
 
-IDLE_LIMIT: Final = 120_000
+IDLE_LIMIT_MS: Final = 120_000
 # Unfinished requests and unread replies, over all connections.
 MAX_BUFFERED: Final = 256 * 1024 * 1024
 _TRAFFIC_PER_COUNT: Final = MAX_BUFFERED // 8
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 class Durability:
     """Tells a front when a reply may go. This one is for a server that keeps no log."""
 
-    def __init__(self, assurance: Assurance | None = None) -> None:
-        self.assurance = assurance
+    def __init__(self, ack_policy: AckPolicy | None = None) -> None:
+        self.ack_policy = ack_policy
 
     def log_end(self) -> int:
         return 0
@@ -42,10 +42,10 @@ class Durability:
 
 
 class StoreDurability(Durability):
-    def __init__(self, assurance: Assurance, finish_turn: Callable[[], None]) -> None:
-        super().__init__(assurance)
-        self._assurance = assurance
-        self._log = assurance.store.log
+    def __init__(self, ack_policy: AckPolicy, finish_turn: Callable[[], None]) -> None:
+        super().__init__(ack_policy)
+        self._ack_policy = ack_policy
+        self._log = ack_policy.store.log
         self._finish_turn = finish_turn
 
     def log_end(self) -> int:
@@ -53,7 +53,7 @@ class StoreDurability(Durability):
 
     def commit(self) -> int:
         self._finish_turn()
-        return self._assurance.safe_end()
+        return self._ack_policy.success_offset()
 
 
 class Front(Dispatcher):
@@ -69,8 +69,8 @@ class Front(Dispatcher):
         max_frame: int = MAX_FRAME,
     ) -> None:
         self._durability = durability or Durability()
-        assurance = self._durability.assurance
-        budget = TurnBudget(clock) if assurance is None else assurance.store.budget
+        ack_policy = self._durability.ack_policy
+        budget = TurnBudget(clock) if ack_policy is None else ack_policy.store.budget
         super().__init__(clock, budget, max_frame, tls)
         budget.ask_for_turn = self.ask_for_turn
         self.connections: set[Connection] = set()
@@ -88,7 +88,7 @@ class Front(Dispatcher):
         self._deferred_slow: deque[Connection] = deque()
         self._is_turn_open = False
         self._needs_another_turn = False
-        self._sweep = Every(200, clock.monotonic())
+        self._sweep = Every(200, clock.monotonic_ms())
         self._unswept: list[Connection] = []
         self._unserved_log = LimitedLog(log, clock)
         self._unserved_at: dict[int, int] = {}  # When each code that is not served was last logged.
@@ -112,13 +112,13 @@ class Front(Dispatcher):
             return
         # Whatever a request has put in the log is as safe as a send by the time that it is answered.
         if self._durability.log_end() > log_end:
-            connection.send_when_stable(UnstableCommand(self._durability.log_end(), reply))
+            connection.send_when_decided(WaitingCommand(self._durability.log_end(), reply))
         else:
             connection.send(reply)
 
     def _log_unserved(self, connection: Connection, code: int) -> None:
-        now = self.clock.monotonic()
-        if now - self._unserved_at.get(code, now - PERIOD) >= PERIOD:
+        now = self.clock.monotonic_ms()
+        if now - self._unserved_at.get(code, now - PERIOD_MS) >= PERIOD_MS:
             if len(self._unserved_at) >= _MAX_UNSERVED_CODES:
                 self._unserved_at.clear()
             self._unserved_at[code] = now
@@ -154,22 +154,22 @@ class Front(Dispatcher):
 
     def finish_turn(self) -> None:
         """Commit the log, write the replies that this allows, and resume deferred requests around that."""
-        self.is_short = self._needs_another_turn = False
+        self.is_short_of_memory = self._needs_another_turn = False
         try:
             self._resume(self._deferred_quick)
-            safe_end = self._durability.commit()
+            success_offset = self._durability.commit()
         finally:
             self._is_turn_open = False
-        self._write_replies(safe_end)
+        self._write_replies(success_offset)
         self._resume(self._deferred_slow)
         self.budget.renew()
         if self._needs_another_turn or self._scheduled or self._deferred_quick or self._deferred_slow:
             self.open_turn()
 
-    def _write_replies(self, safe_end: int) -> None:
-        assurance = self._durability.assurance
+    def _write_replies(self, success_offset: int) -> None:
+        ack_policy = self._durability.ack_policy
         scheduled = self._scheduled
-        progress = 0 if assurance is None else assurance.progress()
+        progress = 0 if ack_policy is None else ack_policy.progress()
         if progress != self._progress or self._is_recheck_due:
             self._progress, self._is_recheck_due = progress, False
             for connection in self._waiting:
@@ -179,7 +179,7 @@ class Front(Dispatcher):
         for _ in range(len(scheduled)):
             connection = scheduled.popleft()
             connection.is_scheduled = False
-            if connection.finish_turn(safe_end, assurance) or self.is_short:
+            if connection.finish_turn(success_offset, ack_policy) or self.is_short_of_memory:
                 self._waiting[connection] = None
             if self.budget.is_spent():
                 break
@@ -187,7 +187,7 @@ class Front(Dispatcher):
     def _resume(self, deferred: deque[Connection]) -> None:
         self.budget.renew()
         for _ in range(len(deferred)):
-            if self.is_short or self.budget.is_spent():
+            if self.is_short_of_memory or self.budget.is_spent():
                 break
             deferred.popleft().resume()
 
@@ -213,14 +213,14 @@ class Front(Dispatcher):
             connection.close()
 
     def tick(self) -> None:
-        now = self.clock.monotonic()
+        now = self.clock.monotonic_ms()
         if len(self._unswept) == 0 and self._sweep.due(now):
             self._unswept = list(self.connections)
         for _ in range(min(len(self._unswept), _SWEPT_PER_TICK)):
             connection = self._unswept.pop()
             connection.expire_asked(now)
             connection.trim()
-            if now - connection.last_active > IDLE_LIMIT:
+            if now - connection.last_active_ms > IDLE_LIMIT_MS:
                 connection.close()
         if len(self._waiting) > 0:  # A wait also ends when its time is up.
             self._is_recheck_due = True
@@ -235,11 +235,13 @@ class Front(Dispatcher):
         if excess > 0:
             # However many they are, those that are spared hold at most an eighth of the limit.
             little = min(65_536, limit // (8 * len(holders)))
-            for size, connection in sorted(holders, key=lambda holder: (holder[1].last_active, -holder[0])):
+            for size, connection in sorted(
+                holders, key=lambda holder: (holder[1].last_active_ms, -holder[0])
+            ):
                 if excess > 0 and size > little:
                     connection.drop(f"it has left {size} bytes unfinished or unread, and memory is short")
                     excess -= size
-                    self.is_short = self._is_recheck_due = True
+                    self.is_short_of_memory = self._is_recheck_due = True
                     self.open_turn()
 
 

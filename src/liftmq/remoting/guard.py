@@ -4,21 +4,22 @@ import hmac
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from liftmq.broker.access import AccessControl
-from liftmq.broker.access_rules import Account, Right
+from liftmq.acl.control import AccessControl
+from liftmq.acl.rules import Account, Right
 from liftmq.config.settings import BrokerSettings
-from liftmq.protocol import fastjson, leases
-from liftmq.protocol.bodies import Heartbeat, LockRequest
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import Heartbeat, LockRequest
+from liftmq.protocol.bodies.pop import AckBatch, AssignmentQuery
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.names import reply_topic
-from liftmq.protocol.pop_bodies import AckBatch, AssignmentQuery
-from liftmq.protocol.recall import RecallHandle
-from liftmq.protocol.signature import RELAYED, signature
-from liftmq.remoting.admin_broker import asked_topics
-from liftmq.remoting.client_requests import MAX_BODY
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.signature import RELAYED, signature
+from liftmq.remoting.admin.broker import asked_topics
 from liftmq.remoting.connection import Connection
+from liftmq.remoting.handlers.clients import MAX_BODY
 
 Check = Callable[[Account, Command], None]
 
@@ -192,8 +193,8 @@ class BrokerGuard(_Guard):
             Request.CHANGE_MESSAGE_INVISIBLETIME: read_as_group,
             Request.BATCH_ACK_MESSAGE: _ack_batch,
             Request.QUERY_ASSIGNMENT: _assignment,
-            Request.RECEIVE_ON_LEASE: _on_lease(leases.Ask),
-            Request.SETTLE_LEASES: _on_lease(leases.Settlement),
+            Request.RECEIVE_ON_LEASE: _on_lease(pop.PopRequest),
+            Request.SETTLE_LEASES: _on_lease(pop.AckRequest),
             Request.QUERY_CONSUMER_OFFSET: read_as_group,
             Request.UPDATE_CONSUMER_OFFSET: read_as_group,
             Request.HEART_BEAT: _heartbeat,
@@ -266,9 +267,9 @@ def _needs(group: str | None = None, topic: Right | None = None) -> Check:
     return check
 
 
-def _on_lease(shape: type[leases.Ask] | type[leases.Settlement]) -> Check:
+def _on_lease(shape: type[pop.PopRequest] | type[pop.AckRequest]) -> Check:
     def check(account: Account, request: Command) -> None:
-        asked: leases.Ask | leases.Settlement = leases.decode(request.body, shape)
+        asked: pop.PopRequest | pop.AckRequest = pop.decode(request.body, shape)
         account.require_group(asked.group)
         account.require_topic(asked.topic, Right.SUB)
 

@@ -1,9 +1,9 @@
 """Answers a request whose work is spread over several turns."""
 
 from liftmq.broker.broker import Broker
-from liftmq.broker.jobs import Job
-from liftmq.protocol.command import Command
-from liftmq.remoting.connection import Connection, UnstableCommand
+from liftmq.broker.core.jobs import Job
+from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.connection import Connection, WaitingCommand
 from liftmq.remoting.front import as_refusal
 
 
@@ -13,16 +13,16 @@ def answer_when_done(
     """The job returns the reply, or raises. The reply of one that `writes` waits until the log is safe."""
 
     def done(outcome: Command | Exception) -> None:
-        connection.promised -= 1
+        connection.owed_replies -= 1
         reply = request.refuse(as_refusal(outcome, request)) if isinstance(outcome, Exception) else outcome
         if request.is_one_way:
             return
         if writes and reply is outcome:
-            connection.send_when_stable(UnstableCommand(broker.store.log.end, reply))
+            connection.send_when_decided(WaitingCommand(broker.store.log.end, reply))
         elif connection.is_ending:  # `send` would drop it.
-            connection.send_when_stable(UnstableCommand(0, reply))
+            connection.send_when_decided(WaitingCommand(0, reply))
         else:
             connection.send(reply)
 
     broker.jobs.start(job, done)
-    connection.promised += 1  # Only now, since `start` may refuse.
+    connection.owed_replies += 1  # Only now, since `start` may refuse.

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import ONE_WAY, Command
-from liftmq.protocol.properties import Property
-from liftmq.protocol.record import Record
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.remoting.command import ONE_WAY, Command
 from liftmq.remoting.connection import Connection
 
 
@@ -33,7 +33,7 @@ class RemotePeer:
         body = fastjson.encode({"offsetTable": rows})
         self.connection.send(Command(Request.RESET_CONSUMER_CLIENT_OFFSET, fields, body, flag=ONE_WAY))
 
-    def ask_for_outcome(self, half: Record, encoded: bytes) -> bool:
+    def check_back(self, half: Record, encoded: bytes) -> bool:
         if self.connection.is_ending or self.connection.is_congested:
             return False
         message_id = half.properties()[Property.UNIQ_KEY]

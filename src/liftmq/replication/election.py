@@ -8,7 +8,7 @@ master can acknowledge nothing more, whatever its clock or its lease say: leases
 import msgspec
 
 # How long the others leave a vacancy to the best candidate, in milliseconds.
-GRACE = 1500
+GRACE_MS = 1500
 # Before the token of a master that has stepped down, so that no member holds the term.
 LEFT = "left-"
 
@@ -72,7 +72,7 @@ def _is_outdone(candidate: Member, members: list[Member]) -> bool:
 
 def is_turn_of(candidate: Member, term: Term | None, members: list[Member], vacant_for: int) -> bool:
     """Any member without an obstacle would be safe. This only lets the best one go first."""
-    if term is None or vacant_for >= GRACE:
+    if term is None or vacant_for >= GRACE_MS:
         return True
     if candidate.replica == term.successor:
         return True

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from liftmq.client.tls import tls_context
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import LiftmqError, StartError
+from liftmq.net.tls_client import tls_context
 from liftmq.protocol.errors import quoted
 
 _TIMEOUT = 1.0

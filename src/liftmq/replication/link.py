@@ -8,17 +8,17 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from liftmq.client.channel import Channel
 from liftmq.errors import LiftmqError
+from liftmq.net.channel import Channel
+from liftmq.net.dialing import cause_of, dial
 from liftmq.protocol.codes import Request
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.replication.dialing import cause_of, dial
-from liftmq.replication.follower import DivergedError, Follower
+from liftmq.protocol.remoting.command import Command
 from liftmq.replication.replica import Replica
-from liftmq.replication.wire import LINK_VERSION, Batch, Offer, encode_offsets, proof
-from liftmq.store.rewind import Rewind
-from liftmq.store.sealed import FORMAT_VERSION
+from liftmq.replication.slave import DivergedError, SlaveSide
+from liftmq.replication.wire import LINK_VERSION, LogBatch, Offer, encode_offsets, proof
+from liftmq.store.io.sealed import FORMAT_VERSION
+from liftmq.store.lifecycle.rewind import Rewind
 
 # In seconds.
 TIMEOUT = 10.0
@@ -33,11 +33,11 @@ async def read_log(channel: Channel, store_id: str, offset: int, size: int) -> b
     return (await channel.call(Command(Request.READ_LOG, fields), TIMEOUT)).body
 
 
-class Link:
-    def __init__(self, replica: Replica, follower: Follower, reopen: Callable[[Rewind], None]) -> None:
+class MasterLink:
+    def __init__(self, replica: Replica, slave_side: SlaveSide, reopen: Callable[[Rewind], None]) -> None:
         self.following: str | None = None  # The master's address, once the two logs are known to agree.
         self._replica = replica
-        self._follower = follower
+        self._slave_side = slave_side
         self._store = replica.broker.store
         self._settings = replica.broker.settings
         self._reopen = reopen
@@ -63,30 +63,30 @@ class Link:
         channel = await dial(self._settings, address)
         try:
             offer = await self._join(channel)
-            start, tail = self._follower.tail()
+            start, tail = self._slave_side.tail()
             masters_tail = await read_log(channel, offer.identity.store_id, start, len(tail))
-            if (rewind := self._follower.compare(offer, masters_tail)) is not None:
+            if (rewind := self._slave_side.compare(offer, masters_tail)) is not None:
                 return rewind
             self.following = address
             if self._settings.flush_disk_type == "SYNC_FLUSH":
-                self._follower.on_durable = lambda: self._confirm(channel)
+                self._slave_side.on_durable = lambda: self._confirm(channel)
             while True:
-                fields = {"offset": str(self._store.log.end), "acked": str(self._follower.acknowledge())}
-                offsets = self._follower.local_offsets()
+                fields = {"offset": str(self._store.log.end), "acked": str(self._slave_side.acknowledge())}
+                offsets = self._slave_side.local_offsets()
                 reply = await channel.call(
                     Command(Request.FETCH_LOG, fields, encode_offsets(offsets)), TIMEOUT
                 )
-                self._follower.handed_over(offsets)
-                self._follower.take(Batch.of_reply(reply))
+                self._slave_side.handed_over(offsets)
+                self._slave_side.take(LogBatch.of_reply(reply))
                 if self._replica.problems.pop("link", None):
                     log.info("following the master at %s", address)
         finally:
-            self.following = self._follower.on_durable = None
+            self.following = self._slave_side.on_durable = None
             channel.abort()
 
     def _confirm(self, channel: Channel) -> None:
         """A fetch may be waiting at the master, and a sender for this."""
-        channel.post(Command(Request.CONFIRM_LOG, {"acked": str(self._follower.acknowledge())}))
+        channel.post(Command(Request.CONFIRM_LOG, {"acked": str(self._slave_side.acknowledge())}))
 
     async def _join(self, channel: Channel) -> Offer:
         replica, settings = self._replica, self._settings

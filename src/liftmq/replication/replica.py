@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from liftmq.broker.broker import Broker
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.replication.follower import Follower
-from liftmq.replication.leader import Leader
+from liftmq.replication.master import MasterSide
+from liftmq.replication.slave import SlaveSide
 from liftmq.replication.wire import MAX_READ
 
 
@@ -19,38 +19,38 @@ class Replica:
         self.problems: dict[str, str] = {}  # By the part that has met them.
         # Given the address of the broker to make master, and whether to do so even at a loss.
         self.switch: Callable[[str, bool], Awaitable[None]] | None = None
-        self._assume(Leader(broker) if settings.starts_as_master else Follower(broker))
+        self._assume(MasterSide(broker) if settings.starts_as_master else SlaveSide(broker))
         broker.describe_replication = self._figures
 
-    def _assume(self, role: Leader | Follower) -> None:
-        self.role = role
-        if isinstance(role, Leader):
+    def _assume(self, side: MasterSide | SlaveSide) -> None:
+        self.side = side
+        if isinstance(side, MasterSide):
             self.broker.positions.begin_run()
-        self.broker.turn.on_committed = role.on_committed
-        self.broker.turn.on_tick = role.reckon if isinstance(role, Leader) else None
+        self.broker.turn.on_committed = side.on_committed
+        self.broker.turn.on_tick = side.update_watermark if isinstance(side, MasterSide) else None
 
     @property
-    def leader(self) -> Leader:
-        if not isinstance(self.role, Leader):
+    def master_side(self) -> MasterSide:
+        if not isinstance(self.side, MasterSide):
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the broker at {self.address} is not the master")
-        return self.role
+        return self.side
 
-    def promote(self, epoch: int, required: frozenset[str], is_doubtful: bool = False) -> Leader:
+    def promote(self, epoch: int, required: frozenset[str], is_doubtful: bool = False) -> MasterSide:
         store = self.broker.store
-        read_only = store.read_only
+        write_refusal = store.write_refusal
         try:
             self.broker.lead(epoch, is_doubtful)
         except BaseException:
-            store.read_only = read_only  # What it wrote now would pass for the last master's.
+            store.write_refusal = write_refusal  # What it wrote now would pass for the last master's.
             raise
-        self._assume(leader := Leader(self.broker))
-        leader.require(required)
-        return leader
+        self._assume(master_side := MasterSide(self.broker))
+        master_side.require(required)
+        return master_side
 
     def read(self, store_id: str, offset: int, size: int) -> bytes:
         """Bytes of one segment, as they are. Fewer where the log does not have them."""
         commit_log = self.broker.store.log
-        if store_id != self.broker.keeper.identity.store_id:
+        if store_id != self.broker.lifecycle.identity.store_id:
             return b""
         first_size = int.from_bytes(commit_log.read(offset, 4))
         segment_end = commit_log.base_of(offset) + commit_log.segment_size
@@ -58,18 +58,18 @@ class Replica:
         return commit_log.read(offset, end - offset)
 
     def _figures(self) -> dict[str, object]:
-        settings, role = self.broker.settings, self.role
-        figures: dict[str, object] = {"replicaRole": "master" if isinstance(role, Leader) else "slave"}
+        settings, side = self.broker.settings, self.side
+        figures: dict[str, object] = {"replicaRole": "master" if isinstance(side, MasterSide) else "slave"}
         if settings.etcd_endpoints:
             figures["epoch"] = self.broker.epochs.current
         problems = list(self.problems.values())
-        if isinstance(role, Leader):
-            figures["inSyncSlaves"] = ";".join(slave.address for slave in role.in_sync())
-            behind = [self.broker.store.log.end - slave.acked for slave in role.slaves.values()]
+        if isinstance(side, MasterSide):
+            figures["inSyncSlaves"] = ";".join(slave.address for slave in side.in_sync())
+            behind = [self.broker.store.log.end - slave.acked for slave in side.slaves.values()]
             figures["slaveLagBytes"] = max([0, *behind])
-            problems += filter(None, [role.problem()])
+            problems += filter(None, [side.problem()])
         else:
-            figures["caughtUp"] = "true" if role.is_caught_up else "false"
+            figures["caughtUp"] = "true" if side.is_caught_up else "false"
         if problems:
             figures["replicationProblem"] = "; ".join(problems)
         return figures

@@ -7,14 +7,14 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
 from liftmq.errors import StartError
-from liftmq.replication.follower import Follower
-from liftmq.replication.leader import Leader
-from liftmq.replication.link import Link
-from liftmq.replication.mending import Mending
+from liftmq.replication.link import MasterLink
+from liftmq.replication.master import MasterSide
+from liftmq.replication.repair import Repair
 from liftmq.replication.replica import Replica
-from liftmq.replication.standing import forget_standing
-from liftmq.store.layout import Layout
-from liftmq.store.rewind import Rewind
+from liftmq.replication.replica_state import forget_replica_state
+from liftmq.replication.slave import SlaveSide
+from liftmq.store.io.layout import Layout
+from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.store.store import END_OF_TIME
 
 if TYPE_CHECKING:
@@ -47,22 +47,22 @@ class ReplicationService:
         self._reopen = reopen
         self._open_turn = open_turn
         self._tasks: set[asyncio.Task[None]] = set()
-        role = replica.role
-        self._link = Link(replica, role, reopen) if isinstance(role, Follower) else None
+        side = replica.side
+        self._link = MasterLink(replica, side, reopen) if isinstance(side, SlaveSide) else None
         self._following: tuple[str, asyncio.Task[None]] | None = None
         self._failover: Failover | None = None
         try:
             if broker.settings.etcd_endpoints:
-                from liftmq.replication import failover  # Its HTTP client is slow to import.
+                from liftmq.replication import failover
 
                 self._failover = failover.Failover(replica, self)
             else:
-                forget_standing(broker.store.log.disk, Layout(broker.settings))
+                forget_replica_state(broker.store.log.disk, Layout(broker.settings))
         except OSError as error:
             raise StartError(f"Cannot write to the store ({error}): see to its free space.") from None
 
     def start(self) -> None:
-        self._spawn(Mending(self._broker, self._sources, self._reopen).run())
+        self._spawn(Repair(self._broker, self._sources, self._reopen).run())
         if self._failover is not None:
             self._spawn(self._failover.run())
         elif self._link is not None:
@@ -82,11 +82,11 @@ class ReplicationService:
 
     async def wind_down(self) -> None:
         """While clients are still served: lets the slaves take the last of the log."""
-        role, commit_log = self._replica.role, self._broker.store.log
-        if isinstance(role, Leader) and role.slaves and role.is_open:
+        side, commit_log = self._replica.side, self._broker.store.log
+        if isinstance(side, MasterSide) and side.slaves and side.is_open:
             await self.drain(
-                role,
-                lambda: all(slave.acked == commit_log.end for slave in role.keeping_up()),
+                side,
+                lambda: all(slave.acked == commit_log.end for slave in side.keeping_up()),
                 "this broker is stopping",
             )
         for task in self._tasks:
@@ -102,9 +102,9 @@ class ReplicationService:
             await self._failover.close()
 
     def _sources(self, end: int) -> list[str]:
-        role = self._replica.role
-        if isinstance(role, Leader):
-            return [slave.link_address for slave in role.slaves.values() if slave.acked >= end]
+        side = self._replica.side
+        if isinstance(side, MasterSide):
+            return [slave.link_address for slave in side.slaves.values() if slave.acked >= end]
         return [self._link.following] if self._link is not None and self._link.following else []
 
     def follow(self, address: str | None) -> None:
@@ -125,10 +125,10 @@ class ReplicationService:
     def reopen(self) -> None:
         self._reopen(None)
 
-    async def drain(self, leader: Leader, is_done: Callable[[], bool], reason: str) -> bool:
+    async def drain(self, master_side: MasterSide, is_done: Callable[[], bool], reason: str) -> bool:
         """Refuse writes for `reason`, and wait up to slaveTimeout."""
         self._broker.save_progress()
-        leader.close_for(reason)
+        master_side.close_for(reason)
         self._open_turn()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._broker.settings.slave_timeout / 1000):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from liftmq.broker.epochs import History
-from liftmq.protocol.command import Command
+from liftmq.broker.core.epochs import History
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.record import checksum
-from liftmq.store.identity import Identity
+from liftmq.protocol.message.record import checksum
+from liftmq.protocol.remoting.command import Command
+from liftmq.store.io.identity import Identity
 
 LINK_VERSION = 1
 MAX_READ = 1024 * 1024
@@ -60,7 +60,7 @@ def decode_offsets(body: bytes) -> list[LocalOffset]:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class LogBatch:
     """Whole records of one segment, and the master's standing. With no records it is a heartbeat."""
 
     offset: int
@@ -81,7 +81,7 @@ class Batch:
         return request.reply({"log": self._numbers().decode(), "crc": self._checksum()}, self.records)
 
     @classmethod
-    def of_reply(cls, reply: Command) -> "Batch":
+    def of_reply(cls, reply: Command) -> "LogBatch":
         try:
             offset, ends_segment, start, end, confirmed = map(int, reply.fields.get("log", "").split())
         except ValueError:

@@ -10,13 +10,13 @@ from typing import Final
 
 from librt.strings import read_i32_be, read_i64_be
 
-from liftmq.store.checked_reader import CheckedReader, NotCachedError
-from liftmq.store.extents import Extent
-from liftmq.store.layout import ENTRY_SIZE, numbered
-from liftmq.store.queues import NO_RECORD, Queue
-from liftmq.store.segments import Segments
+from liftmq.store.index.checked_reader import CheckedReader, NotCachedError
+from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
+from liftmq.store.index.extents import Extent
+from liftmq.store.io.layout import ENTRY_SIZE, numbered
+from liftmq.store.io.workers import Job, Worker
+from liftmq.store.log.segments import Segments
 from liftmq.store.selection import Selector
-from liftmq.store.workers import Job, Worker
 
 # The log is probed and loaded in blocks of 64 KiB.
 _BLOCK_BITS: Final = 16
@@ -31,7 +31,7 @@ _WARM_STEP: Final = 4 * 1024 * 1024
 
 class PageCache:
     def __init__(self, log: Segments, reader: CheckedReader, worker: Worker, is_paced: bool) -> None:
-        self.on_loaded: Callable[[Queue], None] | None = None
+        self.on_loaded: Callable[[ConsumeQueue], None] | None = None
         self._log = log
         self._reader = reader
         self._worker = worker
@@ -39,7 +39,7 @@ class PageCache:
         self._is_cached: dict[int, bool] = {}  # By block.
         self._last_cached = -1
         self._last_path = -1, ""
-        self._loading: set[Queue] = set()
+        self._loading: set[ConsumeQueue] = set()
         self._checking: dict[Extent, list[Callable[[], None]]] = {}
         self._is_failing = False  # Loading is of no use, so readers go ahead and meet the error themselves.
         self._is_closed = False
@@ -56,7 +56,7 @@ class PageCache:
     def close(self) -> None:
         self._is_closed = True
 
-    def entries(self, queue: Queue, offset: int, count: int) -> bytes | None:
+    def entries(self, queue: ConsumeQueue, offset: int, count: int) -> bytes | None:
         """What `queue.entries` gives, or None if that would wait for the disk."""
         return queue.entries(offset, count) if self._is_failing else queue.cached_entries(offset, count)
 
@@ -86,7 +86,7 @@ class PageCache:
             self._last_path = base, path
         return path, log_offset - base
 
-    def load_queue(self, queue: Queue, offset: int, wanted: Selector) -> None:
+    def load_queue(self, queue: ConsumeQueue, offset: int, wanted: Selector) -> None:
         """Load a stretch of its entries and their records, unless one is on its way. Then `on_loaded`."""
         if queue in self._loading:
             return

@@ -11,16 +11,16 @@ from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.properties import MAX_PROPERTIES, Outline
-from liftmq.protocol.record import MIN_RECORD, Message, Record, RecordWriter
-from liftmq.store.commit_log import CommitLog
-from liftmq.store.key_index import KeyIndex
-from liftmq.store.key_search import KeySearch
-from liftmq.store.layout import ENTRY_SIZE
+from liftmq.protocol.message.properties import MAX_PROPERTIES, PropertyIndex
+from liftmq.protocol.message.record import MIN_RECORD, Message, Record, RecordWriter
+from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue, QueueTable
+from liftmq.store.index.key_index import KeyIndex
+from liftmq.store.index.key_search import KeySearch
+from liftmq.store.index.schedule import TimerSchedule
+from liftmq.store.io.layout import ENTRY_SIZE
+from liftmq.store.log.commit_log import CommitLog
+from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.page_cache import PageCache
-from liftmq.store.queues import NO_RECORD, Queue, QueueTable
-from liftmq.store.schedule import Schedule
-from liftmq.store.segments import BLANK_SIZE
 from liftmq.store.selection import EVERY_RECORD, Found, Selector
 
 # Records in these topics change the broker's state, and recovery shows them to it again.
@@ -66,7 +66,7 @@ class Store:
         commit_log: CommitLog,
         queues: QueueTable,
         index: KeyIndex,
-        schedule: Schedule,
+        schedule: TimerSchedule,
         cache: PageCache,
         writer: RecordWriter,
         clock: Clock,
@@ -80,29 +80,29 @@ class Store:
         self.writer = writer
         self.budget = TurnBudget(clock)
         # What lies before this offset may be acknowledged, and is shown to consumers.
-        self.stable = 0
+        self.high_watermark = 0
         # It is the lower of these: how far the flush mode is satisfied, and how far the replicas are.
-        self.durable = 0
+        self.durable_offset = 0
         self.confirmed: int = END_OF_TIME
         # Recovery shows all that it finds. Under failover, nothing is read until that much is confirmed.
         self.recovered_end = 0
-        self.read_only: str | None = None  # Why the broker may append nothing of its own, as on a slave.
-        self.unreadable: str | None = None  # Why a slave serves nothing from its log.
+        self.write_refusal: str | None = None  # Why the broker may append nothing of its own, as on a slave.
+        self.read_refusal: str | None = None  # Why a slave serves nothing from its log.
         self.unsaved_entries = 0
         self.damaged: dict[int, int] = {}  # The log offset and size of each damaged record that has been met.
         self.unreplayed: dict[int, int] = {}  # Those of them whose effects are missing from the state.
         self.last_store_time = 0
         self.last_segment_problem: str | None = None  # Set while the disk has no room for another segment.
         self.disk_problem: str | None = None
-        self.on_visible: Callable[[Queue], None] | None = None
+        self.on_visible: Callable[[ConsumeQueue], None] | None = None
         self.on_damage: Callable[[int, int], None] | None = None
-        self.vouches_for: Callable[[Queue, int], bool] | None = None
-        self.is_being_mended: Callable[[int], bool] | None = None
+        self.vouches_for: Callable[[ConsumeQueue, int], bool] | None = None
+        self.is_being_repaired: Callable[[int], bool] | None = None
         self._clock = clock
         self._sync_flush = sync_flush
         self._now = 0  # Read once a turn.
-        self._touched: list[Queue] = []
-        self._unstable: deque[tuple[int, list[Queue], list[int]]] = deque()
+        self._touched: list[ConsumeQueue] = []
+        self._unstable: deque[tuple[int, list[ConsumeQueue], list[int]]] = deque()
 
     def failure(self) -> str | None:
         """Why what is appended cannot become stable."""
@@ -111,7 +111,7 @@ class Store:
     def admit(self, size: int) -> None:
         """Refuse now unless `size` bytes of messages can be appended side by side."""
         commit_log = self.log
-        problem = self.read_only or self.failure() or self.disk_problem
+        problem = self.write_refusal or self.failure() or self.disk_problem
         # With no next segment, the last eighth of this one is kept for offsets and for retention's own needs.
         room = commit_log.segment_end - commit_log.end - size
         if problem is None and 8 * room < commit_log.segment_size:
@@ -133,9 +133,9 @@ class Store:
     def _has_older_segment(self) -> bool:
         return self.log.segment_end - self.log.start > self.log.segment_size
 
-    def append(self, queue: Queue, message: Message) -> int:
+    def append(self, queue: ConsumeQueue, message: Message) -> int:
         """Stage a message, and return its log offset. Only the broker's bookkeeping may skip `admit`."""
-        problem = self.read_only or self.failure()
+        problem = self.write_refusal or self.failure()
         if problem is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
         size = self.checked_size(queue, message)
@@ -143,16 +143,16 @@ class Store:
         self.touch(queue)
         return self._stage(queue, message, size)
 
-    def checked_size(self, queue: Queue, message: Message) -> i64:
+    def checked_size(self, queue: ConsumeQueue, message: Message) -> i64:
         if self.writer.properties_size(message) > MAX_PROPERTIES:
             raise Refusal(Status.MESSAGE_ILLEGAL, f"the properties take more than {MAX_PROPERTIES} bytes")
         return self.writer.size(message, queue.encoded_topic)
 
-    def _stage(self, queue: Queue, message: Message, size: i64) -> i64:
+    def _stage(self, queue: ConsumeQueue, message: Message, size: i64) -> i64:
         """The segment must have room for it."""
         commit_log = self.log
         if self._now == 0:
-            now = self._clock.now()
+            now = self._clock.now_ms()
             # Searches by time need stamps in order. A long step back is more likely the end of an error.
             self._now = self.last_store_time if 0 < self.last_store_time - now <= _MAX_STEP_BACK else now
         offset: i64 = commit_log.end
@@ -160,12 +160,12 @@ class Store:
             commit_log.staged, message, queue.encoded_topic, queue.queue_id, queue.end, offset, self._now
         )
         commit_log.end = offset + size
-        self.add_entries(queue, message.outline, offset, size, self._now)
+        self.add_entries(queue, message.property_index, offset, size, self._now)
         if offset + size - commit_log.written > _MAX_STAGED:
             commit_log.write()
         return offset
 
-    def touch(self, queue: Queue) -> None:
+    def touch(self, queue: ConsumeQueue) -> None:
         """Its new entries are to be shown once they are stable."""
         if not queue.is_touched:
             queue.is_touched = True
@@ -183,31 +183,33 @@ class Store:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
         self.log.append_copy(records, ends_segment)
 
-    def put(self, queue: Queue, message: Message) -> int:
+    def put(self, queue: ConsumeQueue, message: Message) -> int:
         size = self.checked_size(queue, message)
         self.admit(size)
         self.touch(queue)
         return self._stage(queue, message, size)
 
-    def admit_all(self, queue: Queue, messages: list[Message]) -> None:
+    def admit_all(self, queue: ConsumeQueue, messages: list[Message]) -> None:
         size: i64 = 0
         for message in messages:
             size += self.checked_size(queue, message)
         self.admit(size)
 
-    def put_all(self, queue: Queue, messages: list[Message]) -> list[int]:
+    def put_all(self, queue: ConsumeQueue, messages: list[Message]) -> list[int]:
         """All of them side by side, or none. Returns their log offsets."""
         self.admit_all(queue, messages)
         self.touch(queue)
         topic = queue.encoded_topic
         return [self._stage(queue, message, self.writer.size(message, topic)) for message in messages]
 
-    def add_entries(self, queue: Queue, outline: Outline, offset: i64, size: i64, store_time: i64) -> None:
-        queue.add(offset, size, outline.tag_code())
-        self.last_store_time = store_time
-        self.unsaved_entries += 1 + int(self.index.add(queue.key_seed, outline, offset, store_time))
+    def add_entries(
+        self, queue: ConsumeQueue, property_index: PropertyIndex, offset: i64, size: i64, store_time_ms: i64
+    ) -> None:
+        queue.add(offset, size, property_index.tag_code())
+        self.last_store_time = store_time_ms
+        self.unsaved_entries += 1 + int(self.index.add(queue.key_seed, property_index, offset, store_time_ms))
 
-    def skip_to(self, queue: Queue, end: int, log_offset: int) -> None:
+    def skip_to(self, queue: ConsumeQueue, end: int, log_offset: int) -> None:
         """In recovery: see that the offsets before `end`, whose records are gone, are not given out again."""
         if queue.end == 0 and self.log.start > 0:
             queue.start_at(end)
@@ -232,9 +234,9 @@ class Store:
             return
         if self._sync_flush:
             commit_log.flush()
-        self.durable = commit_log.flushed if self._sync_flush else commit_log.written
-        self.stable = min(self.durable, self.confirmed)
-        while len(self._unstable) > 0 and self._unstable[0][0] <= self.stable:
+        self.durable_offset = commit_log.flushed if self._sync_flush else commit_log.written
+        self.high_watermark = min(self.durable_offset, self.confirmed)
+        while len(self._unstable) > 0 and self._unstable[0][0] <= self.high_watermark:
             _, queues, ends = self._unstable.popleft()
             for position in range(len(queues)):
                 queues[position].visible = ends[position]
@@ -243,7 +245,7 @@ class Store:
 
     def read(
         self,
-        queue: Queue,
+        queue: ConsumeQueue,
         offset: int,
         max_count: int,
         max_bytes: int,
@@ -306,14 +308,14 @@ class Store:
         return found.until(offset)
 
     def _require_readable(self) -> None:
-        if self.unreadable is not None:
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.unreadable)
+        if self.read_refusal is not None:
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.read_refusal)
         if self.confirmed < self.recovered_end:
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE, "this broker has yet to compare its log with its replicas'"
             )
 
-    def _leave_out(self, queue: Queue, offset: int, log_offset: int, size: int) -> None:
+    def _leave_out(self, queue: ConsumeQueue, offset: int, log_offset: int, size: int) -> None:
         """The bytes behind a queue entry are not its record. Only a sound entry may be passed over."""
         if self.vouches_for is None or not self.vouches_for(queue, offset):
             raise self.queues.reader.refusal(f"{self.queues.folder}/{queue.file_of(offset)}")
@@ -322,7 +324,7 @@ class Store:
     def _pass_over(self, log_offset: int, size: int) -> None:
         """A damaged record is left out, unless a replica may yet have a good copy."""
         self.report_damage(log_offset, size)
-        if self.is_being_mended is not None and self.is_being_mended(log_offset):
+        if self.is_being_repaired is not None and self.is_being_repaired(log_offset):
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE, "a damaged record is being fetched from a replica: try again"
             )
@@ -333,7 +335,7 @@ class Store:
             if self.on_damage is not None:
                 self.on_damage(log_offset, size)
 
-    def parked_record(self, log_offset: int) -> Record | None:
+    def pending_record(self, log_offset: int) -> Record | None:
         """A record whose offset the broker has kept. None if it is damaged or has expired."""
         if log_offset >= self.log.written and not self.log.write():
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.log.write_problem or "")
@@ -343,9 +345,9 @@ class Store:
             self._pass_over(log_offset, min(max(claimed, MIN_RECORD), _MAX_SCAN_BYTES))
         return None if data is None else Record(data)
 
-    def live_record(self, log_offset: int, even_unstable: bool = False) -> bytes | None:
+    def live_record(self, log_offset: int, past_watermark: bool = False) -> bytes | None:
         """The record at an offset that a client names, unless its topic is gone or it is part of a body."""
-        if not even_unstable:
+        if not past_watermark:
             self._require_readable()
         elif log_offset >= self.log.written and not self.log.write():
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.log.write_problem or "")
@@ -355,46 +357,46 @@ class Store:
         record = Record(data)
         queue = self.queues.find(record.topic, record.queue_id)
         if queue is None or not queue.first <= record.queue_offset < (
-            queue.end if even_unstable else queue.visible
+            queue.end if past_watermark else queue.visible
         ):
             return None
         return data if queue.entry(record.queue_offset)[0] == log_offset else None
 
     def search(
-        self, topic: str, key: str, begin: int = 0, end: int = END_OF_TIME, even_unstable: bool = False
+        self, topic: str, key: str, begin: int = 0, end: int = END_OF_TIME, past_watermark: bool = False
     ) -> Iterator[bytes]:
         """All that `begin_search` finds, at once."""
-        search = self.begin_search(topic, key, begin, end, even_unstable)
+        search = self.begin_search(topic, key, begin, end, past_watermark)
         while not search.is_over:
             data = search.step()
             if data is not None:
                 yield data
 
     def begin_search(
-        self, topic: str, key: str, begin: int, end: int, even_unstable: bool = False
+        self, topic: str, key: str, begin: int, end: int, past_watermark: bool = False
     ) -> KeySearch:
         def record_at(log_offset: int) -> bytes | None:
             self.cache.require_record(log_offset)
-            return self.live_record(log_offset, even_unstable)
+            return self.live_record(log_offset, past_watermark)
 
         return KeySearch(self.index, record_at, topic, key, begin, end)
 
-    def store_time(self, queue: Queue, offset: int) -> int | None:
+    def store_time_ms(self, queue: ConsumeQueue, offset: int) -> int | None:
         """When the first readable message at or after `offset` was stored."""
         offset = max(offset, queue.first)
         while offset < queue.visible:
             found = self.read(queue, offset, 1, 0)
             if found.count > 0:
-                return Record(found.runs[0]).store_time
+                return Record(found.runs[0]).store_time_ms
             offset = found.next_offset
         return None
 
-    def offset_at_time(self, queue: Queue, time: int) -> int:
+    def offset_at_time(self, queue: ConsumeQueue, time: int) -> int:
         """The first offset stored at or after `time`, or the queue's end."""
         low, high = queue.first, queue.visible
         while low < high and time > 0:
             middle = (low + high) // 2
-            stored = self.store_time(queue, middle)
+            stored = self.store_time_ms(queue, middle)
             if stored is not None and stored < time:
                 low = middle + 1
             else:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness.servers.processes import Liftmq, wait_until
-from liftmq.broker.locks import LEASE
+from liftmq.broker.metadata.locks import LOCK_LIFETIME_MS
 from tests.client.support import PATIENCE, numbers, take, texts, unique
 from tests.interop.clients import Client, message
 from tests.interop.clients import texts as java_texts
@@ -32,7 +32,7 @@ def test_java_and_python_share_a_group_through_joins_and_leaves(cluster, java, e
     producer = cluster.producer()
     sent, seen, members = [], [], []
     # Apache's broker grants the late renewal of a lock that Java has given up, and then keeps it for 60 s.
-    patience = 30 + (LEASE / 1000 if orderly and not isinstance(either_server, Liftmq) else 0)
+    patience = 30 + (LOCK_LIFETIME_MS / 1000 if orderly and not isinstance(either_server, Liftmq) else 0)
 
     def send_some():
         for text in numbers(70, len(sent)):

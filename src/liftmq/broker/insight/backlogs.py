@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from liftmq.broker.broker import Broker
-from liftmq.broker.insight.delivery import Standing, standing_of
-from liftmq.broker.insight.parked import timer_keys
-from liftmq.broker.insight.records import Copy, Records
-from liftmq.broker.jobs import Job
-from liftmq.broker.timers import position_of
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.deferred.timers import log_offset_of
+from liftmq.broker.insight.delivery import DeliveryCounts, delivery_counts
+from liftmq.broker.insight.pending import timer_keys
+from liftmq.broker.insight.records import RecordReader, StoredCopy
 from liftmq.protocol.insight import Backlog
 from liftmq.protocol.names import dlq_topic, retry_topic
-from liftmq.store.queues import Queue
+from liftmq.store.index.consume_queue import ConsumeQueue
 
 # How many of the soonest timers are searched for retries, and how many dead letters for their queues.
 MAX_TIMERS: Final = 20_000
@@ -46,7 +46,7 @@ class Retrying:
 
 
 @dataclass
-class Census:
+class RetryCensus:
     groups: dict[str, Retrying] = field(default_factory=dict)
     is_partial: bool = False
 
@@ -57,12 +57,12 @@ class Census:
 class Backlogs:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._records = Records(broker, None)
+        self._records = RecordReader(broker, None)
         self._timers: dict[int, _Retry | None] = {}  # By key, so that each is read once.
-        self._census = Census()
+        self._census = RetryCensus()
         self._census_ends = 0
         self._origins: dict[int, Origin] = {}  # Of dead letters, by position.
-        self._times: dict[tuple[Queue, int], int | None] = {}
+        self._times: dict[tuple[ConsumeQueue, int], int | None] = {}
 
     def topics_by_group(self, groups: Container[str]) -> Job[dict[str, set[str]]]:
         """As `Progress.topics_of`, in one pass for them all, and without the retry topics."""
@@ -82,25 +82,25 @@ class Backlogs:
                 yield
         return found
 
-    def queues_of(self, group: str, topic_name: str) -> list[Queue]:
+    def queues_of(self, group: str, topic_name: str) -> list[ConsumeQueue]:
         """None for a broadcasting group, whose members keep their own offsets."""
         topic = self._broker.topics.find(topic_name)
         if topic is None or self._broker.progress.is_broadcasting(group):
             return []
         return topic.queues()[: topic.read_count]
 
-    def age(self, queue: Queue, offset: int) -> int:
+    def age(self, queue: ConsumeQueue, offset: int) -> int:
         """In milliseconds. The oldest message of a slow group is on the disk, so it is read only once."""
         if offset >= queue.visible or queue.is_dropped:
             return 0
         if (queue, offset) not in self._times:
             if len(self._times) >= _MAX_REMEMBERED:
                 self._times.clear()
-            self._times[queue, offset] = self._broker.store.store_time(queue, offset)
+            self._times[queue, offset] = self._broker.store.store_time_ms(queue, offset)
         stored = self._times[queue, offset]
-        return 0 if stored is None else max(self._broker.clock.now() - stored, 0)
+        return 0 if stored is None else max(self._broker.clock.now_ms() - stored, 0)
 
-    def in_queue(self, queue: Queue, standing: Standing) -> Backlog:
+    def in_queue(self, queue: ConsumeQueue, standing: DeliveryCounts) -> Backlog:
         return Backlog(
             ready=standing.ready,
             in_flight=standing.in_flight,
@@ -111,14 +111,14 @@ class Backlogs:
 
     def in_timers(self, retrying: Retrying, origin: Origin) -> Backlog:
         count = retrying.counts[origin]
-        age = max(self._broker.clock.now() - retrying.since[origin], 0) / 1000 if count else None
+        age = max(self._broker.clock.now_ms() - retrying.since[origin], 0) / 1000 if count else None
         return Backlog(retrying=count, lag=count, oldest_age=age)
 
-    def total(self, group: str, topics: set[str], census: Census) -> Job[Backlog]:
+    def total(self, group: str, topics: set[str], census: RetryCensus) -> Job[Backlog]:
         total = Backlog(dead=self.dead(group))
         for topic in (*topics, retry_topic(group)):
             for queue in self.queues_of(group, topic):
-                if queue.visible > 0 and (standing := standing_of(self._broker, group, queue)).lag:
+                if queue.visible > 0 and (standing := delivery_counts(self._broker, group, queue)).lag:
                     total.add(self.in_queue(queue, standing))
                 yield
         retrying = census.of(group)
@@ -126,7 +126,7 @@ class Backlogs:
             total.add(self.in_timers(retrying, origin))
         return total
 
-    def dead_queues(self, group: str) -> list[Queue]:
+    def dead_queues(self, group: str) -> list[ConsumeQueue]:
         return self._broker.store.queues.of_topic(dlq_topic(group))
 
     def dead(self, group: str) -> int:
@@ -146,7 +146,7 @@ class Backlogs:
                 yield
         return +counts
 
-    def _origin_of_dead(self, queue: Queue, offset: int) -> Origin:
+    def _origin_of_dead(self, queue: ConsumeQueue, offset: int) -> Origin:
         position = queue.entry(offset)[0]
         if position not in self._origins:
             if len(self._origins) >= _MAX_REMEMBERED:
@@ -156,16 +156,16 @@ class Backlogs:
             self._origins[position] = _origin(original) if original else (queue.topic, queue.queue_id)
         return self._origins[position]
 
-    def _original(self, copy: Copy) -> Copy | None:
+    def _original(self, copy: StoredCopy) -> StoredCopy | None:
         return next((each for each in self._records.copies(copy.topic, copy.id) if each.group is None), None)
 
-    def census(self) -> Job[Census]:
+    def census(self) -> Job[RetryCensus]:
         """Nothing counts retries as they are parked, so this looks for them among the soonest timers."""
         clock = self._broker.clock
-        started = clock.monotonic()
+        started = clock.monotonic_ms()
         if started < self._census_ends:
             return self._census
-        census = Census()
+        census = RetryCensus()
         known: dict[int, _Retry | None] = {}
         for entry in timer_keys(self._broker.store.schedule, -1):
             if entry is not None:
@@ -174,26 +174,26 @@ class Backlogs:
                     break
                 key, is_recalled = entry
                 known[key] = None
-                if not is_recalled and position_of(key) > self._broker.timers.carried_through:
+                if not is_recalled and log_offset_of(key) > self._broker.timers.carried_through:
                     known[key] = self._timers[key] if key in self._timers else self._read_timer(key)
                 if (retry := known[key]) is not None:
                     census.groups.setdefault(retry.group, Retrying()).add(retry)
             yield
         self._timers, self._census = known, census
         if len(known) > _FEW_TIMERS:
-            self._census_ends = started + min(_REST * (clock.monotonic() - started), _MAX_REST)
+            self._census_ends = started + min(_REST * (clock.monotonic_ms() - started), _MAX_REST)
         return census
 
     def _read_timer(self, key: int) -> _Retry | None:
-        data = self._broker.store.live_record(position_of(key), even_unstable=True)
-        copy = None if data is None else Copy(data)
+        data = self._broker.store.live_record(log_offset_of(key), past_watermark=True)
+        copy = None if data is None else StoredCopy(data)
         if copy is None or copy.group is None or not self._records.is_shown(copy):
             return None
         original = self._original(copy)
         if original is None:
-            return _Retry(copy.group, (copy.place, 0), copy.record.store_time)
-        return _Retry(copy.group, _origin(original), original.record.store_time)
+            return _Retry(copy.group, (copy.place, 0), copy.record.store_time_ms)
+        return _Retry(copy.group, _origin(original), original.record.store_time_ms)
 
 
-def _origin(copy: Copy) -> Origin:
+def _origin(copy: StoredCopy) -> Origin:
     return copy.record.topic, copy.record.queue_id

@@ -3,16 +3,16 @@
 from typing import NamedTuple
 
 from liftmq.broker.broker import Broker
-from liftmq.broker.filters import Filter, filter_for
-from liftmq.broker.insight.records import Copy
-from liftmq.broker.lease_book import ACKED, OUT
-from liftmq.broker.offsets import Seen
+from liftmq.broker.consume.pop.queues import ACKED, IN_FLIGHT
+from liftmq.broker.filter.filters import Filter, filter_for
+from liftmq.broker.insight.records import StoredCopy
+from liftmq.broker.metadata.offsets import ServedRange
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import FateState
-from liftmq.store.queues import Queue
+from liftmq.store.index.consume_queue import ConsumeQueue
 
 
-class Standing(NamedTuple):
+class DeliveryCounts(NamedTuple):
     committed: int  # The first offset that is unfinished.
     taken: int  # The first that no consumer has been given.
     ready: int
@@ -24,44 +24,46 @@ class Standing(NamedTuple):
         return self.ready + self.in_flight + self.retrying
 
 
-def standing_of(broker: Broker, group: str, queue: Queue) -> Standing:
+def delivery_counts(broker: Broker, group: str, queue: ConsumeQueue) -> DeliveryCounts:
     """Retries that wait as timers are not in it."""
     end = queue.visible
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     committed = min(max(cursor.committed if cursor else 0, queue.first), end)
-    if committed < end and (counts := broker.leases.counts(group, queue)):
+    if committed < end and (counts := broker.pop_state.counts(group, queue)):
         taken = min(counts.next, end)
         ready = end - taken + counts.unfinished - counts.in_flight - counts.retrying
-        return Standing(counts.floor, taken, ready, counts.in_flight, counts.retrying)
+        return DeliveryCounts(counts.first_unfinished, taken, ready, counts.in_flight, counts.retrying)
     # What a member had pulled when it left is delivered again.
     is_held = cursor and not cursor.is_reset and group in broker.clients.consumers
     taken = min(max(cursor.pulled, committed), end) if cursor and is_held else committed
-    return Standing(committed, taken, end - taken, taken - committed, 0)
+    return DeliveryCounts(committed, taken, end - taken, taken - committed, 0)
 
 
-def delivery_of(broker: Broker, group: str, copy: Copy) -> tuple[FateState, int, int | None]:
+def delivery_of(broker: Broker, group: str, copy: StoredCopy) -> tuple[FateState, int, int | None]:
     """The state, the attempts that have failed on lease, and when the next is due."""
-    record, now = copy.record, broker.clock.now()
+    record, now = copy.record, broker.clock.now_ms()
     queue, offset = broker.store.queues.find(record.topic, record.queue_id), record.queue_offset
     if queue is None or broker.progress.is_broadcasting(group):
         return "unknown", 0, None
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
-    books = [each for each in broker.leases.books_of(queue, group) if each.desk.topic == copy.topic]
-    if books and books[0].is_current:
-        lease = books[0].leases.get(offset) or books[0].copies.get(offset)
+    pop_queues = [
+        each for each in broker.pop_state.pop_queues_of(queue, group) if each.pop_topic.topic == copy.topic
+    ]
+    if pop_queues and pop_queues[0].is_current:
+        lease = pop_queues[0].leases.get(offset) or pop_queues[0].copies.get(offset)
         if lease is not None:
-            until = broker.leases.clock.to_calendar(lease.until)
+            until = broker.pop_state.clock.to_calendar(lease.until)
             if lease.state == ACKED:
                 return "consumed", lease.attempts - 1, None
-            if lease.state == OUT and until > now:
+            if lease.state == IN_FLIGHT and until > now:
                 return "in_flight", lease.attempts - 1, until
             if lease.attempts > 0:
                 return "retrying", lease.attempts, until if until > now else None
             return "ready", 0, None
-        finished, taken, seen = books[0].ahead, books[0].ahead, books[0].seen
+        finished, taken, seen = pop_queues[0].scanned_offset, pop_queues[0].scanned_offset, pop_queues[0].seen
     else:
-        finished, taken = standing_of(broker, group, queue)[:2]
-        seen = cursor.seen if cursor else Seen()
+        finished, taken = delivery_counts(broker, group, queue)[:2]
+        seen = cursor.seen if cursor else ServedRange()
     if seen.start <= offset < seen.end:
         if not _accepts(seen.wanted, copy):
             return "filtered", 0, None
@@ -74,7 +76,7 @@ def delivery_of(broker: Broker, group: str, copy: Copy) -> tuple[FateState, int,
     return "in_flight" if offset < taken else "ready", 0, None
 
 
-def _accepts(wanted: Filter | None, copy: Copy) -> bool:
+def _accepts(wanted: Filter | None, copy: StoredCopy) -> bool:
     return wanted is None or wanted.wants(copy.data, 0, len(copy.data))
 
 

@@ -1,13 +1,13 @@
 """The numbers behind a broker's metrics."""
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.core.jobs import Job
 from liftmq.broker.insight.backlogs import Backlogs
-from liftmq.broker.insight.delivery import standing_of
+from liftmq.broker.insight.delivery import delivery_counts
 from liftmq.broker.insight.listing import is_system_topic, message_type
-from liftmq.broker.jobs import Job
 from liftmq.protocol.insight import ConsumerFigures, Figures, GroupFigures, TopicFigures
+from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import retry_topic
-from liftmq.protocol.record import Record
 
 
 def figures(broker: Broker, backlogs: Backlogs) -> Job[Figures]:
@@ -34,14 +34,14 @@ def figures(broker: Broker, backlogs: Backlogs) -> Job[Figures]:
         groups.append(GroupFigures(group, len(members), len(conflicts), retrying, *dead))
         yield
     names = (broker.settings.broker_cluster_name, broker.settings.broker_name)
-    waits = broker.assurance.waits
+    waits = broker.ack_policy.waits
     return Figures(*names, _gauges(broker), waits.cumulative(), waits.total, topics, consumers, groups)
 
 
 def _consumer(broker: Broker, backlogs: Backlogs, group: str, topic: str) -> Job[ConsumerFigures]:
     ready = in_flight = lag = lag_age = ready_age = 0
     for queue in backlogs.queues_of(group, topic):
-        if queue.visible > 0 and (standing := standing_of(broker, group, queue)).lag:
+        if queue.visible > 0 and (standing := delivery_counts(broker, group, queue)).lag:
             ready, in_flight, lag = ready + standing.ready, in_flight + standing.in_flight, lag + standing.lag
             lag_age = max(lag_age, backlogs.age(queue, standing.committed))
             ready_age = max(ready_age, backlogs.age(queue, standing.taken))
@@ -65,12 +65,12 @@ def _gauges(broker: Broker) -> dict[str, float]:
         "producers": len({peer for members in broker.clients.producers.values() for peer in members}),
         "log_size": store.log.end - store.log.start,
         "unflushed": store.log.end - store.log.flushed,
-        "kept_for": 0 if first is None else max(broker.clock.now() - Record(first).store_time, 0),
-        "disk_used": broker.keeper.used_percent / 100,
+        "kept_for": 0 if first is None else max(broker.clock.now_ms() - Record(first).store_time_ms, 0),
+        "disk_used": broker.lifecycle.used_percent / 100,
         "store_problem": int(bool(store.failure() or store.disk_problem)),
         "damaged": len(store.damaged),
         "timers": broker.timers.pending_count,
-        "timers_late": broker.timers.lateness(),
+        "timers_late": broker.timers.lateness_ms(),
         "halves": len(broker.transactions.pending),
         "master": int(replication.get("replicaRole") != "slave"),
         "in_sync": len([each for each in str(replication.get("inSyncSlaves", "")).split(";") if each]),

@@ -2,14 +2,14 @@
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.backlogs import Backlogs
-from liftmq.broker.insight.watch import Watch
+from liftmq.broker.insight.health import HealthMonitor
 
 
 class Insight:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.backlogs = Backlogs(broker)
-        self.watch = Watch(broker, self.backlogs)
+        self.watch = HealthMonitor(broker, self.backlogs)
         self._has_caught_up = False
         broker.turn.every(0, self.watch.tick)
 
@@ -19,7 +19,7 @@ class Insight:
         if store.failure() is not None:
             return "the store cannot be written"
         if replication.get("replicaRole") != "slave":
-            return "the master takes no writes just now" if store.read_only else None
+            return "the master takes no writes just now" if store.write_refusal else None
         if "replicationProblem" in replication:
             return "the slave is not following a master"
         # Under load a slave is often a moment behind, which must not make it come and go.

@@ -4,19 +4,19 @@ import heapq
 from collections.abc import Callable
 from typing import Final
 
-from liftmq.broker import stats
-from liftmq.broker.access_rules import Right
+from liftmq.acl.rules import Right
 from liftmq.broker.broker import Broker
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.insight import stats
 from liftmq.broker.insight.backlogs import Backlogs
-from liftmq.broker.insight.delivery import standing_of
-from liftmq.broker.insight.records import Records
-from liftmq.broker.jobs import Job
-from liftmq.broker.topics import Topic, is_reserved
+from liftmq.broker.insight.delivery import delivery_counts
+from liftmq.broker.insight.records import RecordReader
+from liftmq.broker.metadata.topics import Topic, is_reserved
 from liftmq.protocol.codes import Perm
+from liftmq.protocol.extensions.proxying import MESSAGE_TYPE
 from liftmq.protocol.insight import Backlog, GroupSummary, QueueBacklog, Share, TopicSummary, time_of
+from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX, retry_topic
-from liftmq.protocol.proxying import MESSAGE_TYPE
-from liftmq.protocol.record import Record
 
 _NAMES_PER_STEP: Final = 1000
 _TOPICS_NAMED: Final = 5
@@ -47,7 +47,7 @@ def _first_names(
 
 
 class Listing:
-    def __init__(self, records: Records, backlogs: Backlogs) -> None:
+    def __init__(self, records: RecordReader, backlogs: Backlogs) -> None:
         self._broker = records.broker
         self._records = records
         self._backlogs = backlogs
@@ -59,7 +59,7 @@ class Listing:
     def _rate(self, name: str, key: str) -> float:
         sampled = self._broker.stats
         meter = sampled.meter(name, key)
-        return round(meter.read(sampled.uptime, stats.MINUTE)[1], 2) if meter else 0.0
+        return round(meter.read(sampled.uptime_ms, stats.MINUTE)[1], 2) if meter else 0.0
 
     def topics(
         self, name: str | None, containing: str, system: bool, after: str, limit: int
@@ -96,11 +96,11 @@ class Listing:
             write_queues=topic.write_count,
             readable=bool(topic.perm & Perm.READ),
             writable=bool(topic.perm & Perm.WRITE),
-            dedup_window=topic.resend_window // 1000,
+            dedup_window=topic.resend_window_ms // 1000,
             messages=messages,
             send_rate=self._rate(stats.TOPIC_PUT_NUMS, topic.name),
             groups=sum(name in broker.groups.table for name in groups),
-            last_stored_at=time_of(Record(last).store_time) if last else None,
+            last_stored_at=time_of(Record(last).store_time_ms) if last else None,
         )
 
     def groups(
@@ -164,7 +164,7 @@ class Listing:
                 if len(share.items) >= limit:
                     share.next = share.cursors[-1]
                     return share
-                standing = standing_of(broker, group, queue)
+                standing = delivery_counts(broker, group, queue)
                 place = (name, broker.settings.broker_name, queue.queue_id)
                 row = QueueBacklog(*place, standing.committed, queue.visible, dead=dead[origin])
                 if queue in read:

@@ -6,30 +6,30 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Final
 
-from liftmq.broker.access_rules import Account, Right
+from liftmq.acl.rules import Account, Right
 from liftmq.broker.broker import Broker
-from liftmq.broker.drafts import first_place
-from liftmq.broker.timers import TIMER_TOPIC
-from liftmq.broker.transactions import HALF_TOPIC
-from liftmq.protocol.admin_bodies import TOOLS_GROUP
+from liftmq.broker.deferred.parsed_message import first_place
+from liftmq.broker.deferred.timers import TIMER_TOPIC
+from liftmq.broker.deferred.transactions import HALF_TOPIC
+from liftmq.protocol.bodies.admin import TOOLS_GROUP
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import MessageState, MessageSummary, time_of
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.message.redrives import is_redrive_of
 from liftmq.protocol.names import ABANDONED_TOPIC, DLQ_PREFIX, RETRY_PREFIX, retry_topic
-from liftmq.protocol.properties import Property
-from liftmq.protocol.record import Record
-from liftmq.protocol.redrives import is_redrive_of
-from liftmq.store.queues import Queue
+from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import INTERNAL_PREFIX
 
-PARKING: Final = (TIMER_TOPIC, HALF_TOPIC)
+PENDING_TOPICS: Final = (TIMER_TOPIC, HALF_TOPIC)
 _MAX_COPIES: Final = 256
 _MAX_COPIES_SIZE: Final = 16 * 1024 * 1024
 _PREVIEW: Final = 200
 _MAX_KEYS: Final = 16
 
 
-class Copy:
+class StoredCopy:
     """One record of a message. A delay, a transaction and each retry make another with the same id."""
 
     def __init__(self, data: bytes) -> None:
@@ -44,10 +44,10 @@ class Copy:
         return properties
 
     @property
-    def store_time(self) -> int:
+    def store_time_ms(self) -> int:
         """Of retention's copy, that of the original."""
-        first = first_place(self.record) if self.record.topic in PARKING else None
-        return self.record.store_time if first is None else first.store_time
+        first = first_place(self.record) if self.record.topic in PENDING_TOPICS else None
+        return self.record.store_time_ms if first is None else first.store_time_ms
 
     @property
     def id(self) -> str:
@@ -57,7 +57,7 @@ class Copy:
     def place(self) -> str:
         """The topic that it is in, or is parked for."""
         topic = self.record.topic
-        return self.properties.get(Property.REAL_TOPIC, topic) if topic in PARKING else topic
+        return self.properties.get(Property.REAL_TOPIC, topic) if topic in PENDING_TOPICS else topic
 
     @property
     def group(self) -> str | None:
@@ -81,7 +81,7 @@ class Copy:
         return self.record.topic.startswith(RETRY_PREFIX) and self.record.reconsume_times == 0
 
 
-class Records:
+class RecordReader:
     """`viewer` is None without access control."""
 
     def __init__(self, broker: Broker, viewer: Account | None) -> None:
@@ -95,45 +95,47 @@ class Records:
     def may_see_group(self, group: str) -> bool:
         return self.viewer is None or self.viewer.may_use_group(group)
 
-    def is_shown(self, copy: Copy) -> bool:
-        if copy.record.topic in PARKING and not self.broker.topics.destination(copy.place, copy.position):
+    def is_shown(self, copy: StoredCopy) -> bool:
+        if copy.record.topic in PENDING_TOPICS and not self.broker.topics.destination(
+            copy.place, copy.position
+        ):
             return False
         return not copy.place.startswith(INTERNAL_PREFIX) and self.may_read(copy.place)
 
-    def at(self, position: int) -> Copy | None:
+    def at(self, position: int) -> StoredCopy | None:
         data = self.store.live_record(position) if position >= 0 else None
-        copy = None if data is None else Copy(data)
+        copy = None if data is None else StoredCopy(data)
         return copy if copy is not None and self.is_shown(copy) else None
 
-    def get(self, position: int) -> Copy:
+    def get(self, position: int) -> StoredCopy:
         copy = self.at(position)
         if copy is None:
             raise Refusal(Status.QUERY_NOT_FOUND, f"there is no message to show at position {position}")
         return copy
 
-    def in_queue(self, queue: Queue, offset: int) -> Copy | None:
+    def in_queue(self, queue: ConsumeQueue, offset: int) -> StoredCopy | None:
         """None if it is damaged, or has gone since the caller looked."""
         if queue.is_dropped or offset < queue.first:
             return None
         found = self.store.read(queue, offset, 1, 0).records
-        return Copy(found[0]) if found else None
+        return StoredCopy(found[0]) if found else None
 
-    def copies(self, topic: str, message_id: str) -> Iterator[Copy]:
+    def copies(self, topic: str, message_id: str) -> Iterator[StoredCopy]:
         """Newest first."""
         size = 0
-        for data in itertools.islice(self.store.search(topic, message_id, even_unstable=True), _MAX_COPIES):
-            if (copy := Copy(data)).id == message_id:
+        for data in itertools.islice(self.store.search(topic, message_id, past_watermark=True), _MAX_COPIES):
+            if (copy := StoredCopy(data)).id == message_id:
                 yield copy
             size += len(data)
             if size > _MAX_COPIES_SIZE:
                 return
 
-    def first_unredriven(self, queue: Queue) -> int:
+    def first_unredriven(self, queue: ConsumeQueue) -> int:
         """In a queue of dead letters: how far redrives have got."""
         mark = self.broker.offsets.find(TOOLS_GROUP, queue.topic, queue.queue_id)
         return max(mark.committed if mark and mark.committed <= queue.visible else 0, queue.first)
 
-    def state(self, copy: Copy) -> MessageState:
+    def state(self, copy: StoredCopy) -> MessageState:
         """Of a parked copy, this takes it to be pending."""
         topic = copy.record.topic
         if topic == HALF_TOPIC:
@@ -149,9 +151,9 @@ class Records:
         later = self.copies(retry_topic(copy.group), copy.id)
         return "redriven" if any(is_redrive_of(copy.record, each.record) for each in later) else "dead"
 
-    def summary(self, copy: Copy, state: MessageState | None = None) -> MessageSummary:
+    def summary(self, copy: StoredCopy, state: MessageState | None = None) -> MessageSummary:
         record, properties = copy.record, copy.properties
-        is_parked = record.topic in PARKING
+        is_parked = record.topic in PENDING_TOPICS
         summary = MessageSummary(
             id=copy.id,
             broker=self.broker.settings.broker_name,
@@ -163,7 +165,7 @@ class Records:
             tag=properties.get(Property.TAGS, "")[:_PREVIEW] or None,
             keys=[key[:_PREVIEW] for key in properties.get(Property.KEYS, "").split(" ") if key][:_MAX_KEYS],
             retries=record.reconsume_times,
-            stored_at=time_of(copy.store_time),
+            stored_at=time_of(copy.store_time_ms),
             size=len(record.body),
             preview=_preview(record),
             group=copy.group,

@@ -3,61 +3,61 @@
 from functools import cached_property
 from typing import Final
 
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.deferred.key_lookups import recent
+from liftmq.broker.deferred.timers import RECALL_TOPIC, TIMER_TOPIC, is_after_delivery
+from liftmq.broker.deferred.transactions import HALF_TOPIC
 from liftmq.broker.insight.delivery import delivery_of
-from liftmq.broker.insight.records import Copy, Records
-from liftmq.broker.jobs import Job
-from liftmq.broker.key_lookups import recent
-from liftmq.broker.timers import RECALL_TOPIC, TIMER_TOPIC, is_after_delivery
-from liftmq.broker.transactions import HALF_TOPIC
+from liftmq.broker.insight.records import RecordReader, StoredCopy
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.insight import Event, EventKind, Fate, MessageState, Timeline, time_of
+from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import ABANDONED_TOPIC, DLQ_PREFIX, dlq_topic, retry_topic
-from liftmq.protocol.record import Record
 
 MAX_GROUPS: Final = 200
 
 
-class Story:
+class MessageHistory:
     """The copies of one message. Each list is oldest first."""
 
-    def __init__(self, records: Records, anchor: Copy) -> None:
+    def __init__(self, records: RecordReader, anchor: StoredCopy) -> None:
         self._records = records
         self._broker = records.broker
         self._anchor = anchor
         self.id, self.topic = anchor.id, anchor.topic
 
-    def _copies(self, topic: str) -> list[Copy]:
+    def _copies(self, topic: str) -> list[StoredCopy]:
         # A retry's sender may name any topic as its origin, so that gives no right to the original.
         may_read = self._records.may_read(self.topic)
         found = self._records.copies(topic, self.id)
         return [it for it in found if it.topic == self.topic and (may_read or it.group is not None)][::-1]
 
     @cached_property
-    def _stored(self) -> list[Copy]:
+    def _stored(self) -> list[StoredCopy]:
         return [each for each in self._copies(self.topic) if each.group is None]
 
     @cached_property
-    def _halves(self) -> list[Copy]:
+    def _halves(self) -> list[StoredCopy]:
         return self._copies(HALF_TOPIC)
 
     @cached_property
-    def _abandoned(self) -> list[Copy]:
+    def _abandoned(self) -> list[StoredCopy]:
         return self._copies(ABANDONED_TOPIC)
 
     @cached_property
-    def _all_timers(self) -> list[Copy]:
+    def _all_timers(self) -> list[StoredCopy]:
         """Of a timer that was copied on ahead of retention, only the last copy."""
         return list({(each.place, each.due): each for each in self._copies(TIMER_TOPIC)}.values())
 
-    def _timers(self, place: str) -> list[Copy]:
+    def _timers(self, place: str) -> list[StoredCopy]:
         return [each for each in self._all_timers if each.place == place]
 
-    def _of_group(self, group: str) -> list[Copy]:
+    def _of_group(self, group: str) -> list[StoredCopy]:
         retries = retry_topic(group)
         copies = [*self._timers(retries), *self._copies(retries), *self._copies(dlq_topic(group))]
         return sorted(copies, key=lambda each: each.position)
 
-    def _recall_of(self, timer: Copy) -> Record | None:
+    def _recall_of(self, timer: StoredCopy) -> Record | None:
         recall = next(recent(self._broker.store, RECALL_TOPIC, str(timer.position)), None)
         return None if recall is None or is_after_delivery(recall) else recall
 
@@ -75,11 +75,11 @@ class Story:
         pending = self._broker.transactions.pending
         return "half" if any(each.position in pending for each in self._halves) else "rolled_back"
 
-    def state_of(self, copy: Copy) -> MessageState | None:
+    def state_of(self, copy: StoredCopy) -> MessageState | None:
         """None where the copy speaks for itself."""
         return self.state if copy.group is None and copy.record.topic != self.topic else None
 
-    def is_face(self, copy: Copy, asked_topic: str | None) -> bool:
+    def is_face(self, copy: StoredCopy, asked_topic: str | None) -> bool:
         """Whether a search shows this copy, of all that the message has."""
         if copy.record.topic == self.topic or copy.record.topic == asked_topic:
             return True
@@ -114,7 +114,7 @@ class Story:
         return Timeline(self.id, self.topic, self.state, events, fates, max(len(groups) - MAX_GROUPS, 0))
 
     def _own_events(self) -> list[Event]:
-        events = [Event("sent", time_of(self._anchor.record.born_time))]
+        events = [Event("sent", time_of(self._anchor.record.born_time_ms))]
         events += [_event("prepared", each) for each in self._halves[:1]]
         for copy in sorted([*self._timers(self.topic), *self._stored], key=lambda each: each.position):
             if copy.record.sys_flag & SysFlag.COMMIT:
@@ -125,13 +125,13 @@ class Story:
             events.append(Event("rolled_back", None))
         return events
 
-    def _events_of(self, copy: Copy, group: str | None) -> list[Event]:
+    def _events_of(self, copy: StoredCopy, group: str | None) -> list[Event]:
         record = copy.record
         if record.topic == TIMER_TOPIC:
             event = _event("scheduled" if group is None else "retry_scheduled", copy, group)
             event.due_at = time_of(copy.due)
             recall = self._recall_of(copy)
-            return [event, Event("cancelled", time_of(recall.store_time), group)] if recall else [event]
+            return [event, Event("cancelled", time_of(recall.store_time_ms), group)] if recall else [event]
         if group is None:
             event = _event("stored", copy)
             event.queue, event.offset = record.queue_id, record.queue_offset
@@ -140,7 +140,7 @@ class Story:
             return [_event("dead_lettered", copy, group)]
         return [_event("redriven" if copy.is_redrive else "retried", copy, group)]
 
-    def _fate(self, group: str, last: Copy, copies: list[Copy]) -> Fate:
+    def _fate(self, group: str, last: StoredCopy, copies: list[StoredCopy]) -> Fate:
         online = group in self._broker.clients.consumers
         failures = max((each.record.reconsume_times for each in copies), default=0)
         if last.record.topic.startswith(DLQ_PREFIX):
@@ -153,7 +153,7 @@ class Story:
         return Fate(group, "retrying", online, failures, time_of(last.due))
 
 
-def _event(kind: EventKind, copy: Copy, group: str | None = None) -> Event:
+def _event(kind: EventKind, copy: StoredCopy, group: str | None = None) -> Event:
     """A retry's count is that of the attempts that have failed."""
     attempt = copy.record.reconsume_times if group is not None else 0
-    return Event(kind, time_of(copy.store_time), group, attempt=attempt or None)
+    return Event(kind, time_of(copy.store_time_ms), group, attempt=attempt or None)

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Final, TypeVar
 
-from liftmq.broker import attributes
+from liftmq.broker.metadata import attributes
 from liftmq.cli.doctor.findings import Hop, Verdict
 from liftmq.cli.doctor.routes import RouteDoctor
-from liftmq.client.admin_base import reader
+from liftmq.client.admin.base import reader
 from liftmq.client.errors import ClientError
-from liftmq.client.routes import read_body
-from liftmq.protocol.bodies import GroupConfig, TopicConfig
+from liftmq.net.routes import read_body
+from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
+from liftmq.protocol.bodies.routes import BrokerData, TopicTable
 from liftmq.protocol.codes import Request
+from liftmq.protocol.extensions.proxying import MESSAGE_TYPE
 from liftmq.protocol.names import DLQ_PREFIX, RESEND_WINDOW, RETRY_PREFIX
-from liftmq.protocol.proxying import MESSAGE_TYPE
-from liftmq.protocol.routes import BrokerData, TopicTable
 
 C = TypeVar("C", TopicConfig, GroupConfig)
 

@@ -6,19 +6,19 @@ import time
 
 from liftmq.cli.connection import tls_remedy
 from liftmq.cli.doctor.agreement import AgreementDoctor
-from liftmq.client.admin_base import reader
+from liftmq.client.admin.base import reader
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
-from liftmq.client.routes import read_body, read_number
 from liftmq.config.network import is_loopback, is_wildcard
-from liftmq.protocol.admin_bodies import TOOLS_GROUP
-from liftmq.protocol.bodies import MessageQueue, Subscription
+from liftmq.net.routes import read_body, read_number
+from liftmq.protocol.bodies.admin import TOOLS_GROUP
+from liftmq.protocol.bodies.common import MessageQueue, Subscription
+from liftmq.protocol.bodies.routes import MASTER_ID, BrokerData, KeyValues
 from liftmq.protocol.codes import PullFlag, Request, Status
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.hosts import split_address
+from liftmq.protocol.message.hosts import split_address
+from liftmq.protocol.message.record import Record, decode_records
 from liftmq.protocol.names import is_topic_name
-from liftmq.protocol.record import Record, decode_records
-from liftmq.protocol.routes import MASTER_ID, BrokerData, KeyValues
+from liftmq.protocol.remoting.command import Command
 
 _PULL_ANSWERS = (Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED)
 _NO_SLAVE = "This SYNC_MASTER has no slave that keeps up. Start it, and see `liftmq cluster`."

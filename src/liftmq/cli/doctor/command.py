@@ -13,7 +13,7 @@ from liftmq.cli.doctor.group import GroupDoctor
 from liftmq.cli.options import Json
 from liftmq.cli.output import counted, print_json, say
 from liftmq.cli.times import parse_duration
-from liftmq.client.admin_base import check_names
+from liftmq.client.admin.base import check_names
 
 
 def doctor(

@@ -7,15 +7,15 @@ from typing import Final
 
 from liftmq.cli.doctor.brokers import BrokerDoctor, is_denial
 from liftmq.cli.output import counted
-from liftmq.client.admin_base import reader
+from liftmq.client.admin.base import reader
 from liftmq.client.admin_types import QueueLag
 from liftmq.client.errors import ClientError, NotFoundError
-from liftmq.client.routes import read_body
-from liftmq.protocol.admin_bodies import ConsumerConnections
-from liftmq.protocol.bodies import GroupConfig, Subscription
+from liftmq.net.routes import read_body
+from liftmq.protocol.bodies.admin import ConsumerConnections
+from liftmq.protocol.bodies.common import GroupConfig, Subscription
+from liftmq.protocol.bodies.routes import BrokerData
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.names import RETRY_PREFIX
-from liftmq.protocol.routes import BrokerData
 
 _POLL: Final = 0.5
 _MAX_SHOWN: Final = 8

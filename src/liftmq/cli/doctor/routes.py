@@ -6,13 +6,13 @@ import difflib
 from liftmq.cli.connection import Settings, tls_remedy
 from liftmq.cli.doctor.findings import Chart
 from liftmq.cli.output import counted
-from liftmq.client.admin import Admin
+from liftmq.client.admin.aio import Admin
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
-from liftmq.client.routes import NameServers, read_body
+from liftmq.net.routes import NameServers, read_body
+from liftmq.protocol.bodies.routes import BrokerData, ClusterInfo, TopicRoute
 from liftmq.protocol.codes import Perm, Request, Status
+from liftmq.protocol.extensions.ordering import pin_text, pinned_counts
 from liftmq.protocol.names import AUTO_CREATE_TOPIC
-from liftmq.protocol.ordering import pin_text, pinned_counts
-from liftmq.protocol.routes import BrokerData, ClusterInfo, TopicRoute
 
 _REGISTER = "Check the broker's namesrvAddr, which must list every name server, and read its log."
 

@@ -8,17 +8,17 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final, Self
 
-from liftmq.client import forks
 from liftmq.client.consuming.core import ConsumerCore
 from liftmq.client.consuming.handlers import MAX_CONCURRENCY, check_handler, check_outcome, settle, span
 from liftmq.client.consuming.inbox import MAX_PULL, Inbox, wake
-from liftmq.client.consuming.lease_core import make_core
+from liftmq.client.consuming.pop.core import make_core
 from liftmq.client.consuming.settings import ConsumerBase, Position
 from liftmq.client.consuming.signals import stop_on_sigterm
 from liftmq.client.errors import UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages.message import Message
 from liftmq.client.times import check_count, seconds
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.net import forks
+from liftmq.protocol.bodies.common import MessageQueue
 
 # Code that never awaits must still let the loop send heartbeats, renew locks and commit.
 _LONGEST_TURN: Final = 0.005

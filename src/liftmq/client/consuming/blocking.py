@@ -9,18 +9,18 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Final, Self
 
-from liftmq.client import forks
 from liftmq.client.consuming.core import ConsumerCore
 from liftmq.client.consuming.handlers import MAX_CONCURRENCY, check_handler, check_outcome, settle, span
 from liftmq.client.consuming.inbox import MAX_PULL
-from liftmq.client.consuming.lease_core import make_core
+from liftmq.client.consuming.pop.core import make_core
 from liftmq.client.consuming.settings import ConsumerBase, ConsumerSettings, Position
 from liftmq.client.consuming.signals import stop_on_sigterm
 from liftmq.client.errors import UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages.message import Message
 from liftmq.client.runner import Runner
 from liftmq.client.times import check_count, seconds
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.net import forks
+from liftmq.protocol.bodies.common import MessageQueue
 
 _FORKED: Final = "the consumer was started before this process forked: make a new one here"
 

@@ -10,21 +10,21 @@ from collections.abc import Awaitable
 from datetime import datetime
 from typing import Final
 
-from liftmq.client.channel import Channel, log
-from liftmq.client.consuming.brokers import Brokers
-from liftmq.client.consuming.group import Group
-from liftmq.client.consuming.inbox import Holding, Inbox
+from liftmq.client.consuming.inbox import Inbox, QueueBuffer
 from liftmq.client.consuming.inquiries import Inquiries
-from liftmq.client.consuming.offsets import Beginnings, LocalOffsets, OffsetStore
-from liftmq.client.consuming.reader import POLL, QueueReader, Shared
+from liftmq.client.consuming.pull.offsets import LocalOffsets, OffsetStore, StartOffsets
+from liftmq.client.consuming.pull.reader import POLL, ConsumerContext, QueueReader
+from liftmq.client.consuming.pull.rebalance import Rebalancer
+from liftmq.client.consuming.pull.requests import BrokerRequests
 from liftmq.client.consuming.settings import LONGEST_LEASE, ConsumerSettings, Position, check_position
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages.message import Message
 from liftmq.client.session import Session
 from liftmq.client.times import DELAY_LEVELS, check_count, delay_level
-from liftmq.protocol.bodies import ConsumerData, Heartbeat, MessageQueue
-from liftmq.protocol.command import Command
+from liftmq.net.channel import Channel, log
+from liftmq.protocol.bodies.common import ConsumerData, Heartbeat, MessageQueue
 from liftmq.protocol.names import retry_topic
+from liftmq.protocol.remoting.command import Command
 
 COMMIT_EVERY: Final = 0.5
 _SLOW: Final = 60.0
@@ -45,7 +45,7 @@ class ConsumerCore:
         self._session = session = Session(
             settings.target, self._heartbeat, self._serve, self._disconnected, self._moved
         )
-        self._brokers = brokers = Brokers(session, settings.group)
+        self._brokers = brokers = BrokerRequests(session, settings.group)
         store: OffsetStore = (
             LocalOffsets(settings.group, settings.offset_file) if settings.broadcast else brokers
         )
@@ -53,9 +53,11 @@ class ConsumerCore:
         if settings.lease is not None:
             longest_delay = LONGEST_LEASE
         self.inbox = Inbox(settings.prefetch, settings.orderly, self._failed, longest_delay)
-        beginnings = Beginnings(settings.start, brokers, store)
-        self._shared = Shared(settings, session, brokers, store, beginnings, self.inbox, asyncio.Event())
-        self._group = Group(self._shared)
+        beginnings = StartOffsets(settings.start, brokers, store)
+        self._shared = ConsumerContext(
+            settings, session, brokers, store, beginnings, self.inbox, asyncio.Event()
+        )
+        self._group = Rebalancer(self._shared)
         self.inquiries = Inquiries(self._shared, self._group)
         # The threads or tasks of `run`. Any other taker may have passed its messages on.
         self.workers: set[object] = set()
@@ -80,7 +82,7 @@ class ConsumerCore:
     async def _join(self) -> None:
         await self._group.join()
 
-    def _holdings(self) -> list[Holding]:
+    def _holdings(self) -> list[QueueBuffer]:
         return [reader.holding for reader in self._group.readers.values()]
 
     async def queues(self) -> list[MessageQueue]:
@@ -167,21 +169,21 @@ class ConsumerCore:
         await asyncio.gather(*(it.release(unlock=not self._may_be_in_use(it.holding)) for it in readers))
         self._group.readers.clear()
 
-    def _is_sending_back(self, holding: Holding) -> bool:
+    def _is_sending_back(self, holding: QueueBuffer) -> bool:
         return any(message._taker is None for message in self.inbox.out(holding))
 
-    def _is_busy(self, holding: Holding) -> bool:
+    def _is_busy(self, holding: QueueBuffer) -> bool:
         if self._abrupt:
             return any(map(self._is_at_work, self._takers(holding)))
         return self._may_be_in_use(holding)
 
-    def _may_be_in_use(self, holding: Holding) -> bool:
+    def _may_be_in_use(self, holding: QueueBuffer) -> bool:
         return any(taker not in self.workers or self._is_at_work(taker) for taker in self._takers(holding))
 
     def _is_at_work(self, taker: object) -> bool:
         return taker is None or (taker not in self._closers and _is_alive(taker))
 
-    def _takers(self, holding: Holding) -> set[object]:
+    def _takers(self, holding: QueueBuffer) -> set[object]:
         return {message._taker for message in self.inbox.out(holding)}
 
     def _own_readers(self) -> list[QueueReader]:
@@ -200,7 +202,7 @@ class ConsumerCore:
         )
         await reader.seek(min(position, found) if isinstance(position, int) else found)
 
-    def _failed(self, holding: Holding, message: Message, delay: float | None, for_good: bool) -> None:
+    def _failed(self, holding: QueueBuffer, message: Message, delay: float | None, for_good: bool) -> None:
         settings = self._settings
         used_up = for_good or message.retries >= settings.max_retries
         if not used_up and (settings.orderly or settings.broadcast):
@@ -214,7 +216,7 @@ class ConsumerCore:
             self._sending_back.add(task)
             task.add_done_callback(self._sending_back.discard)
 
-    async def _send_back(self, holding: Holding, message: Message, level: int) -> None:
+    async def _send_back(self, holding: QueueBuffer, message: Message, level: int) -> None:
         try:
             await self._brokers.send_back(message, level, self._settings.max_retries)
         except ClientError as error:

@@ -4,10 +4,10 @@ import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Final
 
-from liftmq.client import tracing
-from liftmq.client.channel import log
 from liftmq.client.errors import UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages import tracing
+from liftmq.client.messages.message import Message
+from liftmq.net.channel import log
 
 MAX_CONCURRENCY: Final = 4096
 _NO_SPAN: Final = nullcontext()

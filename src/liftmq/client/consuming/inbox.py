@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Final
 
 from liftmq.client.errors import AlreadySettledError, UsageError
-from liftmq.client.message import Message, Owner
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.client.messages.message import AckTarget, Message
+from liftmq.protocol.bodies.common import MessageQueue
 
 PREFETCH_BYTES: Final = 64 * 1024 * 1024
 MAX_PULL: Final = 1024
@@ -21,7 +21,7 @@ MAX_PULL: Final = 1024
 _LONGEST_WAIT: Final = 0.5
 
 
-class Holding(Owner):
+class QueueBuffer(AckTarget):
     """One queue's part of the inbox."""
 
     def __init__(self, inbox: "Inbox", queue: MessageQueue, lease_until: float) -> None:
@@ -56,7 +56,7 @@ class Holding(Owner):
         message._taken_at = time.monotonic()
 
 
-FailureHandler = Callable[[Holding, Message, float | None, bool], None]
+FailureHandler = Callable[[QueueBuffer, Message, float | None, bool], None]
 
 
 class Inbox:
@@ -70,7 +70,7 @@ class Inbox:
         self.failed = 0
         self.last_taken_at = 0.0
         # For a consumer on lease, which fetches only on demand. Both are called with the lock held.
-        self.on_ack: Callable[[Holding, Message], None] | None = None
+        self.on_ack: Callable[[QueueBuffer, Message], None] | None = None
         self.on_hunger: Callable[[], object] | None = None
         self._missed = 0  # How many the last taker asked for, if it got none and none has come since.
         self._last_limit = 1
@@ -85,10 +85,10 @@ class Inbox:
         self._arrival = threading.Condition(self._lock)
         self._sleeping_threads = 0
         self._sleeping_tasks: deque[asyncio.Future[None]] = deque()
-        self._holdings: set[Holding] = set()
+        self._holdings: set[QueueBuffer] = set()
         self._share = prefetch
         self._byte_share = PREFETCH_BYTES
-        self._ready: deque[Holding] = deque()
+        self._ready: deque[QueueBuffer] = deque()
         self._out = 0
 
     # For takers, on any thread.
@@ -128,7 +128,7 @@ class Inbox:
             elif gives_up:
                 self._wake_taker()
 
-    def ack(self, holding: Holding, message: Message) -> None:
+    def ack(self, holding: QueueBuffer, message: Message) -> None:
         with self._lock:
             if self._claim(message):
                 self.acked += 1
@@ -136,7 +136,7 @@ class Inbox:
                 if self.on_ack is not None:
                     self.on_ack(holding, message)
 
-    def fail(self, holding: Holding, message: Message, delay: float | None, for_good: bool) -> None:
+    def fail(self, holding: QueueBuffer, message: Message, delay: float | None, for_good: bool) -> None:
         if delay is not None and delay > self._longest_delay:
             raise UsageError(
                 f"a retry waits at most {self._longest_delay:g} seconds, not {delay:g}: "
@@ -156,19 +156,19 @@ class Inbox:
 
     # For the loop.
 
-    def hold(self, queue: MessageQueue, needs_lease: bool) -> Holding:
-        holding = Holding(self, queue, 0.0 if needs_lease else math.inf)
+    def hold(self, queue: MessageQueue, needs_lease: bool) -> QueueBuffer:
+        holding = QueueBuffer(self, queue, 0.0 if needs_lease else math.inf)
         with self._lock:
             self._holdings.add(holding)
             self._divide()
         return holding
 
-    def shut(self, holding: Holding) -> None:
+    def shut(self, holding: QueueBuffer) -> None:
         """Hand out no more of this queue. What is out may still finish."""
         with self._lock:
             holding.is_open = False
 
-    def drop(self, holding: Holding) -> None:
+    def drop(self, holding: QueueBuffer) -> None:
         with self._lock:
             holding.is_open = False
             holding.lease_until = 0.0
@@ -187,7 +187,7 @@ class Inbox:
         with self._lock:
             self._closed = True
 
-    def room(self, holding: Holding) -> int:
+    def room(self, holding: QueueBuffer) -> int:
         """How many messages to pull. After 0, `holding.changed` is set when there is room."""
         with self._lock:
             holding.is_hungry = not self._has_room(holding)
@@ -206,7 +206,7 @@ class Inbox:
     def has_out(self) -> bool:
         return self._out > 0
 
-    def withdraw(self, holding: Holding) -> list[Message]:
+    def withdraw(self, holding: QueueBuffer) -> list[Message]:
         """Take back those that no taker has had."""
         with self._lock:
             messages = list(holding.waiting)
@@ -216,7 +216,7 @@ class Inbox:
                 self._ready.remove(holding)
             return messages
 
-    def put(self, holding: Holding, messages: list[Message], next_offset: int) -> None:
+    def put(self, holding: QueueBuffer, messages: list[Message], next_offset: int) -> None:
         size = 0
         for message in messages:
             message._owner = holding
@@ -229,27 +229,27 @@ class Inbox:
             self._missed = 0
             self._offer(holding)
 
-    def move(self, holding: Holding, offset: int) -> None:
+    def move(self, holding: QueueBuffer, offset: int) -> None:
         with self._lock:
             self._forget_prefetched(holding)
             holding.next_offset = offset
 
-    def lease(self, holding: Holding, until: float) -> None:
+    def lease(self, holding: QueueBuffer, until: float) -> None:
         with self._lock:
             holding.lease_until = until
             self._offer(holding)
         holding.changed.set()
 
-    def position(self, holding: Holding) -> int:
+    def position(self, holding: QueueBuffer) -> int:
         """The offset to commit: that of the first message which is not finished."""
         with self._lock:
             return self._position(holding)
 
-    def out(self, holding: Holding) -> list[Message]:
+    def out(self, holding: QueueBuffer) -> list[Message]:
         with self._lock:
             return list(holding.out)
 
-    def expire(self, holding: Holding, message: Message) -> bool:
+    def expire(self, holding: QueueBuffer, message: Message) -> bool:
         """Take back a message that has been out too long. Its taker's verdict no longer counts."""
         with self._lock:
             if message._settled or message._overdue:
@@ -260,12 +260,12 @@ class Inbox:
         self._on_failure(holding, message, None, False)
         return True
 
-    def finish(self, holding: Holding, message: Message) -> None:
+    def finish(self, holding: QueueBuffer, message: Message) -> None:
         """A failed message is now in the broker's hands, or has been given up."""
         with self._lock:
             self._finish(holding, message)
 
-    def rest(self, holding: Holding, message: Message, pause: float) -> None:
+    def rest(self, holding: QueueBuffer, message: Message, pause: float) -> None:
         """Deliver a failed message again from this process, after a pause."""
         again = Message(message._record, message._broker_name, message._namespace)
         again.retries = message.retries + 1
@@ -277,7 +277,7 @@ class Inbox:
                 self.loop.call_later(pause, self._revive, holding, again)
             self._finish(holding, message)
 
-    def _revive(self, holding: Holding, message: Message) -> None:
+    def _revive(self, holding: QueueBuffer, message: Message) -> None:
         with self._lock:
             if message in holding.resting:
                 holding.resting.remove(message)
@@ -335,22 +335,22 @@ class Inbox:
                 self.on_hunger()
         return taken
 
-    def _position(self, holding: Holding) -> int:
+    def _position(self, holding: QueueBuffer) -> int:
         position = holding.waiting[0].offset if holding.waiting else holding.next_offset
         for message in [*holding.out, *holding.resting, *holding.rested]:
             if message.offset < position and message._epoch == holding.epoch:
                 position = message.offset
         return position
 
-    def _can_give(self, holding: Holding) -> bool:
+    def _can_give(self, holding: QueueBuffer) -> bool:
         if self._orderly and (holding.out or holding.resting):
             return False
         return holding.is_open and (len(holding.waiting) > 0 or len(holding.rested) > 0)
 
-    def _has_room(self, holding: Holding) -> bool:
+    def _has_room(self, holding: QueueBuffer) -> bool:
         return holding.load() <= self._share // 2 and holding.waiting_bytes < self._byte_share
 
-    def _offer(self, holding: Holding) -> None:
+    def _offer(self, holding: QueueBuffer) -> None:
         if not holding.is_listed and self._can_give(holding):
             holding.is_listed = True
             self._ready.append(holding)
@@ -378,7 +378,7 @@ class Inbox:
         message._settled = True
         return not message._overdue
 
-    def _finish(self, holding: Holding, message: Message) -> None:
+    def _finish(self, holding: QueueBuffer, message: Message) -> None:
         if message in holding.out:
             holding.out.remove(message)
             message._taker = None
@@ -386,7 +386,7 @@ class Inbox:
             if self._orderly or self._out == self._prefetch - 1:
                 self._offer(holding)
 
-    def _forget_prefetched(self, holding: Holding) -> None:
+    def _forget_prefetched(self, holding: QueueBuffer) -> None:
         holding.epoch += 1
         holding.waiting.clear()
         holding.waiting_bytes = 0

@@ -3,22 +3,22 @@
 import time
 from collections.abc import Awaitable, Callable
 
-from liftmq.client.consuming.group import Group
-from liftmq.client.consuming.reader import QueueReader, Shared
-from liftmq.client.message import Message, Owner
-from liftmq.protocol import fastjson
-from liftmq.protocol.bodies import Body, MessageQueue
+from liftmq.client.consuming.pull.reader import ConsumerContext, QueueReader
+from liftmq.client.consuming.pull.rebalance import Rebalancer
+from liftmq.client.messages.message import AckTarget, Message
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import Body, MessageQueue
 from liftmq.protocol.codes import PROTOCOL_VERSION_NAME, Request, Status
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.record import Record
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.remoting.command import Command
 
 
 class _Reset(Body):
     offset_table: dict[str, int]
 
 
-class _Verdict(Owner):
+class _Verdict(AckTarget):
     """A message that an operator pushed belongs to no queue, so its outcome is only reported."""
 
     failed = False
@@ -31,7 +31,7 @@ class _Verdict(Owner):
 
 
 class Inquiries:
-    def __init__(self, shared: Shared, group: Group) -> None:
+    def __init__(self, shared: ConsumerContext, group: Rebalancer) -> None:
         # Set while `run` is under way.
         self.handler: Callable[[Message], Awaitable[object]] | None = None
         self.concurrency = 0

@@ -9,20 +9,20 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Final, Literal
 
-from liftmq.client.channel import Credentials
 from liftmq.client.errors import UsageError
 from liftmq.client.namespace import Namespace
-from liftmq.client.session import Target
+from liftmq.client.session import ConnectionSettings
 from liftmq.client.times import check_count, epoch_millis, seconds
-from liftmq.protocol.bodies import Subscription
+from liftmq.net.channel import Credentials
+from liftmq.protocol.bodies.common import Subscription
 from liftmq.protocol.errors import quoted
-from liftmq.protocol.leases import MAX_INVISIBLE
+from liftmq.protocol.extensions.pop import MAX_INVISIBLE_MS
+from liftmq.protocol.message.properties import hash_text
 from liftmq.protocol.names import retry_topic
-from liftmq.protocol.properties import hash_text
 
 Position = Literal["earliest", "latest"] | datetime
 
-LONGEST_LEASE: Final = MAX_INVISIBLE // 1000
+LONGEST_LEASE: Final = MAX_INVISIBLE_MS // 1000
 _SHORTEST_LEASE: Final = 1
 _DEFAULT_RETRIES: Final = 16
 # The most that the wire carries, which is also how the Java client says "no limit".
@@ -38,7 +38,7 @@ class Sql:
 
 @dataclass(frozen=True)
 class ConsumerSettings:
-    target: Target
+    target: ConnectionSettings
     group: str
     subscriptions: dict[str, Subscription]
     start: Position
@@ -84,7 +84,7 @@ class ConsumerBase:
         tls: ssl.SSLContext | bool | None = None,
         namespace: str | None = None,
     ) -> None:
-        target = Target.of(address, timeout, credentials, tls, namespace)
+        target = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
         group = target.namespace.group(group)
         subscriptions = _subscriptions(topics, target.namespace)
         if not broadcast:

@@ -9,24 +9,24 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Final
 
-from liftmq.client.channel import Channel, Credentials
-from liftmq.client.compression import CODECS, Compression, decompress
 from liftmq.client.errors import ClientError, NoReplyError, SendError, UsageError
-from liftmq.client.message import Message, Reply, reply_of
+from liftmq.client.messages.compression import CODECS, Compression, decompress
+from liftmq.client.messages.message import Message, Reply, reply_of
 from liftmq.client.producing.batcher import Batcher
 from liftmq.client.producing.options import Batching, Body, MessageOptions, Receipt
 from liftmq.client.producing.outgoing import Composer, Outgoing
 from liftmq.client.producing.sender import Sender, as_send_error
 from liftmq.client.producing.transactions import Checker, Transaction, Transactions
-from liftmq.client.session import Backoff, Session, Target
+from liftmq.client.session import Backoff, ConnectionSettings, Session
 from liftmq.client.times import check_count, seconds
-from liftmq.protocol.bodies import Heartbeat, MessageQueue, ProducerData
+from liftmq.net.channel import Channel, Credentials
+from liftmq.protocol.bodies.common import Heartbeat, MessageQueue, ProducerData
 from liftmq.protocol.codes import Request, Status, SysFlag
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError, Refusal
+from liftmq.protocol.message.properties import Property, parse_properties
+from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.names import reply_topic
-from liftmq.protocol.properties import Property, parse_properties
-from liftmq.protocol.recall import RecallHandle
+from liftmq.protocol.remoting.command import Command
 
 DEFAULT_GROUP: Final = "liftmq-producer"
 _ROUTE_INTERVAL: Final = 30.0
@@ -34,7 +34,7 @@ _ROUTE_INTERVAL: Final = 30.0
 
 @dataclass(frozen=True)
 class ProducerSettings:
-    target: Target
+    target: ConnectionSettings
     group: str
     retries: int
     batching: Batching
@@ -62,7 +62,7 @@ class ProducerBase:
         tls: ssl.SSLContext | bool | None = None,
         namespace: str | None = None,
     ) -> None:
-        target = Target.of(address, timeout, credentials, tls, namespace)
+        target = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
         if compression is not None and compression not in CODECS:
             raise UsageError(f"compression must be 'zlib', 'lz4', 'zstd' or None, not {compression!r}")
         if checker is not None and group is None:

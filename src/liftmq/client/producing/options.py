@@ -8,7 +8,7 @@ from typing import TypedDict
 import msgspec
 
 from liftmq.client.times import check_count, seconds
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.protocol.bodies.common import MessageQueue
 
 Body = bytes | bytearray | memoryview | str
 Selector = Callable[[Sequence[MessageQueue]], MessageQueue]

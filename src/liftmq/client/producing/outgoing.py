@@ -8,20 +8,20 @@ from typing import Any, Final
 from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
 
-from liftmq.client import tracing
-from liftmq.client.compression import COMPRESS_FROM, MAX_UNPACKED, compress
 from liftmq.client.errors import SendRefusedError, UsageError
+from liftmq.client.messages import tracing
+from liftmq.client.messages.compression import COMPRESS_FROM, MAX_UNPACKED, compress
+from liftmq.client.messages.reserved import RESERVED
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.ids import MessageIds
 from liftmq.client.producing.options import BatchEntry, Selector
-from liftmq.client.reserved import RESERVED
 from liftmq.client.times import DELAY_LEVELS, check_count, epoch_millis, seconds
-from liftmq.protocol.batch import write_batch_entry
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import quoted
-from liftmq.protocol.frames import MAX_FRAME
+from liftmq.protocol.message.batch import write_batch_entry
+from liftmq.protocol.message.properties import MAX_SENT_PROPERTIES, Property
 from liftmq.protocol.names import RETRY_PREFIX
-from liftmq.protocol.properties import MAX_SENT_PROPERTIES, Property
+from liftmq.protocol.remoting.frames import MAX_FRAME
 
 # The rest of a frame is kept for its header.
 MAX_BODY: Final = MAX_FRAME - 256 * 1024

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 from typing import Final
 
-from liftmq.client.channel import Channel
 from liftmq.client.errors import (
     ClientError,
     NoReplyError,
@@ -17,13 +16,14 @@ from liftmq.client.errors import (
 )
 from liftmq.client.producing.outgoing import Outgoing, batch_body
 from liftmq.client.producing.topics import AUTO_CREATED_QUEUES, TopicQueues
-from liftmq.client.routes import read_number
 from liftmq.client.session import Session
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.net.channel import Channel
+from liftmq.net.routes import read_number
+from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.command import Command
-from liftmq.protocol.growth import STORED_ON_FIELD
+from liftmq.protocol.extensions.growth import STORED_ON_FIELD
 from liftmq.protocol.names import AUTO_CREATE_TOPIC
+from liftmq.protocol.remoting.command import Command
 
 _FIRST_WITH_TIMERS: Final = 413  # The release ordinal of RocketMQ 5.0.0.
 _AVOID_FOR: Final = 10.0

@@ -7,13 +7,13 @@ from typing import Final
 
 from liftmq.client.errors import ClientError, ServerError, UnreachableError, UsageError
 from liftmq.client.producing.outgoing import Outgoing
-from liftmq.client.routes import queues_of
 from liftmq.client.session import Session
-from liftmq.protocol.bodies import MessageQueue
+from liftmq.net.routes import queues_of
+from liftmq.protocol.bodies.common import MessageQueue
+from liftmq.protocol.bodies.routes import TopicRoute
 from liftmq.protocol.codes import Perm, Status
+from liftmq.protocol.extensions.ordering import pinned_counts, queue_index_of
 from liftmq.protocol.names import AUTO_CREATE_TOPIC
-from liftmq.protocol.ordering import pinned_counts, position_of
-from liftmq.protocol.routes import TopicRoute
 
 AUTO_CREATED_QUEUES: Final = 4
 _SHORTEST_REFRESH: Final = 0.05
@@ -42,7 +42,7 @@ class TopicQueues:
 
     def pick_in_order(self, message: Outgoing) -> MessageQueue:
         if message.selector is None:
-            return self.ordered[position_of(message.order_key or "", len(self.ordered))]
+            return self.ordered[queue_index_of(message.order_key or "", len(self.ordered))]
         queue = message.selector(self.ordered)
         if queue not in self.ordered:
             raise UsageError(f"a selector must return one of the queues that it is given, not {queue!r}")

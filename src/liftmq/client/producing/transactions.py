@@ -5,18 +5,18 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Final
 
-from liftmq.client.channel import Channel, log
 from liftmq.client.errors import ClientError, SendUnconfirmedError, ServerError, UsageError
-from liftmq.client.message import Message
+from liftmq.client.messages.message import Message
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.options import Receipt
 from liftmq.client.session import Session
+from liftmq.net.channel import Channel, log
 from liftmq.protocol.codes import Request, SysFlag
-from liftmq.protocol.command import Command
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.hosts import parse_offset_message_id
-from liftmq.protocol.properties import Property
-from liftmq.protocol.record import Record
+from liftmq.protocol.message.hosts import parse_offset_message_id
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.remoting.command import Command
 
 # Did the local transaction of this message commit? None means "not known yet", and the broker asks again.
 Checker = Callable[[Message], bool | Awaitable[bool | None] | None]

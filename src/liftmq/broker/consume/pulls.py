@@ -1,0 +1,112 @@
+"""Reads a queue for a consumer that keeps its own position."""
+
+from liftmq.broker.consume.held_pulls import HeldPulls
+from liftmq.broker.consume.positions import Positions
+from liftmq.broker.consume.pull import Pull, PullResult
+from liftmq.broker.growth.barrier import OrderingBarrier
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.topics import Topics
+from liftmq.clock import Clock
+from liftmq.config.settings import BrokerSettings
+from liftmq.protocol.codes import Perm, Status
+from liftmq.protocol.errors import Refusal
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
+
+
+class Pulls:
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        store: Store,
+        topics: Topics,
+        groups: Groups,
+        offsets: ConsumerOffsets,
+        positions: Positions,
+        barrier: OrderingBarrier,
+        clock: Clock,
+    ) -> None:
+        self.held = HeldPulls(self._read_again, store.budget, clock)
+        self._is_readable = settings.broker_permission & Perm.READ != 0
+        self._max_count = settings.max_transfer_count_on_message_in_memory
+        self._store = store
+        self._topics = topics
+        self._groups = groups
+        self._offsets = offsets
+        self._positions = positions
+        self.notices = positions.notices
+        self.barrier = barrier
+        self._grown = barrier.growths
+
+    def readable_queue(self, group: str, topic_name: str, queue_id: int) -> ConsumeQueue:
+        if not self._is_readable:
+            raise Refusal(Status.NO_PERMISSION, "this broker serves no pulls (brokerPermission)")
+        if not self._groups.get(group).consume_enable:
+            raise Refusal(Status.NO_PERMISSION, f"the group {group} may not consume (consumeEnable)")
+        topic = self._topics.get(topic_name)
+        if not topic.perm & Perm.READ:
+            raise Refusal(Status.NO_PERMISSION, f"the topic {topic_name} is not readable (perm {topic.perm})")
+        return topic.queue(queue_id)
+
+    def read(self, pull: Pull, commit_offset: int = -1) -> PullResult:
+        """The first read of a pull, which may carry a commit."""
+        if not self._positions.admit_pull(pull.claim):
+            return self._send_back(pull)
+        if commit_offset >= 0:
+            self._positions.commit_with_pull(pull.claim, commit_offset)
+        return self._read(pull)
+
+    def _read_again(self, pull: Pull) -> PullResult:
+        queue, cursor = pull.queue, pull.cursor
+        if queue.is_dropped:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {queue.topic} has been deleted")
+        if not self._offsets.is_kept(cursor):
+            raise Refusal(Status.SUBSCRIPTION_GROUP_NOT_EXIST, f"the group {cursor.group} has been deleted")
+        return self._read(pull) if pull.claim.reset_at == cursor.reset_at else self._send_back(pull)
+
+    def _send_back(self, pull: Pull) -> PullResult:
+        result = PullResult(Status.PULL_OFFSET_MOVED, [], self._positions.send_back(pull.claim), pull.queue)
+        result.is_stale = True
+        return result
+
+    def _read(self, pull: Pull) -> PullResult:
+        queue, cursor = pull.queue, pull.cursor
+        if pull.offset < queue.first:
+            return _moved(pull, queue.first)
+        if pull.offset > queue.end and self._store.write_refusal is None:  # A slave may just be behind.
+            return _moved(pull, queue.visible)
+        is_grown = len(self._grown) > 0 and queue.topic in self._grown
+        pull.limit = self.barrier.limit(cursor.group, queue, pull.offset) if is_grown else queue.visible
+        wanted = pull.wanted
+        max_count = min(pull.max_count, self._max_count)
+        found = self._store.read(queue, pull.offset, max_count, pull.max_bytes, wanted, pull.limit, True)
+        pull.is_cold = found.is_cold
+        cursor.seen.add(pull.offset, found.next_offset, wanted)
+        pull.offset = cursor.pulled = found.next_offset
+        if pull.offset > cursor.high:
+            cursor.high = pull.offset
+        if pull.offset > pull.claim.place.high:
+            pull.claim.place.high = pull.offset
+        if found.count > 0:
+            cursor.delivered += found.count
+            cursor.delivered_bytes += found.size
+            return PullResult(Status.SUCCESS, found.runs, pull.offset, queue, found.size)
+        has_moved = pull.offset > pull.asked_offset
+        return PullResult(
+            Status.PULL_RETRY_IMMEDIATELY if has_moved else Status.PULL_NOT_FOUND, [], pull.offset, queue
+        )
+
+    def reset(self, group: str, queue: ConsumeQueue, offset: int) -> int:
+        """Move a group to `offset`, kept within the queue, and return where it now stands."""
+        offset = self._offsets.reset(group, queue, offset)
+        self.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
+        self.held.wake(queue)
+        return offset
+
+
+def _moved(pull: Pull, offset: int) -> PullResult:
+    """Into the queue. The consumer will commit that offset, which must not pass for a stale one."""
+    place = pull.claim.place
+    place.low, place.high = min(place.low, offset), max(place.high, offset)
+    return PullResult(Status.PULL_OFFSET_MOVED, [], offset, pull.queue)

@@ -1,0 +1,44 @@
+"""Where each run of a master began in the log.
+
+A run that ends in a power cut or a forced failover can take the log's end with it. The next run then gives
+the same queue offsets to other messages, so a position from one run holds only up to where the next began.
+"""
+
+from dataclasses import dataclass
+from typing import Final
+
+from liftmq.broker.core.journal import OffsetSet
+
+MAX_RUNS: Final = 64
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Run:
+    start: int  # A log offset.
+    id: str  # A run of which nothing lasted has the same start as the next.
+
+    def change(self) -> OffsetSet:
+        return OffsetSet("", self.id, -1, -1, run_start=self.start, run_id=self.id)
+
+
+class Runs:
+    def __init__(self) -> None:
+        self.current: Run | None = None  # None on a slave.
+        self.is_first = False  # The current run began on a store that had never held a message.
+        self.known: list[Run] = []
+
+    def add(self, run: Run) -> list[Run]:
+        """Returns those that are forgotten to make room."""
+        runs = sorted({*self.known, run})
+        self.known = runs[-MAX_RUNS:]
+        return runs[:-MAX_RUNS]
+
+    def end_of(self, start: int, run_id: str | None = None) -> int | None:
+        """The log offset up to which a run's log is this log. None for the current run, and on a slave."""
+        current = self.current
+        if current is None or run_id == current.id:
+            return None
+        for run in self.known:
+            if run.start > start or (run.start == start and run_id not in (None, run.id)):
+                return min(run.start, current.start)
+        return current.start

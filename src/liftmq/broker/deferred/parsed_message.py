@@ -1,0 +1,154 @@
+"""A message with its properties parsed, for the paths that rewrite it: timers, transactions and retries."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from librt.strings import BytesWriter
+
+from liftmq.protocol.codes import Status, SysFlag
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
+from liftmq.protocol.message.record import Message, Record, RecordWriter
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
+
+# On a timer that was delivered ahead of its time by the calendar: that time.
+PLANNED_DUE: Final = "__PLANNED_OUT_MS"
+
+# The store writes the first four afresh in every record, and the others are true of one record only.
+_NOT_COPIED = (
+    *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
+    *(Property.POP_HANDLE, Property.FIRST_PLACE, PLANNED_DUE),
+)
+# A batch can carry values that are not UTF-8, and a copy keeps them as they are.
+_KEEP_BYTES = "surrogateescape"
+
+log = logging.getLogger(__name__)
+
+
+class RecordPlace(NamedTuple):
+    """Where and when a message was parked, as its receipt says."""
+
+    log_offset: int
+    queue_offset: int
+    store_time_ms: int
+
+
+def own_place(record: Record) -> RecordPlace:
+    return RecordPlace(record.log_offset, record.queue_offset, record.store_time_ms)
+
+
+def first_place(parked: Record) -> RecordPlace | None:
+    """Retention's copies remember it. None for a copy that does not, or a timer that a commit has set."""
+    if parked.source == 0:
+        return own_place(parked)
+    numbers = parked.properties().get(Property.FIRST_PLACE, "").split(" ")
+    if len(numbers) != 3 or not all(each.isdecimal() and len(each) < 19 for each in numbers):
+        return None
+    return RecordPlace(int(numbers[0]), int(numbers[1]), int(numbers[2]))
+
+
+@dataclass(slots=True)
+class ParsedMessage:
+    body: bytes
+    properties: dict[str, str]
+    flag: int
+    sys_flag: int
+    born_time_ms: int
+    born_host: bytes
+    reconsume_times: int
+    source: int = 0
+
+    @classmethod
+    def of(cls, origin: Message | Record) -> "ParsedMessage":
+        properties = parse_properties(
+            origin.property_index.data if isinstance(origin, Message) else origin.encoded_properties,
+            _KEEP_BYTES,
+        )
+        for name in _NOT_COPIED:
+            properties.pop(name, None)
+        if isinstance(origin, Record):  # Apache's 4.x brokers store a message without an id as it is.
+            properties.setdefault(Property.UNIQ_KEY, origin.offset_id())
+        return cls(
+            origin.body,
+            properties,
+            origin.flag,
+            origin.sys_flag & SysFlag.BODY_MASK,
+            origin.born_time_ms,
+            origin.born_host,
+            origin.reconsume_times,
+        )
+
+    def set_destination(self, queue: ConsumeQueue) -> None:
+        self.properties[Property.REAL_TOPIC] = queue.topic
+        self.properties[Property.REAL_QUEUE_ID] = str(queue.queue_id)
+
+    @property
+    def real_topic(self) -> str:
+        return self.properties[Property.REAL_TOPIC]
+
+    @property
+    def real_queue_id(self) -> int:
+        return int(self.properties[Property.REAL_QUEUE_ID])
+
+    def message(self) -> Message:
+        return Message(
+            self.body,
+            encode_properties(self.properties, _KEEP_BYTES),
+            self.flag,
+            self.sys_flag,
+            self.born_time_ms,
+            self.born_host,
+            self.reconsume_times,
+            self.source,
+        )
+
+    def with_property(self, name: str, value: str, store: Store, queue: ConsumeQueue) -> Message | None:
+        """None if that would make it too large to store."""
+        self.properties[name] = value
+        message = self.message()
+        del self.properties[name]
+        try:
+            store.log.check_fits(store.checked_size(queue, message))
+        except Refusal:
+            return None
+        return message
+
+    def as_copy_of(self, parked: Record, store: Store, queue: ConsumeQueue) -> Message:
+        """What retention appends in place of a parked record."""
+        self.source = parked.log_offset
+        place = first_place(parked)
+        if place is None:
+            return self.message()
+        text = f"{place.log_offset} {place.queue_offset} {place.store_time_ms}"
+        return self.with_property(Property.FIRST_PLACE, text, store, queue) or self.message()
+
+    def shown_as_sent(self, parked: Record, writer: RecordWriter) -> bytes:
+        """A parked record under the topic and queue that its sender named, at the place in its receipt."""
+        out = BytesWriter()
+        place = first_place(parked) or own_place(parked)
+        writer.write(
+            out,
+            self.message(),
+            self.real_topic.encode(),
+            self.real_queue_id,
+            place.queue_offset,
+            place.log_offset,
+            place.store_time_ms,
+        )
+        return out.getvalue()
+
+
+@contextlib.contextmanager
+def skipping_unstorable(store: Store, parked: Record) -> Iterator[None]:
+    """A copy that no waiting would make storable is set aside, so that it does not hold up the others."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status != Status.MESSAGE_ILLEGAL:
+            raise
+        log.error("cannot copy the parked message at log offset %d: %s", parked.log_offset, refusal.remark)
+        store.report_damage(parked.log_offset, parked.size)

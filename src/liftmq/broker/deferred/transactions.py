@@ -1,0 +1,438 @@
+"""Transactional messages. A half message is parked until its first outcome, which stands.
+
+The record that settles a half message names it as its source and has the commit bit, whether it publishes
+the message, marks a rollback, gives up on it or copies it on ahead of retention.
+"""
+
+import itertools
+import logging
+import sys
+
+from liftmq.broker.core.journal import HalfChecked, Journal
+from liftmq.broker.core.setbacks import TOLERANCE_MS
+from liftmq.broker.core.shares import has_room
+from liftmq.broker.deferred.check_schedule import CheckSchedule
+from liftmq.broker.deferred.delays import integer_property
+from liftmq.broker.deferred.half_messages import HalfMessage, HalfMessageTable
+from liftmq.broker.deferred.key_lookups import recent
+from liftmq.broker.deferred.parsed_message import ParsedMessage, first_place, own_place, skipping_unstorable
+from liftmq.broker.deferred.snapshot_state import HalfState as HalfState
+from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.metadata.clients import Clients
+from liftmq.broker.metadata.topics import Topics
+from liftmq.broker.migration.apache_files import HALF_TOPIC as APACHE_HALF_TOPIC
+from liftmq.clock import Clock
+from liftmq.config.settings import BrokerSettings
+from liftmq.protocol.codes import Perm, Status, SysFlag
+from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Message, Record
+from liftmq.protocol.names import ABANDONED_TOPIC
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import INTERNAL_PREFIX, Store
+
+HALF_TOPIC = INTERNAL_PREFIX + "halves"
+ROLLBACK_TOPIC = INTERNAL_PREFIX + "rollbacks"
+MAX_PENDING = 200_000
+_MAX_GROUP_LENGTH = 255
+_STEP_COUNT = 100
+_STEP_BYTES = 2 * 1024 * 1024
+_REVIEWED_PER_STEP = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Transactions:
+    """Owns the halves that await an outcome. Retention's copy of one answers to its sender's receipt."""
+
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        store: Store,
+        topics: Topics,
+        timers: Timers,
+        clients: Clients,
+        journal: Journal,
+        clock: Clock,
+    ) -> None:
+        self._halves = HalfMessageTable()
+        self.pending = self._halves.pending
+        self.max_pending = MAX_PENDING
+        self.setbacks = timers.setbacks
+        self._settings = settings
+        self._store = store
+        self._topics = topics
+        self._timers = timers
+        self._clients = clients
+        self._journal = journal
+        self._clock = clock
+        self._agenda = CheckSchedule()
+        self._unreviewed: list[int] = []  # Not on the agenda yet. The oldest is last.
+        self._must_review = False
+        self._setback = 0
+        self._has_unread = False  # Some came from a snapshot, so what they are copies of is not known yet.
+
+    @property
+    def queue(self) -> ConsumeQueue:
+        return self._store.queues.get(HALF_TOPIC, 0)
+
+    def prepare(self, parsed: ParsedMessage, queue: ConsumeQueue, due: int | None) -> int:
+        """Park a half message, and return its log offset."""
+        if self._settings.reject_transaction_message:
+            raise Refusal(
+                Status.NO_PERMISSION, "this broker takes no transactions (rejectTransactionMessage)"
+            )
+        if not 0 < len(parsed.properties.get(Property.PRODUCER_GROUP, "")) <= _MAX_GROUP_LENGTH:
+            raise Refusal(
+                Status.MESSAGE_ILLEGAL, "a transactional message needs its producer group in PGROUP"
+            )
+        group = parsed.properties[Property.PRODUCER_GROUP]
+        own = self._halves.by_group[group]
+        if not has_room(own, len(self.pending), self.max_pending):
+            raise Refusal(
+                Status.SERVICE_NOT_AVAILABLE,
+                f"{own} transactions of the group {quoted(group)} already await an outcome, "
+                f"which is its share of the broker's {self.max_pending}",
+            )
+        parsed.set_destination(queue)
+        parsed.properties[Property.TRANSACTION_ID] = parsed.properties[Property.UNIQ_KEY]
+        parsed.properties.pop(Property.CHECK_TIMES, None)
+        if due is not None:
+            parsed.properties[Property.DUE] = str(due)
+        elif Property.DUE in parsed.properties:
+            parsed.properties[Property.DUE] = "0"
+        return self._park(parsed, self._clock.now_ms())
+
+    def import_half_message(self, parsed: ParsedMessage, queue: ConsumeQueue, stored: int) -> None:
+        """A half message from Apache's log. Its checks start afresh."""
+        parsed.set_destination(queue)
+        parsed.properties.pop(Property.CHECK_TIMES, None)
+        parsed.properties.pop(Property.DUE, None)
+        for name in (Property.IMMUNITY, Property.ONS_IMMUNITY):  # Apache lets a bad value pass.
+            if not parsed.properties.get(name, "0").isdecimal():
+                del parsed.properties[name]
+        parsed.properties.setdefault(Property.PRODUCER_GROUP, "unknown")
+        self._park(parsed, stored)
+
+    def _park(self, parsed: ParsedMessage, stored: int) -> int:
+        immunity = self._immunity(parsed.properties)
+        log_offset = self._store.put(self.queue, parsed.message())
+        group, topic = parsed.properties[Property.PRODUCER_GROUP], sys.intern(parsed.real_topic)
+        self._add(HalfMessage(log_offset, group, self.queue.end - 1, stored + immunity, 0, topic, immunity))
+        return log_offset
+
+    def _immunity(self, properties: dict[str, str]) -> int:
+        for name in (Property.IMMUNITY, Property.ONS_IMMUNITY):
+            seconds = integer_property(properties, name)
+            if seconds is not None and seconds >= 0:
+                return min(seconds, self._settings.timer_max_delay_sec) * 1000
+        return self._settings.transaction_time_out
+
+    def _add(self, half: HalfMessage) -> None:
+        self._halves.add(half)
+        if self._agenda.size > 2 * len(self.pending) + 10_000:
+            self._agenda.clear()
+            self._must_review = True
+        self._agenda.add(half)
+
+    def find(self, log_offset: int) -> HalfMessage | None:
+        """The half that was parked at this offset, wherever it is now."""
+        return self._halves.find(log_offset)
+
+    def drop_topic(self) -> None:
+        """A topic has been deleted: its halves are to be rolled back."""
+        self._must_review = True
+
+    def end(self, group: str, log_offset: int, queue_offset: int, outcome: int, message_id: str) -> None:
+        """`message_id` may be empty. It guards against an offset that a power cut gave to another message."""
+        if outcome not in (SysFlag.COMMIT, SysFlag.ROLLBACK, 0):
+            raise Refusal(
+                Status.INVALID_PARAMETER, "commitOrRollback is 8 (commit), 12 (rollback) or 0 (unknown)"
+            )
+        if self._has_unread and self._store.write_refusal is None and self.find(log_offset) is None:
+            self._review()
+        half = (
+            self.find(log_offset)
+            or self._taken_over_from(log_offset, queue_offset)
+            or self._carried_from(log_offset, message_id)
+        )
+        if half is None and self._has_unread and not message_id and log_offset < self._store.log.start:
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, "the broker is still reading its open transactions")
+        if half is None:
+            raise Refusal(
+                Status.ILLEGAL_OPERATION,
+                f"no transaction at offset {log_offset} awaits an outcome: the first outcome stands",
+            )
+        known = {half.first_log_offset: half.first_queue_offset, half.log_offset: half.queue_offset}
+        if half.group != group or known.get(log_offset, queue_offset) != queue_offset:
+            raise Refusal(
+                Status.ILLEGAL_OPERATION, "the producer group or queue offset is not this transaction's"
+            )
+        parked = self._load(half) if outcome != 0 else None
+        if parked is None:
+            return
+        if message_id and message_id != parked[1].properties[Property.UNIQ_KEY]:
+            raise Refusal(Status.ILLEGAL_OPERATION, f"the transaction at offset {log_offset} has another id")
+        if outcome == SysFlag.COMMIT:
+            self._commit(half, parked[1])
+        else:
+            self._roll_back(half)
+
+    def _carried_from(self, log_offset: int, message_id: str) -> HalfMessage | None:
+        """By the id, for a receipt of Apache's, a copy by an older build, or one that is not read yet."""
+        store = self._store
+        if log_offset >= store.log.start:
+            data = store.live_record(log_offset, past_watermark=True)
+            if data is None or (original := Record(data)).topic != HALF_TOPIC:
+                return None
+            message_id = original.properties()[Property.UNIQ_KEY]
+        copies = [each for each in recent(store, HALF_TOPIC, message_id) if each.source != 0]
+        for copy in reversed(copies):
+            first = first_place(copy)
+            is_named = copy.source == log_offset or (first is not None and first.log_offset == log_offset)
+            may_be = log_offset < store.log.start and (first is None or store.log.is_foreign(log_offset))
+            if (is_named or may_be) and (half := self.find(copy.log_offset)):
+                return half
+        return None
+
+    def _taken_over_from(self, log_offset: int, queue_offset: int) -> HalfMessage | None:
+        """A producer may still hold the receipt that Apache's broker gave it."""
+        data = self._store.live_record(log_offset) if self._store.log.is_foreign(log_offset) else None
+        original = None if data is None else Record(data)
+        if original is None or original.topic != APACHE_HALF_TOPIC or original.queue_offset != queue_offset:
+            return None
+        message_id = original.properties().get(Property.UNIQ_KEY, original.offset_id())
+        for copy in recent(self._store, HALF_TOPIC, message_id):
+            if copy.born_time_ms == original.born_time_ms and copy.log_offset in self.pending:
+                return self.pending[copy.log_offset]
+        return None
+
+    def _load(self, half: HalfMessage) -> tuple[Record, ParsedMessage] | None:
+        """None, after rolling it back, if the record is damaged or its topic has been deleted."""
+        record = self._store.pending_record(half.log_offset)
+        if record is not None:
+            parsed = ParsedMessage.of(record)
+            if not half.topic:
+                self._describe(half, record, parsed.properties)
+                self._halves.note_origins(half)
+            if self._topics.destination(parsed.real_topic, half.log_offset) is not None:
+                return record, parsed
+        self._roll_back(half)
+        return None
+
+    def _describe(self, half: HalfMessage, record: Record, properties: dict[str, str]) -> None:
+        half.topic, half.immunity_ms = sys.intern(properties[Property.REAL_TOPIC]), self._immunity(properties)
+        half.previous_log_offset = record.source
+        if record.source != 0 and (first := first_place(record)) is not None:
+            half.first_log_offset, half.first_queue_offset = first.log_offset, first.queue_offset
+
+    def _roll_back(self, half: HalfMessage) -> None:
+        marker = Message(b"", b"", sys_flag=SysFlag.COMMIT, source=half.log_offset)
+        self._store.append(self._store.queues.get(ROLLBACK_TOPIC, 0), marker)
+        self._halves.remove(half)
+
+    def _commit(self, half: HalfMessage, parsed: ParsedMessage) -> None:
+        queue = self._topics.get(parsed.real_topic).queue_for_pending(parsed.real_queue_id)
+        _mark_settling(parsed, half)
+        parsed.properties.pop(Property.TRANSACTIONAL, None)
+        due = int(parsed.properties.get(Property.DUE, "0"))
+        if due > self._clock.now_ms():
+            self._timers.schedule_message(parsed, queue, due)
+        else:
+            self._store.put(queue, parsed.message())
+        self._halves.remove(half)
+
+    def check_due(self) -> bool:
+        """Ask producers about some of the transactions whose time has come. True if more have."""
+        store, agenda = self._store, self._agenda
+        has_more = self._review()
+        now = self._clock.now_ms()
+        for log_offset in agenda.take_askable(self._clients.producers):
+            has_more = True
+            if (half := self.pending.get(log_offset)) is not None:
+                half.next_check = min(half.next_check, now)
+                agenda.add(half)
+        for _ in range(_STEP_COUNT):
+            if (overdue := agenda.take_past_deadline(self._clock.monotonic_ms())) is not None:
+                if (half := self.pending.get(overdue)) is not None and self._began_in_future(half, now):
+                    half.next_check = now
+                    agenda.add(half)
+                continue
+            first = agenda.first_due(now)
+            if first is None:
+                return has_more
+            half = self.pending.get(first[1])
+            is_due = half is not None and half.next_check <= now
+            is_unaskable = False
+            if half is not None and is_due:
+                has_checks_left = half.checks < self._settings.transaction_check_max
+                is_unaskable = has_checks_left and half.group not in self._clients.producers
+                if not is_unaskable:
+                    self._check(half, now)
+            agenda.remove_first()
+            if half is not None and half.log_offset in self.pending:
+                (agenda.await_producer if is_unaskable else agenda.add)(half)
+            if store.budget.is_spent():
+                break
+        return True
+
+    def _review(self) -> bool:
+        """Plan some halves afresh, after a start, a deletion or a setback. True if more wait."""
+        setback = self.setbacks.count()
+        if self._must_review or setback != self._setback:
+            self._must_review, self._setback = False, setback
+            self._agenda.clear()
+            self._unreviewed = list(reversed(self.pending))
+        for _ in range(min(_REVIEWED_PER_STEP, len(self._unreviewed))):
+            if (half := self.pending.get(self._unreviewed[-1])) is not None:
+                self._plan(half)
+            self._unreviewed.pop()
+            if self._store.budget.is_spent():
+                break
+        if not self._unreviewed:
+            self._has_unread = False
+        return len(self._unreviewed) > 0
+
+    def _plan(self, half: HalfMessage) -> None:
+        if not half.topic and self._load(half) is None:
+            return
+        if self._topics.destination(half.topic, half.log_offset) is None:
+            self._roll_back(half)
+            return
+        self._agenda.add(half)
+        self._plan_deadline(half)
+
+    def _plan_deadline(self, half: HalfMessage) -> None:
+        if self._began_in_future(half, self._clock.now_ms()):
+            setback_at = self._clock.monotonic_ms() - self.setbacks.least_age_ms()
+            self._agenda.add_deadline(half, setback_at + self._wait_ms(half))
+
+    def _wait_ms(self, half: HalfMessage) -> int:
+        return self._settings.transaction_check_interval if half.checks else half.immunity_ms
+
+    def _began_in_future(self, half: HalfMessage, now: int) -> bool:
+        return half.next_check - self._wait_ms(half) > now + TOLERANCE_MS
+
+    def _check(self, half: HalfMessage, now: int) -> None:
+        self._store.admit(0)  # A commit would be refused just now, so asking would use up a check in vain.
+        parked = self._load(half)
+        if parked is None:
+            return
+        record, parsed = parked
+        if half.checks >= self._settings.transaction_check_max:
+            self._abandon(half, record, parsed)
+            return
+        peers = self._clients.producers_for(half.group, parsed.real_topic)
+        if not peers:
+            half.next_check = now + self._settings.transaction_check_interval
+            return
+        parsed.properties[Property.CHECK_TIMES] = str(half.checks + 1)
+        encoded = parsed.shown_as_sent(record, self._store.writer)
+        # Until a half message is stable, a power cut could give its offset to another.
+        is_stable = half.log_offset < self._store.high_watermark
+        if is_stable and peers[(half.queue_offset + half.checks) % len(peers)].check_back(
+            Record(encoded), encoded
+        ):
+            self._journal.record(HalfChecked(half.log_offset, half.checks + 1))
+        else:
+            half.next_check = now + 100
+
+    def _abandon(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
+        topic = self._topics.ensure(ABANDONED_TOPIC, 1, Perm.READ)
+        _mark_settling(parsed, half)
+        with skipping_unstorable(self._store, record):
+            self._store.put(topic.queue(0), parsed.message())
+        self._halves.remove(half)
+        log.warning(
+            "the transaction %s of group %s has no outcome after %d checks, and is kept in the topic %s",
+            quoted(parsed.properties[Property.UNIQ_KEY]),
+            quoted(half.group),
+            half.checks,
+            ABANDONED_TOPIC,
+        )
+
+    def rewrite_pending(self, before: int) -> bool:
+        """Copy on some of the half messages before this log offset. True once all are."""
+        store = self._store
+        log_limit = store.log.end + _STEP_BYTES
+        # Taken together, since finding a dict's first item means passing over all that were deleted.
+        oldest = list(itertools.islice(self.pending.values(), _STEP_COUNT))
+        for half in oldest:
+            if half.log_offset >= before:
+                return True
+            if (parked := self._load(half)) is not None:
+                self._carry(half, *parked)
+            if store.log.end > log_limit or store.budget.is_spent():
+                break
+        return len(self.pending) == 0
+
+    def _carry(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
+        store, queue = self._store, self.queue
+        _mark_settling(parsed, half)
+        copy = None
+        with skipping_unstorable(store, record):
+            log_offset = store.append(queue, parsed.as_copy_of(record, store, queue))
+            copy = HalfMessage(
+                log_offset, half.group, queue.end - 1, 0, half.checks, half.topic, half.immunity_ms
+            )
+        self._halves.remove(half)
+        if copy is not None:
+            self._add(_in_place_of(half, copy))
+            self._plan_deadline(copy)
+
+    def apply_checked(self, change: HalfChecked) -> None:
+        half = self.pending.get(change.log_offset)
+        if half is not None:
+            self._halves.note_checked(half)
+            half.checks = change.checks
+            half.next_check = self._clock.now_ms() + self._settings.transaction_check_interval
+
+    def replay(self, record: Record) -> None:
+        """Apply a record that settles a half message, or is one, or both."""
+        settled = self.pending.get(record.source)
+        if settled is not None:
+            self._halves.remove(settled)
+        if record.topic != HALF_TOPIC:
+            return
+        properties = record.properties()
+        checks = int(properties.get(Property.CHECK_TIMES, "0"))
+        half = HalfMessage(
+            record.log_offset, properties[Property.PRODUCER_GROUP], record.queue_offset, 0, checks
+        )
+        if settled is not None:
+            _in_place_of(settled, half)
+        self._describe(half, record, properties)
+        if settled is None:
+            half.next_check = (first_place(record) or own_place(record)).store_time_ms + half.immunity_ms
+        self._add(half)
+
+    def state(self) -> list[HalfState]:
+        return [half.state() for half in self.pending.values()]
+
+    def state_of(self, log_offset: int) -> HalfState | None:
+        half = self.pending.get(log_offset)
+        return None if half is None else half.state()
+
+    def take_changed(self) -> dict[int, bool]:
+        """The log offsets whose state has changed since the last call, and whether each is new since."""
+        return self._halves.take_changed()
+
+    def restore(self, states: list[HalfState]) -> None:
+        for state in states:
+            self._halves.add(HalfMessage(*state))
+        self._must_review, self._has_unread = True, len(self.pending) > 0
+
+
+def _in_place_of(half: HalfMessage, copy: HalfMessage) -> HalfMessage:
+    copy.next_check, copy.previous_log_offset = half.next_check, half.log_offset
+    is_original = half.first_log_offset == 0
+    copy.first_log_offset = half.log_offset if is_original else half.first_log_offset
+    copy.first_queue_offset = half.queue_offset if is_original else half.first_queue_offset
+    return copy
+
+
+def _mark_settling(parsed: ParsedMessage, half: HalfMessage) -> None:
+    parsed.source = half.log_offset
+    parsed.sys_flag |= SysFlag.COMMIT
+    if half.checks:
+        parsed.properties[Property.CHECK_TIMES] = str(half.checks)

@@ -1,0 +1,124 @@
+"""A subscription's expression, turned once into a test of stored records."""
+
+from collections.abc import Generator
+from typing import Final
+
+from mypy_extensions import i64
+
+from liftmq.broker.filter.sql92 import MAX_LENGTH, Predicate, Sql92Error, compile_in_steps
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal, Unfinished, quoted
+from liftmq.protocol.message.properties import has_tag_among, hash_text, parse_properties
+from liftmq.protocol.message.record import properties_start
+from liftmq.store.selection import Selector
+
+_MAX_BEGUN: Final = 16
+
+
+class Filter(Selector):
+    def __init__(self, size: int) -> None:
+        super().__init__(size == 0)
+        self.size = size  # Its expression's length, which its memory grows with.
+
+
+EVERYTHING: Final = Filter(0)
+
+
+class _TagFilter(Filter):
+    def __init__(self, tags: frozenset[str], size: int) -> None:
+        super().__init__(size)
+        self._tags = {tag.encode() for tag in tags}
+        self._codes = {hash_text(tag) for tag in tags}
+        # A bit for the low end of each code, which rules most others out without a look-up.
+        self._code_bits: i64 = sum({1 << (code & 31) for code in self._codes})
+
+    def may_want(self, tag_code: i64) -> bool:
+        return self._code_bits >> (tag_code & 31) & 1 != 0 and tag_code in self._codes
+
+    def wants(self, data: bytes, start: i64, end: i64) -> bool:
+        """Different tags can share a code."""
+        return has_tag_among(data, properties_start(data, start), end, self._tags)
+
+
+class _SqlFilter(Filter):
+    def __init__(self, matches: Predicate, size: int) -> None:
+        super().__init__(size)
+        self.cost = size + 20  # Its terms, and parsing the properties.
+        self._matches = matches
+
+    def wants(self, data: bytes, start: i64, end: i64) -> bool:
+        return self._matches(parse_properties(data[properties_start(data, start) : end]))
+
+
+def tags_of(expression: str) -> frozenset[str]:
+    """None of them for an expression that takes every message."""
+    if expression.strip() == "*":
+        return frozenset()
+    return frozenset([tag.strip(" \t\r\n") for tag in expression.split("||")]) - {""}
+
+
+def filter_for(kind: str | None, expression: str | None, allow_sql: bool) -> Filter:
+    """Raises Unfinished for a long SQL92 filter, until it has been called often enough to compile it."""
+    if expression == "*" and kind == "TAG":
+        return EVERYTHING
+    if expression is not None and len(expression) > MAX_LENGTH:
+        raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, f"a filter has at most {MAX_LENGTH} characters")
+    is_sql = kind == "SQL92"
+    if kind and kind != "TAG" and not is_sql:
+        raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, f"a filter is TAG or SQL92, and not {quoted(kind)}")
+    if is_sql and not allow_sql:
+        raise Refusal(Status.SYSTEM_ERROR, "SQL92 filters are off: set enablePropertyFilter=true")
+    text = expression or ""
+    compiled = (_SHORT if len(text) <= 1024 else _LONG).get(is_sql, text)
+    if isinstance(compiled, str):
+        raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, compiled)
+    return compiled
+
+
+def _tag_filter(expression: str) -> Filter:
+    tags = tags_of(expression)
+    return _TagFilter(tags, len(expression)) if tags else EVERYTHING
+
+
+class _Cache:
+    """An error's text is a result too, so that a client that repeats a bad expression costs little."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._done: dict[tuple[bool, str], Filter | str] = {}  # The least recently used is first.
+        self._begun: dict[str, Generator[None, None, Predicate]] = {}
+
+    def get(self, is_sql: bool, expression: str) -> Filter | str:
+        key = (is_sql, expression)
+        found = self._done.pop(key, None)
+        if found is None:
+            found = self._compile_a_little(expression) if is_sql else _tag_filter(expression)
+        self._keep(key, found)
+        return found
+
+    def _keep(self, key: tuple[bool, str], result: Filter | str) -> None:
+        if len(self._done) >= self._size:
+            del self._done[next(iter(self._done))]
+        self._done[key] = result
+
+    def _compile_a_little(self, expression: str) -> Filter | str:
+        if expression not in self._begun and len(self._begun) >= _MAX_BEGUN:
+            oldest = next(iter(self._begun))  # Its client may have left, so others finish it.
+            self._keep((True, oldest), self._step(oldest))
+        return self._step(expression)
+
+    def _step(self, expression: str) -> Filter | str:
+        steps = self._begun.pop(expression, None) or compile_in_steps(expression)
+        try:
+            steps.send(None)
+        except StopIteration as finished:
+            return _SqlFilter(finished.value, len(expression))
+        except Sql92Error as error:
+            return str(error)
+        self._begun[expression] = steps
+        raise Unfinished(Status.FLOW_CONTROL, "the filter is still being compiled: try again")
+
+
+# Two caches, so that long expressions cannot take much memory.
+_SHORT: Final = _Cache(2048)
+_LONG: Final = _Cache(64)

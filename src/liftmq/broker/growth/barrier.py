@@ -1,0 +1,245 @@
+"""Keeps a group from a grown topic's newer messages until it has finished the older ones of their lane."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.journal import GrowthSet
+from liftmq.broker.filter.filters import filter_for
+from liftmq.broker.metadata.clients import Clients
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.locks import QueueLocks
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.topics import Topics
+from liftmq.clock import Clock
+from liftmq.protocol.bodies.admin import TOOLS_GROUP
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.growth import MAX_GROUPS_ASKED, Plan
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
+
+# How long a group that does not consume in order waits for a queue in which it stores no offset.
+PATIENCE_MS = 60_000
+# A release lapses, because the group's offsets may be set back on another broker.
+RELEASE_LASTS_MS = 5000
+# One that is not used is renewed, or a consumer that polls seldom and does not wait would never find it.
+_RENEW_EVERY = 2000
+_RENEWED_FOR = 2 * 24 * 3600 * 1000
+# Longer than a pull or a pop is held.
+_IDLE_AFTER = 90_000
+_WAITERS_PER_ROUND = 2048
+QUEUES_PER_STEP = 256
+
+
+@dataclass(slots=True)
+class _Waiter:
+    since: int
+    last_seen: int = 0
+    last_asked: int = 0
+    unanswered_since: int | None = None
+    in_order: bool = False
+    held: set[int] = field(default_factory=set)
+    released_until: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Skipped:
+    """A stretch of a queue in which a group's filter wants nothing."""
+
+    start: int
+    end: int
+    expression: str | None
+
+
+class OrderingBarrier:
+    """Only the marks are in the log. Who waits, and who has been released, is found out again."""
+
+    def __init__(
+        self,
+        store: Store,
+        topics: Topics,
+        groups: Groups,
+        offsets: ConsumerOffsets,
+        locks: QueueLocks,
+        clients: Clients,
+        clock: Clock,
+    ) -> None:
+        self.growths: dict[str, list[GrowthSet]] = {}  # By topic, the latest last. `Growths` keeps it.
+        self._store = store
+        self._topics = topics
+        self._groups = groups
+        self._offsets = offsets
+        self._locks = locks
+        self._clients = clients
+        self._clock = clock
+        self._waiters: dict[tuple[str, int], dict[str, _Waiter]] = {}
+        self._skipped: dict[tuple[str, int], dict[tuple[str, int], _Skipped]] = {}
+
+    def limit(self, group: str, queue: ConsumeQueue, offset: int, in_order: bool = False) -> int:
+        """The offset at which a read from `offset` must stop. `store.on_visible` tells when that moves."""
+        limit = queue.visible
+        for growth in self.growths.get(queue.topic, ()):
+            # Retention may pass the mark while another broker still has older messages.
+            mark = growth.newer_from.get(queue.queue_id, queue.visible)
+            gate = max(mark, queue.first)
+            if gate >= queue.visible:
+                continue
+            if offset > gate:
+                if waiter := self._waiters.get(_key(growth.plan), {}).get(group):
+                    waiter.held.discard(queue.queue_id)
+                    waiter.released_until.pop(queue.queue_id, None)
+            elif self._is_held(growth.plan, group, queue.queue_id, in_order, gate > mark):
+                limit = min(limit, gate)
+        return limit
+
+    def _is_held(self, plan: Plan, group: str, queue_id: int, in_order: bool, is_expired: bool) -> bool:
+        if group == TOOLS_GROUP or self._is_broadcasting(group):
+            return False
+        now = self._clock.monotonic_ms()
+        waiter = self._waiters.setdefault(_key(plan), {}).setdefault(group, _Waiter(now))
+        waiter.last_seen = now
+        waiter.in_order |= in_order
+        if waiter.released_until.get(queue_id, now) > now:
+            return False
+        waiter.held.add(queue_id)
+        # A group that passed the mark long ago looks the same, and must not wait for a broker that is gone.
+        silent_since = waiter.unanswered_since
+        return not is_expired or silent_since is None or now - silent_since < PATIENCE_MS
+
+    def _is_broadcasting(self, group: str) -> bool:
+        """Its members keep their offsets to themselves, so there is nothing to wait for."""
+        members = self._clients.consumers.get(group)
+        return members is not None and all(
+            each.consumer is not None and each.consumer.message_model == "BROADCASTING"
+            for each in members.values()
+        )
+
+    def held_groups(self, plan: Plan) -> list[str]:
+        waiters = self._waiters.get(_key(plan), {})
+        since = self._clock.monotonic_ms() - _IDLE_AFTER
+        return [group for group, waiter in waiters.items() if waiter.held and waiter.last_seen >= since]
+
+    def groups_to_ask_about(self, plan: Plan) -> dict[str, bool]:
+        """As `Inquiry.groups`. When there are too many, they take turns."""
+        asked: dict[str, bool] = {}
+        waiters, now = self._waiters.get(_key(plan), {}), self._clock.monotonic_ms()
+        for group, waiter in list(islice(waiters.items(), _WAITERS_PER_ROUND)):
+            if len(asked) == MAX_GROUPS_ASKED:
+                break
+            waiters[group] = waiters.pop(group)
+            silence = now - waiter.last_seen
+            is_before_a_mark = bool(waiter.held or waiter.released_until)
+            if silence > (_RENEWED_FOR if is_before_a_mark and group in self._groups.table else _IDLE_AFTER):
+                del waiters[group]
+                continue
+            pause = 0 if waiter.held and silence <= _IDLE_AFTER else _RENEW_EVERY
+            if not is_before_a_mark or now - waiter.last_asked < pause:
+                continue
+            waiter.last_asked = now
+            if waiter.unanswered_since is None:
+                waiter.unanswered_since = now
+            config = self._groups.table.get(group)
+            waiter.in_order |= self._locks.is_any_held(group)
+            waiter.in_order |= config is not None and config.consume_message_orderly
+            asked[group] = not waiter.in_order and now - waiter.since >= PATIENCE_MS
+        return asked
+
+    def unfinished(self, growth: GrowthSet, group: str, is_excused: bool) -> Job[list[int]]:
+        """The queues here in which the group has older messages left, or may yet get some.
+
+        A key may have sent nothing since before an earlier growth. So what is left from one of those counts
+        too, in each lane that its keys can have reached, as a queue past the last.
+        """
+        plan = growth.plan
+        left = yield from self._left_from(growth, group, is_excused)
+        for earlier in list(self.growths.get(plan.topic, ())):
+            if earlier.plan.id < plan.id:
+                shared = math.gcd(earlier.plan.lanes, plan.lanes)
+                left_before = yield from self._left_from(earlier, group, is_excused)
+                behind = {queue_id % shared for queue_id in left_before}
+                left += [plan.queues + lane for lane in range(plan.lanes) if lane % shared in behind]
+        return left
+
+    def _left_from(self, growth: GrowthSet, group: str, is_excused: bool) -> Job[list[int]]:
+        plan, left = growth.plan, []
+        for queue_id in range(plan.queues):
+            if queue_id % QUEUES_PER_STEP == 0:
+                yield
+            topic = self._topics.find(plan.topic)
+            if topic is None or queue_id >= topic.read_count:
+                break
+            end, queue = growth.older_until.get(queue_id), topic.queue(queue_id)
+            if end is not None and queue.first >= end:
+                continue
+            cursor = self._offsets.find(group, plan.topic, queue_id)
+            if end is None or cursor is None or cursor.committed < 0:
+                if end is None or not is_excused:
+                    left.append(queue_id)
+            elif cursor.committed < end:
+                if not self._wants_none(plan, group, queue, cursor.committed, end):
+                    left.append(queue_id)
+                yield  # That may have read the queue.
+        return left
+
+    def _wants_none(self, plan: Plan, group: str, queue: ConsumeQueue, start: int, end: int) -> bool:
+        """Some clients commit only what they were handed, and so never pass what their filter left out."""
+        subscription = self._clients.subscription(group, queue.topic)
+        if subscription is None:
+            return False
+        expression = subscription.sub_string
+        try:
+            wanted = filter_for(subscription.expression_type, expression, True)
+        except Refusal:
+            return False
+        if wanted.size == 0:
+            return False
+        stretches = self._skipped.setdefault(_key(plan), {})
+        known = stretches.get((group, queue.queue_id))
+        if known is None or known.expression != expression or not known.start <= start <= known.end:
+            known = stretches[group, queue.queue_id] = _Skipped(start, start, expression)
+        found = self._store.read(queue, max(known.end, queue.first), 1, 0, wanted, end, may_defer=True)
+        known.end = found.next_offset - found.count
+        return known.end >= end
+
+    def release(
+        self, plan: Plan, group: str, own_name: str, unfinished: Mapping[str, list[int]]
+    ) -> Job[None]:
+        """Let the group into each queue whose lane it has otherwise finished, on every broker."""
+        # For each lane with something left: the one queue here that has it all, or else -1.
+        only: dict[int, int] = {}
+        for name, queue_ids in unfinished.items():
+            for queue_id in queue_ids:
+                own_id, lane = queue_id if name == own_name else -1, queue_id % plan.lanes
+                only[lane] = own_id if only.get(lane, own_id) == own_id else -1
+            yield
+        waiter = self._waiters.get(_key(plan), {}).get(group)
+        if waiter is None:
+            return
+        waiter.unanswered_since = None
+        until = self._clock.monotonic_ms() + RELEASE_LASTS_MS
+        for queue_id in waiter.held.union(waiter.released_until):
+            if only.get(queue_id % plan.lanes, queue_id) == queue_id:
+                waiter.released_until[queue_id] = until
+                if queue_id in waiter.held:
+                    waiter.held.discard(queue_id)
+                    self._wake(plan.topic, queue_id)
+            else:
+                waiter.released_until.pop(queue_id, None)
+                waiter.held.add(queue_id)
+
+    def forget(self, plan: Plan) -> None:
+        self._skipped.pop(_key(plan), None)
+        if self._waiters.pop(_key(plan), None):
+            for queue_id in range(plan.queues):
+                self._wake(plan.topic, queue_id)
+
+    def _wake(self, topic: str, queue_id: int) -> None:
+        queue = self._store.queues.find(topic, queue_id)
+        if queue is not None and self._store.on_visible is not None:
+            self._store.on_visible(queue)
+
+
+def _key(plan: Plan) -> tuple[str, int]:
+    return plan.topic, plan.id

@@ -1,0 +1,329 @@
+"""Growing a topic: each broker steps through the phases, going by what the others report.
+
+A front carries the inquiries between brokers. It takes `inquiry` to every other broker of the plan, gives
+the reports to `hear`, and calls `advance` if `may_advance`.
+"""
+
+import contextlib
+import heapq
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.journal import Change, GrowthForgotten, GrowthSet, Journal, TopicSet
+from liftmq.broker.growth.barrier import QUEUES_PER_STEP, OrderingBarrier
+from liftmq.broker.growth.router import GrowthRouter
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.topics import Topic, Topics
+from liftmq.clock import Clock
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.growth import LATEST, MAX_GROUPS_ASKED, Inquiry, Phase, Plan, Report
+from liftmq.store.store import Store
+
+MAX_GROWTHS = 1024
+MAX_UNDER_WAY = 64
+MAX_BROKERS = 1024
+# A growth is remembered for at least this long, so that a command that is run again can tell.
+_KEPT_FOR = 24 * 3600 * 1000
+_EXPIRY_CHECK = 600_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Watch:
+    """What is known of a growth since the broker started."""
+
+    routed_since: int | None = None
+    expiry_checked: int | None = None
+    trouble: str | None = None
+
+
+class Growths:
+    def __init__(
+        self,
+        broker_name: str,
+        store: Store,
+        topics: Topics,
+        offsets: ConsumerOffsets,
+        barrier: OrderingBarrier,
+        journal: Journal,
+        clock: Clock,
+    ) -> None:
+        self.routers: dict[str, GrowthRouter] = {}
+        self._name = broker_name
+        self._store = store
+        self._topics = topics
+        self._offsets = offsets
+        self._barrier = barrier
+        self._journal = journal
+        self._clock = clock
+        self._table = barrier.growths
+        self._recorded_through = 0
+        self._watches: dict[tuple[str, int], _Watch] = {}
+
+    def all(self) -> list[GrowthSet]:
+        return [growth for growths in self._table.values() for growth in growths]
+
+    def find(self, topic: str, growth_id: int = LATEST) -> GrowthSet | None:
+        growths = reversed(self._table.get(topic, ()))
+        return next((each for each in growths if growth_id in (LATEST, each.plan.id)), None)
+
+    def begin(self, plan: Plan) -> Job[None]:
+        """Nothing changes for producers until every broker has the plan. A repeat is no error."""
+        if plan.id != LATEST and self.find(plan.topic, plan.id) is not None:
+            return
+        topic = self._topics.get(plan.topic)
+        self._check(plan, topic)
+        had = topic.read_count
+        self._topics.update(replace(topic.config, read_queue_nums=plan.queues))
+        # A consumer that finds no offset in a new queue may begin at its end, and miss what came meanwhile.
+        for group, cursors in list(self._offsets.table.get(topic.name, {}).items()):
+            if any(cursor.committed >= 0 for cursor in cursors.values()):
+                yield from self._start_in_new_queues(topic, group, min(had, topic.write_count))
+            yield
+        if self.find(plan.topic, plan.id) is not None:  # A repeat of this request has overtaken it.
+            return
+        self._require_unchanged(topic, plan.queues)
+        self._check(plan, topic)
+        self._record(GrowthSet(plan, Phase.PLANNED, {}, {}))
+        log.info("topic %s is to grow from %d to %d queues", topic.name, topic.write_count, plan.queues)
+
+    def _start_in_new_queues(self, topic: Topic, group: str, first_new: int) -> Job[None]:
+        count = topic.read_count
+        for start in range(first_new, count, QUEUES_PER_STEP):
+            self._require_unchanged(topic, count)
+            if group not in self._offsets.table.get(topic.name, {}):  # It has been deleted meanwhile.
+                return
+            for queue_id in range(start, min(start + QUEUES_PER_STEP, count)):
+                cursor = self._offsets.cursor(group, topic.name, queue_id)
+                if cursor.committed < 0:
+                    self._offsets.commit(cursor, topic.queue(queue_id).first)
+            self._offsets.save()
+            yield
+
+    def _require_unchanged(self, topic: Topic, read_count: int) -> None:
+        if self._topics.find(topic.name) is not topic or topic.read_count != read_count:
+            raise Refusal(
+                Status.ILLEGAL_OPERATION, f"the topic {topic.name} has changed meanwhile: try again"
+            )
+
+    def _check(self, plan: Plan, topic: Topic) -> None:
+        counts = [*plan.before.values(), plan.queues]
+        latest = self.find(topic.name)
+        problem = None
+        if topic.name in self._topics.growing:
+            problem = "it is growing already"
+        elif topic.is_retry or self._topics.is_built_in(topic.name):
+            problem = "it is the broker's own"
+        elif plan.before.get(self._name) != topic.write_count:
+            problem = f"the plan does not have its {topic.write_count} queues on {self._name}"
+        elif plan.queues < max(*counts, topic.read_count):
+            problem = f"it has more than {plan.queues} queues"
+        elif plan.lanes < 1 or any(count < 1 or count % plan.lanes for count in counts):
+            problem = "the number of lanes must divide every number of queues"
+        elif (
+            plan.id <= (latest.plan.id if latest else LATEST)
+            or plan.settle < 0
+            or len(plan.before) > MAX_BROKERS
+        ):
+            problem = "the plan is not valid"
+        elif len(self._topics.growing) >= MAX_UNDER_WAY:
+            problem = f"a broker grows at most {MAX_UNDER_WAY} topics at a time"
+        elif len(self.all()) >= MAX_GROWTHS:
+            problem = (
+                f"a broker remembers at most {MAX_GROWTHS} growths, each until its older messages expire"
+            )
+        if problem is not None:
+            raise Refusal(Status.ILLEGAL_OPERATION, f"the topic {topic.name} cannot grow: {problem}")
+
+    def abandon(self, topic: str) -> None:
+        """Funnel and hold back no more, at the price of order."""
+        self._record(*[GrowthForgotten(topic, each.plan.id) for each in self._table.get(topic, ())])
+
+    def accept_relayed(self, topic: str, growth_id: int) -> None:
+        """Another broker funnels a send here, which shows that all have the plan."""
+        growth = self.find(topic, growth_id)
+        if growth is not None and growth.phase == Phase.PLANNED:
+            self.advance(growth.plan)
+        elif growth is not None and growth.phase == Phase.DONE:
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the topic {topic} has finished growing: send again")
+
+    def inquiry(self, growth: GrowthSet) -> Inquiry | None:
+        """What to ask the plan's other brokers, if anything."""
+        plan = growth.plan
+        groups = self._barrier.groups_to_ask_about(plan)
+        if growth.phase == Phase.DONE and not groups:
+            watch, now = self._watch(plan), self._clock.monotonic_ms()
+            watch.trouble = None
+            if watch.expiry_checked is not None and now - watch.expiry_checked < _EXPIRY_CHECK:
+                return None
+            watch.expiry_checked = now
+            if not self._has_expired(growth):
+                return None
+        return Inquiry(plan.topic, plan.id, groups)
+
+    def report(self, inquiry: Inquiry) -> Job[Report]:
+        """Another broker acts on it, so it may leave only once the log is stable."""
+        if len(inquiry.groups) > MAX_GROUPS_ASKED:
+            raise Refusal(Status.INVALID_PARAMETER, f"ask about at most {MAX_GROUPS_ASKED} groups at a time")
+        growth = self.find(inquiry.topic, inquiry.id)
+        if growth is None and inquiry.id != LATEST and self._store.write_refusal is not None:
+            # It may be behind, and "unknown" would be taken for "long finished".
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self._store.write_refusal)
+        if growth is None:
+            return Report()
+        plan = growth.plan
+        unfinished = {}
+        for group, is_excused in inquiry.groups.items():
+            unfinished[group] = yield from self._barrier.unfinished(growth, group, is_excused)
+        if self.find(plan.topic, plan.id) is None:  # It has ended meanwhile.
+            self._barrier.forget(plan)
+            return Report()
+        if inquiry.groups:  # Last, so that the log has every offset that the report went by.
+            with contextlib.suppress(Refusal):  # Consuming goes on while the log takes nothing.
+                self._offsets.save()
+        report = Report(plan, growth.phase, unfinished, self._has_expired(growth))
+        if inquiry.id == LATEST:
+            growths = self._table[plan.topic]
+            held = {group for each in growths for group in self._barrier.held_groups(each.plan)}
+            report.held_groups = heapq.nsmallest(1000, held)
+            report.settle_left = self._settle_left(plan) if growth.phase == Phase.SWITCHING else None
+            report.trouble = self._watch(plan).trouble
+        return report
+
+    def hear(self, inquiry: Inquiry, others: Mapping[str, Report]) -> Job[None]:
+        """Release the groups that have finished. A broker that did not answer is missing from `others`."""
+        growth = self.find(inquiry.topic, inquiry.id)
+        if growth is None or not self._all_answered(growth, others):
+            return
+        reports = {**others, self._name: (yield from self.report(inquiry))}
+        for group in inquiry.groups:
+            unfinished = {name: each.unfinished.get(group, []) for name, each in reports.items()}
+            yield from self._barrier.release(growth.plan, group, self._name, unfinished)
+        if all(each.plan is None or each.has_expired for each in reports.values()):
+            self._record(GrowthForgotten(inquiry.topic, inquiry.id))
+
+    def _all_answered(self, growth: GrowthSet, others: Mapping[str, Report]) -> bool:
+        """Once we are done, a broker with no plan has forgotten it. Until then, it has yet to get it."""
+        return all(
+            name in others and (others[name].plan is not None or growth.phase == Phase.DONE)
+            for name in growth.plan.before
+            if name != self._name
+        )
+
+    def note_route(self, plan: Plan, is_new: bool) -> None:
+        """Whether the name servers hand out the whole new route, and no other."""
+        watch = self._watch(plan)
+        if not is_new:
+            watch.routed_since = None
+        elif watch.routed_since is None:
+            watch.routed_since = self._clock.monotonic_ms()
+
+    def note_trouble(self, plan: Plan, trouble: str | None) -> None:
+        watch = self._watch(plan)
+        if trouble is not None and watch.trouble is None:
+            log.warning("the growth of topic %s waits: %s", plan.topic, trouble)
+        watch.trouble = trouble
+
+    def may_advance(self, plan: Plan, others: Mapping[str, Report]) -> bool:
+        growth = self.find(plan.topic, plan.id)
+        if (
+            growth is None
+            or growth.phase == Phase.DONE
+            or self._store.high_watermark < self._recorded_through
+        ):
+            return False
+        if not self._all_answered(growth, others) or any(it.phase < growth.phase for it in others.values()):
+            return False
+        if growth.phase != Phase.SWITCHING:
+            return True
+        return self._settle_left(plan) == 0 or any(each.phase >= Phase.OPEN for each in others.values())
+
+    def advance(self, plan: Plan) -> None:
+        """Before it opens, every send that was relayed must have its outcome."""
+        growth = self.find(plan.topic, plan.id)
+        if growth is None or growth.phase == Phase.DONE:
+            return
+        topic = self._topics.get(plan.topic)
+        hosted: dict[int, int] = {}
+        others: dict[int, int] = {}
+        hosts = plan.hosts()
+        for queue_id in range(topic.queue_count):
+            queue = self._store.queues.find(topic.name, queue_id)
+            is_hosted = queue_id < plan.lanes and hosts[queue_id] == self._name
+            (hosted if is_hosted else others)[queue_id] = 0 if queue is None else queue.end
+        following = replace(growth, phase=Phase(growth.phase + 1))
+        changes: list[Change] = []
+        match following.phase:
+            case Phase.FUNNELLING:
+                following.newer_from, following.older_until = hosted, others
+            case Phase.SWITCHING:
+                changes.append(TopicSet(replace(topic.config, write_queue_nums=plan.queues), topic.born))
+            case Phase.OPEN:
+                following.newer_from = growth.newer_from | others
+            case Phase.DONE:
+                following.older_until = growth.older_until | hosted
+        self._record(*changes, following)
+        log.info("the growth of topic %s is now %s", plan.topic, following.phase.name.lower())
+
+    def _settle_left(self, plan: Plan) -> int | None:
+        since = self._watch(plan).routed_since
+        return None if since is None else max(since + plan.settle - self._clock.monotonic_ms(), 0)
+
+    def _has_expired(self, growth: GrowthSet) -> bool:
+        if growth.phase != Phase.DONE or self._clock.now_ms() - growth.plan.id < _KEPT_FOR:
+            return False
+        topic = growth.plan.topic
+        return all(
+            end == 0 or self._store.queues.get(topic, queue_id).first >= end
+            for queue_id, end in growth.older_until.items()
+        )
+
+    def _watch(self, plan: Plan) -> _Watch:
+        return self._watches.get((plan.topic, plan.id)) or _Watch()
+
+    def _record(self, *changes: Change) -> None:
+        self._journal.record(*changes)
+        self._recorded_through = self._store.log.end
+
+    def apply(self, change: GrowthSet) -> None:
+        plan = change.plan
+        growths = self._table.setdefault(plan.topic, [])
+        known = [each.plan.id for each in growths]
+        if plan.id in known:
+            growths[known.index(plan.id)] = change
+        else:
+            growths.append(change)
+            growths.sort(key=lambda each: each.plan.id)
+            self._watches[plan.topic, plan.id] = _Watch()
+        self._follow(plan.topic)
+
+    def forget(self, topic: str, growth_id: int | None = None) -> None:
+        """With no id, every growth of the topic."""
+        kept = []
+        for growth in self._table.pop(topic, ()):
+            if growth_id in (None, growth.plan.id):
+                del self._watches[topic, growth.plan.id]
+                self._barrier.forget(growth.plan)
+            else:
+                kept.append(growth)
+        if kept:
+            self._table[topic] = kept
+        self._follow(topic)
+
+    def _follow(self, topic: str) -> None:
+        self.routers.pop(topic, None)
+        self._topics.growing.discard(topic)
+        for growth in self._table.get(topic, ()):
+            if growth.phase < Phase.DONE:
+                self._topics.growing.add(topic)
+            if Phase.FUNNELLING <= growth.phase < Phase.OPEN:
+                self.routers[topic] = GrowthRouter(growth.plan, self._name)
+
+    def state(self) -> list[Change]:
+        return [*self.all()]

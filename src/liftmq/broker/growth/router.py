@@ -1,0 +1,34 @@
+"""Where sends go while producers with the old route and the new one are at work side by side."""
+
+from liftmq.broker.metadata.topics import Topic
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.growth import Plan
+from liftmq.store.index.consume_queue import ConsumeQueue
+
+
+class Diverted(Refusal):
+    """Nothing was stored: the send belongs in the queue `lane` of the broker `host`."""
+
+    def __init__(self, plan: Plan, lane: int, host: str) -> None:
+        super().__init__(
+            Status.SERVICE_NOT_AVAILABLE, f"the topic {plan.topic} is growing, and {host} takes this message"
+        )
+        self.plan = plan
+        self.lane = lane
+        self.host = host
+
+
+class GrowthRouter:
+    """Whichever route a key was sent by, it lands in one queue, which keeps its order."""
+
+    def __init__(self, plan: Plan, broker_name: str) -> None:
+        self._plan = plan
+        self._broker_name = broker_name
+        self._hosts = plan.hosts()
+
+    def queue_for(self, topic: Topic, queue: ConsumeQueue) -> ConsumeQueue:
+        lane = queue.queue_id % self._plan.lanes
+        if self._hosts[lane] != self._broker_name:
+            raise Diverted(self._plan, lane, self._hosts[lane])
+        return topic.queue(lane)

@@ -1,0 +1,106 @@
+"""Pages of messages, newest first: a topic's, or those with an id or key in any topic."""
+
+import heapq
+from collections.abc import Iterator
+
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.insight.records import PENDING_TOPICS, RecordReader, StoredCopy
+from liftmq.broker.insight.timeline import MessageHistory
+from liftmq.protocol.errors import MalformedError
+from liftmq.protocol.insight import MessageSummary, Share
+from liftmq.protocol.message.hosts import parse_offset_message_id
+from liftmq.protocol.names import DLQ_PREFIX
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import END_OF_TIME
+
+
+def browse(
+    records: RecordReader, topic: str, begin: int, end: int, before: int, limit: int, waiting: bool
+) -> Job[Share[MessageSummary]]:
+    """Stored from `begin` to `end`. `waiting` leaves out the dead letters that a redrive has passed."""
+    store = records.store
+    heads: list[
+        tuple[int, int, int, ConsumeQueue]
+    ] = []  # Minus the position, the offset, and the lowest to show.
+    total = 0
+
+    def push(queue: ConsumeQueue, offset: int, lowest: int) -> None:
+        if offset >= max(lowest, queue.first) and not queue.is_dropped:
+            # A damaged record's entry may share its position with another.
+            heapq.heappush(heads, (-queue.entry(offset)[0], queue.queue_id << 64 | offset, lowest, queue))
+
+    for queue in store.queues.of_topic(topic):
+        if queue.is_dropped:
+            break
+        low = store.offset_at_time(queue, begin) if begin > 0 else queue.first
+        if waiting and topic.startswith(DLQ_PREFIX):
+            low = max(low, records.first_unredriven(queue))
+        high = store.offset_at_time(queue, end + 1) if end < END_OF_TIME else queue.visible
+        total += max(high - low, 0)
+        push(queue, (min(high, queue.offset_after(before)) if before < END_OF_TIME else high) - 1, low)
+        yield
+    items = []
+    for _ in range(limit):
+        if not heads:
+            break
+        position, place, lowest, queue = heapq.heappop(heads)
+        before, offset = -position, place & END_OF_TIME
+        if (copy := records.in_queue(queue, offset)) is not None:
+            items.append(records.summary(copy))
+        push(queue, offset - 1, lowest)
+        yield
+    return Share(items, [str(each.position) for each in items], str(before) if heads else None, total)
+
+
+def search(
+    records: RecordReader, key: str, topic: str | None, begin: int, end: int, before: int, limit: int
+) -> Job[Share[MessageSummary]]:
+    """A message appears once, as its first copy that the viewer may read, however many it has."""
+    names = [*PENDING_TOPICS, *records.broker.topics.table]
+    if topic is not None:
+        names = [name for name in names if name in (topic, *PENDING_TOPICS) or name.startswith("%")]
+    found: list[MessageSummary] = []
+    if before == END_OF_TIME and (copy := _by_offset_id(records, key)) and topic in (None, copy.topic):
+        found.append(records.summary(copy, MessageHistory(records, copy).state_of(copy)))
+    for name in names:
+        taken = 0
+        for copy in _with_key(records, name, key, begin, end):
+            yield
+            if copy is None:
+                continue
+            is_wanted = copy.position < before and topic in (None, copy.topic, copy.place)
+            if (
+                is_wanted
+                and records.is_shown(copy)
+                and (story := MessageHistory(records, copy)).is_face(copy, topic)
+            ):
+                found.append(records.summary(copy, story.state_of(copy)))
+                taken += 1
+                if taken > limit:
+                    break
+        if len(found) > limit:
+            found = heapq.nlargest(limit + 1, found, key=lambda each: each.position)
+        yield
+    items = sorted(found, key=lambda each: -each.position)[:limit]
+    cursors = [str(each.position) for each in items]
+    return Share(items, cursors, cursors[-1] if len(found) > limit else None)
+
+
+def _with_key(
+    records: RecordReader, topic: str, key: str, begin: int, end: int
+) -> Iterator[StoredCopy | None]:
+    """None for each step that has found nothing."""
+    if topic in PENDING_TOPICS or records.may_read(topic):
+        search = records.store.begin_search(topic, key, begin, end)
+        while not search.is_over:
+            data = search.step()
+            yield None if data is None else StoredCopy(data)
+
+
+def _by_offset_id(records: RecordReader, text: str) -> StoredCopy | None:
+    try:
+        copy = records.at(parse_offset_message_id(text)[1])
+    except MalformedError:
+        return None
+    # One whose own id is its offset id is found by the index.
+    return copy if copy and copy.record.offset_id() == text.upper() and copy.id != text else None

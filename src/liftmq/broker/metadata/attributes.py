@@ -1,0 +1,175 @@
+"""Which attributes and settings of topics and groups liftmq honours. Every other is refused by name.
+
+A store may hold what is refused here, because earlier releases took anything. So only what a request sets is
+checked, and whatever is stored can be kept or removed.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.extensions.pop import MAX_INVISIBLE_MS
+from liftmq.protocol.extensions.proxying import KNOWN_QUEUES, MESSAGE_TYPE
+from liftmq.protocol.names import RESEND_WINDOW
+
+MAX_ATTRIBUTES_SIZE: Final = 2048
+
+Config = TopicConfig | GroupConfig
+
+
+@dataclass(frozen=True)
+class _Rule:
+    values: str | None  # A regular expression, or None if no value is honoured.
+    reason: str
+
+    def allows(self, value: str) -> bool:
+        return self.values is not None and re.fullmatch(self.values, value) is not None
+
+
+_NO_LITE: Final = "liftmq has no lite topics"
+_NO_UNITS: Final = "liftmq has no unit mode, so it must be 0"
+_MASTER_ONLY: Final = "consumers read a slave only while it has no master"
+
+_ATTRIBUTES: Final[dict[type[Config], dict[str, _Rule]]] = {
+    TopicConfig: {
+        MESSAGE_TYPE: _Rule(
+            "NORMAL|FIFO|DELAY|TRANSACTION|MIXED|UNSPECIFIED",
+            "the types are NORMAL, FIFO, DELAY, TRANSACTION, MIXED and UNSPECIFIED",
+        ),
+        RESEND_WINDOW: _Rule("[0-9]{1,8}", "it is a whole number of seconds"),
+        KNOWN_QUEUES: _Rule("[^;]+:[0-9]+(;[^;]+:[0-9]+)*", "it is a list of broker:count"),
+        "cleanup.policy": _Rule("DELETE", "liftmq does not compact topics, so it must be DELETE"),
+        "queue.type": _Rule("SimpleCQ", "liftmq has one kind of queue, SimpleCQ"),
+        "reserve.time": _Rule(
+            "-1", "every topic is kept for the broker's fileReservedTime, so it must be -1"
+        ),
+        "lite.topic.expiration": _Rule("-1", _NO_LITE),
+    },
+    GroupConfig: {
+        "priority.factor": _Rule("100|0", "liftmq has no priorities, so it must be 100 (the default) or 0"),
+        "lite.bind.topic": _Rule(None, _NO_LITE),
+        "lite.sub.wildcard": _Rule(None, _NO_LITE),
+        "lite.sub.model": _Rule("Shared", _NO_LITE),
+        "lite.sub.reset.offset.exclusive": _Rule("false", _NO_LITE),
+        "lite.sub.reset.offset.unsubscribe": _Rule("false", _NO_LITE),
+        "lite.sub.client.quota": _Rule("2000", _NO_LITE),
+        "lite.sub.client.max.event.cnt": _Rule("400", _NO_LITE),
+    },
+}
+
+# The fields that take effect only at some values, by their name in the struct.
+_FIELDS: Final[dict[type[Config], dict[str, _Rule]]] = {
+    TopicConfig: {
+        "topic_filter_type": _Rule("SINGLE_TAG", "a message has one tag, so it must be SINGLE_TAG"),
+        "topic_sys_flag": _Rule("0", _NO_UNITS),
+    },
+    GroupConfig: {
+        "broker_id": _Rule("0", f"{_MASTER_ONLY}, so it must be 0"),
+        "which_broker_when_consume_slowly": _Rule(
+            "1|0", f"{_MASTER_ONLY}, so it must be 1 (the default) or 0"
+        ),
+        "group_sys_flag": _Rule("0", _NO_UNITS),
+        "consume_timeout_minute": _Rule("15", "each consumer sets its own, so it must be 15 (the default)"),
+        "subscription_data_set": _Rule(
+            r"UNSET|None|\[\]", "liftmq takes subscriptions from the consumers, so it must be empty"
+        ),
+    },
+}
+
+
+def unsupported(config: Config, stored: Config | None = None) -> list[str]:
+    """A sentence for each attribute or field that would have no effect, unless `stored` has it already."""
+    kind = type(config)
+    had = {} if stored is None else plain(stored.attributes)
+    problems = [
+        _attribute_problem(kind, name, value)
+        for name, value in plain(config.attributes).items()
+        if had.get(name) != value
+    ]
+    wire_names = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))
+    for name, rule in _FIELDS[kind].items():
+        value = str(getattr(config, name))
+        if not rule.allows(value) and (stored is None or value != str(getattr(stored, name))):
+            problems.append(f"{wire_names[name]} cannot be {quoted(value)}: {rule.reason}")
+    if isinstance(config, GroupConfig):
+        policy = config.group_retry_policy
+        if not isinstance(stored, GroupConfig) or policy != stored.group_retry_policy:
+            problems += _policy_problems(policy)
+    return [each for each in problems if each is not None]
+
+
+def check(config: Config, stored: Config | None) -> None:
+    policy = config.group_retry_policy if isinstance(config, GroupConfig) else None
+    size = len(repr(config.attributes if policy is None else (config.attributes, policy)))
+    if size > MAX_ATTRIBUTES_SIZE:
+        raise Refusal(Status.INVALID_PARAMETER, f"the attributes take over {MAX_ATTRIBUTES_SIZE} characters")
+    if problems := unsupported(config, stored):
+        raise Refusal(Status.INVALID_PARAMETER, "; ".join(problems))
+
+
+def parse_edits(text: str) -> dict[str, str]:
+    """A topic's `+name=value,-name`, in the form that a group's edits have: with the sign in the key."""
+    edits = {}
+    for edit in filter(None, text.split(",")):
+        key, equals, value = edit.partition("=")
+        if len(key) < 2 or not (key[0] == "-" or (key[0] == "+" and equals)):
+            raise Refusal(
+                Status.INVALID_PARAMETER, f"an attribute is +name=value or -name, not {quoted(edit)}"
+            )
+        edits[key] = value
+    return edits
+
+
+def merged(kind: type[Config], stored: Mapping[str, str], edits: Mapping[str, str]) -> dict[str, str]:
+    """`+name` sets and `-name` removes. A bare name sets too, as from a tool that sends back what it read."""
+    had = plain(stored)
+    attributes = dict(had)
+    for key, value in edits.items():
+        name = key[1:] if key.startswith(("+", "-")) else key
+        problem = None
+        if key.startswith("-"):
+            if attributes.pop(name, None) is None and name not in _ATTRIBUTES[kind]:
+                problem = _attribute_problem(kind, name, value)
+        else:
+            attributes[name] = value
+            if key != name or had.get(name) != value:
+                problem = _attribute_problem(kind, name, value)
+        if problem is not None:
+            raise Refusal(Status.INVALID_PARAMETER, problem)
+    return attributes
+
+
+def plain(stored: Mapping[str, str]) -> dict[str, str]:
+    """Earlier releases stored a group's edits as they came, with their signs."""
+    return {key.removeprefix("+"): value for key, value in stored.items() if not key.startswith("-")}
+
+
+def _attribute_problem(kind: type[Config], name: str, value: str) -> str | None:
+    rule = _ATTRIBUTES[kind].get(name)
+    if rule is None:
+        return f"a {'topic' if kind is TopicConfig else 'group'} has no attribute {quoted(name)}"
+    return None if rule.allows(value) else f"the attribute {name} cannot be {quoted(value)}: {rule.reason}"
+
+
+def _policy_problems(policy: Mapping[str, object]) -> Iterator[str]:
+    """Only the part that the type chooses is ever read."""
+    kind = policy.get("type") or "CUSTOMIZED"
+    if kind not in ("CUSTOMIZED", "EXPONENTIAL"):
+        yield f"groupRetryPolicy's type is CUSTOMIZED or EXPONENTIAL, not {quoted(str(kind))}"
+        return
+    name = "customizedRetryPolicy" if kind == "CUSTOMIZED" else "exponentialRetryPolicy"
+    part = policy.get(name) or {}
+    if not isinstance(part, dict):
+        numbers = None
+    elif kind == "CUSTOMIZED":
+        numbers = part.get("next", [])
+    else:
+        numbers = [part[key] for key in ("initial", "max", "multiplier") if key in part]
+    if not isinstance(numbers, list) or not all(
+        type(n) is int and 0 <= n <= MAX_INVISIBLE_MS for n in numbers
+    ):
+        yield f"groupRetryPolicy's {name} takes whole numbers from 0 to {MAX_INVISIBLE_MS}"

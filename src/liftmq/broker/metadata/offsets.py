@@ -1,0 +1,351 @@
+"""How far each group has consumed each queue."""
+
+import contextlib
+import logging
+import os
+import secrets
+from collections import deque
+from collections.abc import Iterator
+from typing import Final
+
+from liftmq.broker.core.journal import Change, Journal, OffsetSet
+from liftmq.broker.core.runs import Run, Runs
+from liftmq.broker.filter.filters import Filter
+from liftmq.protocol.bodies.admin import TOOLS_GROUP
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
+
+MAX_CURSORS: Final = 1_000_000
+# Of a group and a deleted topic that it had read. Past that the oldest are forgotten.
+MAX_OUTLIVED: Final = 50_000
+# RocketMQ's measure of a young queue: its first message is within 40% of RAM from the log's end.
+_YOUNG_BYTES: Final = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 5
+_MAX_KEPT_FILTER: Final = 256
+_CURSORS_PER_STEP: Final = 2000
+_MAX_REPORTED_GROUPS: Final = 20
+_NO_QUEUE: Final = -1
+
+log = logging.getLogger(__name__)
+
+
+class ServedRange:
+    """The last unbroken run of offsets that a group has been served from, with one filter."""
+
+    def __init__(self) -> None:
+        self.start = 0
+        self.end = 0
+        self.wanted: Filter | None = None
+
+    def add(self, start: int, end: int, wanted: Filter) -> None:
+        if wanted.size > _MAX_KEPT_FILTER:
+            self.start, self.end, self.wanted = 0, 0, None
+        elif wanted is not self.wanted or not self.start <= start <= self.end:
+            self.start, self.end, self.wanted = start, end, wanted
+        elif end > self.end:
+            self.end = end
+
+
+class Cursor:
+    def __init__(self, group: str, topic: str, queue_id: int) -> None:
+        self.group = group
+        self.topic = topic
+        self.queue_id = queue_id
+        self.committed = -1  # None yet.
+        # `OffsetSet` explains these, and `positions` acts on them.
+        self.is_reset = False
+        self.reset_at = 0
+        self.is_doubted = False
+        self.run_start = 0
+        # Since the broker started.
+        self.is_settling = False
+        self.low = 0  # The offsets that it has pulled from and been served up to, since the last reset.
+        self.high = -1
+        self.pulled = 0
+        self.seen = ServedRange()
+        self.delivered = 0
+        self.delivered_bytes = 0
+        self.missed = 0  # Messages that expired before the group got to them.
+        self.missed_before = 0
+
+    def change(self) -> OffsetSet:
+        return OffsetSet(
+            self.group,
+            self.topic,
+            self.queue_id,
+            self.committed,
+            self.is_reset,
+            self.reset_at,
+            self.is_doubted,
+            self.run_start,
+        )
+
+    def note_missed(self, queue: ConsumeQueue, count: int) -> None:
+        self.missed_before = queue.first
+        self.missed += max(count, 0)
+
+    def report_missed(self, queue: ConsumeQueue, count: int) -> None:
+        self.note_missed(queue, count)
+        if count > 0:
+            log.warning(
+                "group %s missed %d messages of queue %s, which expired before it consumed them",
+                self.group,
+                count,
+                queue.name,
+            )
+
+
+class ConsumerOffsets:
+    """Keeps cursors and journals them. `Positions` says whether a consumer's offset may be stored."""
+
+    def __init__(self, store: Store, journal: Journal) -> None:
+        # By topic, group and queue id.
+        self.table: dict[str, dict[str, dict[int, Cursor]]] = {}
+        self.runs = Runs()
+        # On a slave: what consumers have committed here, with the offset that it replaced.
+        self.local: dict[Cursor, int] = {}
+        self._store = store
+        self._journal = journal
+        self._count = 0
+        self._topics_of: dict[str, set[str]] = {}  # By group. It may list more than it has.
+        self._outlived: dict[tuple[str, str], Cursor] = {}  # By group and topic, each with no queue.
+        self._dropped: deque[tuple[str, dict[str, dict[int, Cursor]]]] = deque()
+        self._unjournalled: dict[Cursor, None] = {}
+        self._changed: dict[Cursor, None] = {}
+
+    def find(self, group: str, topic: str, queue_id: int) -> Cursor | None:
+        groups = self.table.get(topic)
+        cursors = None if groups is None else groups.get(group)
+        return None if cursors is None else cursors.get(queue_id)
+
+    def cursor(self, group: str, topic: str, queue_id: int) -> Cursor:
+        cursor = self.find(group, topic, queue_id)
+        if cursor is None and self._count >= MAX_CURSORS:
+            raise Refusal(
+                Status.ILLEGAL_OPERATION, f"a broker holds at most {MAX_CURSORS} offsets: delete some groups"
+            )
+        if cursor is None:
+            cursor = self._add(group, topic, queue_id)
+            cursor.is_doubted = self.has_outlived(group, topic)
+        return cursor
+
+    def _add(self, group: str, topic: str, queue_id: int) -> Cursor:
+        cursor = Cursor(group, topic, queue_id)
+        self.table.setdefault(topic, {}).setdefault(group, {})[queue_id] = cursor
+        self._topics_of.setdefault(group, set()).add(topic)
+        self._count += 1
+        return cursor
+
+    def is_kept(self, cursor: Cursor) -> bool:
+        """False once its topic or group has been deleted."""
+        if cursor.queue_id == _NO_QUEUE:
+            return self._outlived.get((cursor.group, cursor.topic)) is cursor
+        return self.find(cursor.group, cursor.topic, cursor.queue_id) is cursor
+
+    def has_outlived(self, group: str, topic: str) -> bool:
+        """Whether the group read an earlier topic of this name."""
+        return (group, topic) in self._outlived
+
+    def topics_of(self, group: str) -> list[str]:
+        return [topic for topic in self._topics_of.get(group, ()) if group in self.table.get(topic, ())]
+
+    def all(self) -> Iterator[Cursor]:
+        for groups in self.table.values():
+            for cursors in groups.values():
+                yield from cursors.values()
+
+    def starting_point(self, group: str, queue: ConsumeQueue, zero_if_young: bool) -> int | None:
+        """None leaves it to the consumer's own setting.
+
+        A new group starts a young queue at 0, so that it misses nothing sent before its first rebalance.
+        So does a group that has outlived its topic, however old the new one is.
+        """
+        cursor = self.find(group, queue.topic, queue.queue_id)
+        if cursor is not None and cursor.committed >= 0:
+            return cursor.committed
+        if zero_if_young and self.has_outlived(group, queue.topic):
+            return queue.first
+        if not zero_if_young or queue.first > 0:
+            return None
+        return 0 if queue.end == 0 or self._store.log.end - queue.entry(0)[0] < _YOUNG_BYTES else None
+
+    def commit(self, cursor: Cursor, offset: int) -> None:
+        """Takes effect at once, and reaches the log with the next `save`."""
+        if cursor.committed != offset:
+            if self.runs.current is None:
+                self.local.setdefault(cursor, cursor.committed)
+            elif cursor.committed < 0:
+                cursor.run_start = self.runs.current.start
+            cursor.committed = offset
+            self._touch(cursor)
+
+    def reset(self, group: str, queue: ConsumeQueue, offset: int) -> int:
+        """Move a group, online or not, and return where to. `Pulls.reset` also tells its consumers."""
+        offset = min(max(offset, queue.first), queue.visible)
+        cursor = self.cursor(group, queue.topic, queue.queue_id)
+        cursor.seen.end = min(cursor.seen.end, cursor.committed)  # What a reset skips was not consumed.
+        reset_at = self._store.log.end
+        self._journal.record(
+            OffsetSet(group, queue.topic, queue.queue_id, offset, True, reset_at, True, cursor.run_start)
+        )
+        return offset
+
+    def note_pulled(self, cursor: Cursor) -> None:
+        """A consumer has taken up the last reset, and the present run."""
+        run_start = cursor.run_start if self.runs.current is None else self.runs.current.start
+        if cursor.is_reset or cursor.run_start != run_start:
+            cursor.is_reset = False
+            cursor.run_start = run_start
+            self._touch(cursor)
+
+    def end_doubt(self, cursor: Cursor) -> None:
+        cursor.is_doubted = False
+        self._touch(cursor)
+
+    def begin_run(self) -> None:
+        """The run is journalled at once, so that whatever lasts of its log says where it began."""
+        run = self.runs.current = Run(self._store.log.end, secrets.token_hex(4))
+        self.runs.is_first = self._journal.length <= 1 and self._count == 0 and self._store.log.start == 0
+        self.local.clear()
+        if not self.runs.is_first:
+            with contextlib.suppress(Refusal):  # A store that takes nothing gives no offset out again.
+                self._journal.record(run.change())
+
+    def report_overtaken(self, queue: ConsumeQueue) -> None:
+        overtaken = 0
+        for cursors in self.table.get(queue.topic, {}).values():
+            cursor = cursors.get(queue.queue_id)
+            if cursor is not None and cursor.committed >= 0:
+                count = queue.first - max(cursor.committed, cursor.missed_before)
+                overtaken += 1 if count > 0 else 0
+                if overtaken <= _MAX_REPORTED_GROUPS:
+                    cursor.report_missed(queue, count)
+                else:
+                    cursor.note_missed(queue, count)
+        if overtaken > _MAX_REPORTED_GROUPS:
+            log.warning(
+                "%d more groups missed messages of queue %s", overtaken - _MAX_REPORTED_GROUPS, queue.name
+            )
+
+    def save(self) -> None:
+        while self.save_some():
+            pass
+
+    def save_some(self) -> bool:
+        """True if there are more."""
+        cursors = [
+            self._unjournalled.popitem()[0] for _ in range(min(len(self._unjournalled), _CURSORS_PER_STEP))
+        ]
+        try:
+            self._journal.rewrite_state([cursor.change() for cursor in cursors if self._is_saved(cursor)])
+        except BaseException:
+            self._unjournalled.update(dict.fromkeys(cursors))
+            raise
+        return len(self._unjournalled) > 0
+
+    def save_one(self, cursor: Cursor) -> None:
+        if cursor in self._unjournalled:
+            self._journal.rewrite_state([cursor.change()])
+            del self._unjournalled[cursor]
+
+    def _touch(self, cursor: Cursor) -> None:
+        self._unjournalled[cursor] = None
+        self._changed[cursor] = None
+
+    def _is_saved(self, cursor: Cursor) -> bool:
+        """One with no offset is saved only to say that its doubt is over."""
+        if cursor.committed < 0 and (cursor.is_doubted or not self.has_outlived(cursor.group, cursor.topic)):
+            return False
+        return self.is_kept(cursor)
+
+    def apply(self, change: OffsetSet) -> None:
+        if change.queue_id == _NO_QUEUE:
+            if change.group:
+                self._unjournalled.pop(self._outlive(change.group, change.topic), None)
+            else:
+                for run in self.runs.add(Run(change.run_start, change.run_id)):
+                    self._changed[Cursor("", run.id, _NO_QUEUE)] = None
+            return
+        cursor = self.find(change.group, change.topic, change.queue_id)
+        cursor = cursor or self._add(change.group, change.topic, change.queue_id)
+        # The first release does not say when it made a reset.
+        reset_at = change.reset_at or (max(self._store.log.end - 1, 1) if change.is_reset else 0)
+        if reset_at != cursor.reset_at:
+            cursor.low = cursor.high = change.offset
+        cursor.committed = change.offset
+        cursor.is_reset = change.is_reset
+        cursor.reset_at = reset_at
+        cursor.is_doubted = change.is_doubted or change.is_reset
+        cursor.run_start = change.run_start
+        self.local.pop(cursor, None)
+
+    def drop_topic(self, topic: str) -> None:
+        groups = self.table.pop(topic, None)
+        if groups is not None:
+            self._dropped.append((topic, groups))
+            self.release_dropped()
+
+    def drop_group(self, group: str) -> None:
+        for topic in self._topics_of.pop(group, ()):
+            self._outlived.pop((group, topic), None)
+            groups = self.table.get(topic)
+            if groups is not None and group in groups:
+                self._dropped.append(("", {group: groups.pop(group)}))
+        self.release_dropped()
+
+    def release_dropped(self) -> bool:
+        """Freeing a million cursors takes too long for one turn. True if there are more."""
+        released = 0
+        while len(self._dropped) > 0 and released < _CURSORS_PER_STEP:
+            topic, groups = self._dropped[0]
+            if len(groups) == 0:
+                self._dropped.popleft()
+                continue
+            group, cursors = groups.popitem()
+            self._count -= len(cursors)
+            released += len(cursors)
+            if topic and group == TOOLS_GROUP:
+                self._unlist(group, topic)
+            elif topic and group in self._topics_of:
+                self._touch(self._outlive(group, topic))
+        return len(self._dropped) > 0
+
+    def _outlive(self, group: str, topic: str) -> Cursor:
+        mark = self._outlived.pop((group, topic), None) or Cursor(group, topic, _NO_QUEUE)
+        self._outlived[group, topic] = mark
+        self._topics_of.setdefault(group, set()).add(topic)
+        if len(self._outlived) > MAX_OUTLIVED:
+            oldest = self._outlived.pop(next(iter(self._outlived)))
+            self._unlist(oldest.group, oldest.topic)
+            self._unjournalled.pop(oldest, None)
+            self._changed[oldest] = None
+        return mark
+
+    def _unlist(self, group: str, topic: str) -> None:
+        topics = self._topics_of.get(group)
+        if topics is not None and group not in self.table.get(topic, ()):
+            topics.discard(topic)
+            if len(topics) == 0:
+                del self._topics_of[group]
+
+    def take_changed(self) -> dict[Cursor, None]:
+        """The rows that have changed with no record of their own, since the last call."""
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def state_of(self, group: str, topic: str, queue_id: int) -> OffsetSet | None:
+        if group == "":
+            runs = [run.change() for run in self.runs.known if run.id == topic]
+            return runs[0] if runs else None
+        is_mark = queue_id == _NO_QUEUE
+        cursor = self._outlived.get((group, topic)) if is_mark else self.find(group, topic, queue_id)
+        return cursor.change() if cursor is not None and self._is_saved(cursor) else None
+
+    def state(self) -> list[Change]:
+        changes: list[Change] = [run.change() for run in self.runs.known]
+        changes.extend([mark.change() for mark in self._outlived.values()])
+        changes.extend(
+            [cursor.change() for cursor in self.all() if cursor.committed >= 0 or self._is_saved(cursor)]
+        )
+        return changes

@@ -1,0 +1,27 @@
+"""What a sender is told."""
+
+from mypy_extensions import mypyc_attr
+
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.recall import RecallHandle
+
+
+@mypyc_attr(acyclic=True)
+class PutResult:
+    """Where a message went. It may be acknowledged once the store is stable past it."""
+
+    def __init__(self, queue_id: int, queue_offset: int, log_offset: int, message_id: bytes) -> None:
+        self.queue_id = queue_id
+        self.queue_offset = queue_offset
+        self.log_offset = log_offset
+        self.message_id = message_id
+        self.batch_offsets: list[int] | None = None  # The log offsets of a batch's later messages.
+        self.recall_handle: str | None = None
+
+
+def recall_handle(broker_name: str, properties: dict[str, str]) -> str | None:
+    """For the properties of a parked timer. Delay levels get none, as in RocketMQ."""
+    if int(properties.get(Property.DELAY_LEVEL, "0")) > 0:
+        return None
+    topic, due = properties[Property.REAL_TOPIC], int(properties[Property.DUE])
+    return RecallHandle(topic, broker_name, due, properties[Property.UNIQ_KEY]).encode()

@@ -1,0 +1,284 @@
+"""Accepting messages. An ordinary one goes straight to the store, with its properties unparsed."""
+
+import os
+from typing import Final
+
+from liftmq.broker.core.jobs import Job, at_once
+from liftmq.broker.deferred.parsed_message import ParsedMessage
+from liftmq.broker.deferred.retries import Retries
+from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.deferred.transactions import Transactions
+from liftmq.broker.growth.router import GrowthRouter
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.topics import Topic, Topics
+from liftmq.broker.produce.put_result import PutResult, recall_handle
+from liftmq.broker.produce.resends import Resends
+from liftmq.config.settings import BrokerSettings
+from liftmq.protocol.codes import Perm, Status, SysFlag
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.message.properties import MAX_PROPERTIES, MAX_SENT_PROPERTIES, Property, PropertyIndex
+from liftmq.protocol.message.record import MIN_RECORD, Message
+from liftmq.protocol.names import RETRY_PREFIX
+from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
+
+MAX_MESSAGE_ID: Final = 128
+# What a record may gain on its way through delays and retries: a longer topic and more properties.
+_GROWTH: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
+# Batches with more messages than these take too long for one turn.
+_LONG_BATCH = 4096  # Not final, nor is the step, so that tests can lower them once compiled.
+_LONG_BATCH_WITH_RESEND_WINDOW: Final = 512
+_CHECKED_PER_STEP = 512
+_UNSUPPORTED: Final = (
+    (Property.PRIORITY, "priorities"),
+    (Property.LITE_TOPIC, "lite topics"),
+    (Property.MULTI_DISPATCH, "dispatch to light queues"),
+)
+
+
+class Sending:
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        store: Store,
+        topics: Topics,
+        groups: Groups,
+        timers: Timers,
+        transactions: Transactions,
+        retries: Retries,
+        resends: Resends,
+    ) -> None:
+        self.routers: dict[str, GrowthRouter] = {}  # Of the topics that are growing.
+        self._broker_name = settings.broker_name
+        self._is_writable = settings.broker_permission & Perm.WRITE != 0
+        self._max_body = settings.max_message_size
+        self._store = store
+        self._topics = topics
+        self._groups = groups
+        self._timers = timers
+        self._transactions = transactions
+        self._retries = retries
+        self._resends = resends
+        self._id_prefix = os.urandom(8).hex().upper()
+        self._id_count = 0
+
+    def create_topic(self, name: str, template: str, queue_count: int) -> Topic:
+        """For a send to a topic that does not exist yet."""
+        self._require_writable()
+        if name.startswith(RETRY_PREFIX):
+            return self._groups.retry_topic_of(self._groups.get(name.removeprefix(RETRY_PREFIX)))
+        return self._topics.create_on_send(name, template, queue_count)
+
+    def send(
+        self, topic: Topic, queue_id: int, message: Message, max_retries: int | None = None
+    ) -> PutResult:
+        """A negative `queue_id` leaves the choice to the broker. `max_retries` counts in a retry topic."""
+        queue = self._writable_queue(topic, queue_id)
+        self._check(message, topic.is_retry)
+        if topic.resend_window_ms > 0:
+            first = self._resends.first_receipt(topic, message)
+            if first is not None:
+                self._resends.dropped += 1
+                return first
+            self._resends.note_new(message.property_index.unique_key())
+        if len(self.routers) > 0 and topic.name in self.routers and not self._is_to_be_parked(message):
+            queue = self.routers[topic.name].queue_for(topic, queue)
+        if message.property_index.has_directive or topic.is_retry:
+            receipt = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
+        else:
+            receipt = PutResult(
+                queue.queue_id,
+                queue.end,
+                self._store.put(queue, message),
+                message.property_index.unique_key(),
+            )
+        topic.bytes_in += len(message.body)
+        return receipt
+
+    def _is_to_be_parked(self, message: Message) -> bool:
+        """Its commit or its recall will come to this broker, so it stays here."""
+        return message.property_index.has_directive and self._asks_to_wait(ParsedMessage.of(message))
+
+    def _asks_to_wait(self, parsed: ParsedMessage) -> bool:
+        return _is_transactional(parsed) or self._timers.requested_due_ms(parsed.properties) is not None
+
+    def check_batch(self, packed: Message) -> None:
+        """What can be told before a batch is unpacked."""
+        if len(packed.body) > self._max_body:
+            raise self._too_large("batch", len(packed.body))
+        if packed.sys_flag & SysFlag.COMPRESSED:
+            raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot be compressed")
+        if packed.property_index.has_directive:
+            self._plain(packed)
+
+    def send_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> PutResult:
+        """All of them, side by side in one queue, or none."""
+        if topic.resend_window_ms > 0:
+            return at_once(self.sending_batch(topic, queue_id, messages))
+        queue = self._queue_for_batch(topic, queue_id, messages)
+        return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
+
+    def most_at_once(self, topic: Topic) -> int:
+        """A batch with more messages is for `sending_batch`."""
+        return _LONG_BATCH_WITH_RESEND_WINDOW if topic.resend_window_ms > 0 else _LONG_BATCH
+
+    def sending_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Job[PutResult]:
+        """`send_batch` with pauses. All that can fail comes before the one step that stores."""
+        queue_id = self._writable_queue(topic, queue_id).queue_id
+        self._queue_for_batch(topic, queue_id, messages)
+        body_bytes = 0
+        for start in range(0, len(messages), _CHECKED_PER_STEP):
+            yield
+            body_bytes += self._check_entries(messages, start, min(start + _CHECKED_PER_STEP, len(messages)))
+        firsts: dict[bytes, PutResult | None] = {}
+        if topic.resend_window_ms > 0:
+            firsts = yield from self._resends.first_receipts(topic, messages)
+        if self._topics.find(topic.name) is not topic:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic.name} has just been deleted")
+        queue = self._queue_for_batch(topic, queue_id, messages)
+        if len(firsts) == 0:
+            return self._store_batch(topic, queue, messages, body_bytes)
+        return self._store_unless_resent(topic, queue, messages, firsts, body_bytes)
+
+    def _queue_for_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> ConsumeQueue:
+        queue = self._writable_queue(topic, queue_id)
+        if topic.is_retry:
+            raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot go to a retry topic")
+        if len(messages) == 0:
+            raise Refusal(Status.MESSAGE_ILLEGAL, "the batch is empty")
+        if len(self.routers) > 0 and topic.name in self.routers:
+            return self.routers[topic.name].queue_for(topic, queue)
+        return queue
+
+    def _check_entries(self, messages: list[Message], index: int, end: int) -> int:
+        """Returns the size of their bodies."""
+        body_bytes = 0
+        try:
+            while index < end:
+                message = messages[index]
+                self._check(message, False)
+                if message.property_index.has_directive:
+                    messages[index] = self._plain(message)
+                body_bytes += len(message.body)
+                index += 1
+        except Refusal as refusal:
+            raise Refusal(refusal.status, f"entry {index + 1} of the batch: {refusal.remark}") from None
+        return body_bytes
+
+    def _store_batch(
+        self, topic: Topic, queue: ConsumeQueue, messages: list[Message], body_bytes: int
+    ) -> PutResult:
+        offsets = self._store.put_all(queue, messages)
+        receipt = PutResult(queue.queue_id, queue.end - len(messages), offsets[0], b"")
+        receipt.batch_offsets = offsets[1:]
+        topic.bytes_in += body_bytes
+        return receipt
+
+    def _store_unless_resent(
+        self,
+        topic: Topic,
+        queue: ConsumeQueue,
+        messages: list[Message],
+        firsts: dict[bytes, PutResult | None],
+        body_bytes: int,
+    ) -> PutResult:
+        """A crash can leave the start of a batch stored, and then its resend adds the rest."""
+        ids = [message.property_index.unique_key() for message in messages]
+        log_offsets: dict[bytes, int] = {}
+        missing: dict[bytes, Message] = {}
+        for index, message_id in enumerate(ids):
+            first = firsts[message_id]
+            if first is not None:
+                log_offsets[message_id] = first.log_offset
+            elif message_id not in missing:
+                missing[message_id] = messages[index]
+        queue_offset = queue.end
+        stored = self._store.put_all(queue, list(missing.values()))
+        for index, message_id in enumerate(missing):
+            log_offsets[message_id] = stored[index]
+            self._resends.note_new(message_id)
+        self._resends.dropped += len(messages) - len(missing)
+        first = firsts[ids[0]] or PutResult(queue.queue_id, queue_offset, stored[0], b"")
+        receipt = PutResult(first.queue_id, first.queue_offset, first.log_offset, b"")
+        receipt.batch_offsets = [log_offsets[message_id] for message_id in ids[1:]]
+        topic.bytes_in += body_bytes
+        return receipt
+
+    def _plain(self, message: Message) -> Message:
+        """The message as a batch may hold it."""
+        parsed = ParsedMessage.of(message)
+        _refuse_unsupported(parsed)
+        if self._asks_to_wait(parsed):
+            raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot be delayed or transactional")
+        return parsed.message()
+
+    def _require_writable(self) -> None:
+        if not self._is_writable:
+            raise Refusal(Status.NO_PERMISSION, "this broker takes no messages (brokerPermission)")
+
+    def _writable_queue(self, topic: Topic, queue_id: int) -> ConsumeQueue:
+        self._require_writable()
+        if not topic.perm & Perm.WRITE:
+            raise Refusal(Status.NO_PERMISSION, f"the topic {topic.name} is not writable (perm {topic.perm})")
+        return topic.next_queue() if queue_id < 0 else topic.queue(queue_id)
+
+    def _check(self, message: Message, is_retry: bool) -> None:
+        """Refuse now what could not later be delayed, retried or dead-lettered, and give it an id."""
+        property_index = message.property_index
+        if len(message.body) > self._max_body:
+            raise self._too_large("body", len(message.body))
+        # A retry has already gained what the limit keeps room for.
+        if not is_retry:
+            if len(property_index.data) > MAX_SENT_PROPERTIES:
+                raise Refusal(
+                    Status.MESSAGE_ILLEGAL,
+                    f"the properties take {len(property_index.data)} bytes, "
+                    f"over the limit of {MAX_SENT_PROPERTIES}",
+                )
+            self._store.log.check_fits(len(message.body) + len(property_index.data) + _GROWTH)
+        if property_index.id_end - property_index.id_start > MAX_MESSAGE_ID:
+            raise Refusal(Status.MESSAGE_ILLEGAL, f"the id in UNIQ_KEY takes over {MAX_MESSAGE_ID} bytes")
+        if property_index.id_end == 0:
+            self._id_count += 1
+            pair = f"{Property.UNIQ_KEY}\x01{self._id_prefix}{self._id_count:016X}\x02"
+            message.property_index = PropertyIndex(pair.encode() + property_index.data)
+
+    def _too_large(self, what: str, size: int) -> Refusal:
+        return Refusal(
+            Status.MESSAGE_ILLEGAL,
+            f"the {what} takes {size} bytes, over the limit of {self._max_body} (maxMessageSize)",
+        )
+
+    def _follow_directives(
+        self, topic: Topic, queue: ConsumeQueue, parsed: ParsedMessage, max_retries: int | None
+    ) -> PutResult:
+        message_id = parsed.properties[Property.UNIQ_KEY].encode("utf-8", "replace")
+        dead_letters = None
+        if not topic.is_retry:  # A retry may be of a message that Apache's broker took.
+            _refuse_unsupported(parsed)
+        else:
+            parsed.properties.pop(Property.TRANSACTIONAL, None)
+            dead_letters = self._retries.divert(topic.name.removeprefix(RETRY_PREFIX), parsed, max_retries)
+        due = self._timers.requested_due_ms(parsed.properties) if dead_letters is None else None
+        handle = None
+        if _is_transactional(parsed):
+            holder, log_offset = self._transactions.queue, self._transactions.prepare(parsed, queue, due)
+        elif due is not None:
+            holder, log_offset = self._timers.queue, self._timers.schedule_message(parsed, queue, due)
+            handle = recall_handle(self._broker_name, parsed.properties)
+        else:
+            holder = dead_letters or queue
+            log_offset = self._store.put(holder, parsed.message())
+        receipt = PutResult(queue.queue_id, holder.end - 1, log_offset, message_id)
+        receipt.recall_handle = handle
+        return receipt
+
+
+def _refuse_unsupported(parsed: ParsedMessage) -> None:
+    for name, feature in _UNSUPPORTED:
+        if name in parsed.properties:
+            raise Refusal(Status.MESSAGE_ILLEGAL, f"liftmq does not support {feature}: leave out {name}")
+
+
+def _is_transactional(parsed: ParsedMessage) -> bool:
+    return parsed.properties.get(Property.TRANSACTIONAL, "").lower() == "true"

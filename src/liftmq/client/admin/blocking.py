@@ -1,0 +1,141 @@
+"""The blocking admin client: the asyncio one, on a thread of its own."""
+
+import functools
+import ssl
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from liftmq.client.admin import aio
+from liftmq.client.errors import UsageError
+from liftmq.client.runner import Runner
+from liftmq.net.channel import Credentials
+from liftmq.net.forks import abandon
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[aio.Admin, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Admin", P], T]:
+    @functools.wraps(method)
+    def call(self: "Admin", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        runner, admin = self._running()
+        return runner.call(method(admin, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[aio.Admin, P], AsyncIterator[T]],
+) -> Callable[Concatenate["Admin", P], Iterator[T]]:
+    async def step(items: AsyncIterator[T]) -> T | None:
+        return await anext(items, None)
+
+    @functools.wraps(method)
+    def call(self: "Admin", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        runner, admin = self._running()
+        items = method(admin, *args, **kwargs)
+        while (item := runner.call(step(items))) is not None:
+            yield item
+
+    return call
+
+
+class Admin:
+    """Looks at and changes a cluster. Any thread may use it, and so may a forked child.
+
+    with Admin("127.0.0.1:9876") as admin:
+        admin.create_topic("orders", queues=8)
+        print(admin.lag("billing").lag)
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        timeout: float = 5.0,
+        credentials: Credentials | None = None,
+        tls: bool | ssl.SSLContext = False,
+    ) -> None:
+        self._make = functools.partial(aio.Admin, address, timeout=timeout, credentials=credentials, tls=tls)
+        self._admin = self._make()
+        self._runner: Runner | None = None
+        self._starting = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._starting:
+            runner, self._runner, self._closed = self._runner, None, True
+        if runner is not None and runner.inherited:
+            abandon(runner, self._admin)
+        elif runner is not None:
+            try:
+                runner.call(self._admin.close())
+            finally:
+                runner.stop()
+
+    def _running(self) -> tuple[Runner, aio.Admin]:
+        with self._starting:
+            if self._closed:
+                raise UsageError("the client is closed")
+            if self._runner is not None and self._runner.inherited:
+                abandon(self._runner, self._admin)
+                self._runner, self._admin = None, self._make()
+            if self._runner is None:
+                self._runner = Runner("liftmq-admin")
+            return self._runner, self._admin
+
+    cluster = _blocking(aio.Admin.cluster)
+    switch_master = _blocking(aio.Admin.switch_master)
+    away_brokers = _blocking(aio.Admin.away_brokers)
+    require_brokers = _blocking(aio.Admin.require_brokers)
+    forget_broker = _blocking(aio.Admin.forget_broker)
+    has_master = _blocking(aio.Admin.has_master)
+    broker_config = _blocking(aio.Admin.broker_config)
+    topics = _blocking(aio.Admin.topics)
+    topic_status = _blocking(aio.Admin.topic_status)
+    topic_settings = _blocking(aio.Admin.topic_settings)
+    create_topic = _blocking(aio.Admin.create_topic)
+    update_topic = _blocking(aio.Admin.update_topic)
+    grow_topic = _blocking(aio.Admin.grow_topic)
+    topic_growth = _blocking(aio.Admin.topic_growth)
+    abandon_growth = _blocking(aio.Admin.abandon_growth)
+    delete_topic = _blocking(aio.Admin.delete_topic)
+    groups = _blocking(aio.Admin.groups)
+    create_group = _blocking(aio.Admin.create_group)
+    delete_group = _blocking(aio.Admin.delete_group)
+    lag = _blocking(aio.Admin.lag)
+    members = _blocking(aio.Admin.members)
+    reset_offsets = _blocking(aio.Admin.reset_offsets)
+    message = _blocking(aio.Admin.message)
+    messages_by_key = _blocking(aio.Admin.messages_by_key)
+    message_at = _blocking(aio.Admin.message_at)
+    messages = _iterating(aio.Admin.messages)
+    dead_letters = _iterating(aio.Admin.dead_letters)
+    dead_letter_count = _blocking(aio.Admin.dead_letter_count)
+    redrive = _blocking(aio.Admin.redrive)
+    identity = _blocking(aio.Admin.identity)
+    pulse = _blocking(aio.Admin.pulse)
+    figures = _blocking(aio.Admin.figures)
+    topic_page = _blocking(aio.Admin.topic_page)
+    topic_summary = _blocking(aio.Admin.topic_summary)
+    group_page = _blocking(aio.Admin.group_page)
+    group_summary = _blocking(aio.Admin.group_summary)
+    group_queues = _blocking(aio.Admin.group_queues)
+    browse = _blocking(aio.Admin.browse)
+    search = _blocking(aio.Admin.search)
+    dead_letter_page = _blocking(aio.Admin.dead_letter_page)
+    timers = _blocking(aio.Admin.timers)
+    half_messages = _blocking(aio.Admin.half_messages)
+    message_in_log = _blocking(aio.Admin.message_in_log)
+    timeline = _blocking(aio.Admin.timeline)
+    cancel_timer = _blocking(aio.Admin.cancel_timer)
+    resolve_half = _blocking(aio.Admin.resolve_half)

@@ -1,0 +1,268 @@
+"""The admin client's calls on consumer groups."""
+
+from collections import Counter
+from datetime import datetime
+from typing import Final
+
+from msgspec.structs import replace
+
+from liftmq.client.admin.base import check_names, master, millis, reader, together
+from liftmq.client.admin.reach import ask_each, change_each
+from liftmq.client.admin_growth import GrowthAdmin
+from liftmq.client.admin_types import GroupLag, GroupMember, GroupMembers, OffsetChange, Position, QueueLag
+from liftmq.client.errors import AlreadyExistsError, ClientError, NotFoundError, UsageError
+from liftmq.net.routes import read_body
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.admin import (
+    NAMES_ONLY_FIELD,
+    ONE_GROUP_FIELD,
+    TOOLS_GROUP,
+    ConsumerConnections,
+    ConsumeStats,
+    GroupTable,
+    QueueOffsets,
+    RunningInfo,
+    by_queue,
+)
+from liftmq.protocol.bodies.common import GroupConfig, MessageQueue
+from liftmq.protocol.bodies.routes import BrokerData
+from liftmq.protocol.codes import VERSION_5, Request, Status
+from liftmq.protocol.errors import quoted
+from liftmq.protocol.insight import time_of
+from liftmq.protocol.names import RETRY_PREFIX, dlq_topic, retry_topic
+
+_SYSTEM_PREFIXES: Final = ("CID_RMQ_SYS_", "CID_SYS_", "CID_ONSAPI_", "CID_ONS-", "CID_DefaultHeartBeat")
+_SYSTEM_GROUPS: Final = (TOOLS_GROUP, "SELF_TEST_C_GROUP", "FILTERSRV_CONSUMER")
+_LATEST: Final = -1
+
+
+class GroupAdmin(GrowthAdmin):
+    async def groups(self, *, system: bool = False) -> list[str]:
+        """Sorted. With `system`, also the groups that brokers and tools keep for themselves."""
+        tables = await together(self._group_names(each) for each in await self._brokers())
+        names = sorted({name for table in tables for name in table})
+        return [n for n in names if system or not (n in _SYSTEM_GROUPS or n.startswith(_SYSTEM_PREFIXES))]
+
+    async def create_group(
+        self,
+        group: str,
+        *,
+        max_retries: int = 16,
+        ordered: bool = False,
+        cluster: str | None = None,
+        broker: str | None = None,
+        may_spread: bool = True,
+    ) -> None:
+        """On each master that lacks it. A client that states its own limit overrides `max_retries`.
+
+        An `ordered` group gets each message group in order when it receives on lease, as gRPC clients do.
+        A group that exists spreads with the settings that it has, unless `may_spread` is false.
+        """
+        check_names(group=group)
+        if max_retries < 0:
+            raise UsageError("max_retries cannot be negative")
+        reach = await self._reach(cluster, broker)
+        asked = reach.mastered if broker is None else await self._brokers(cluster)
+        found = await ask_each(asked, lambda each: self._group_config(each, group))
+        existing = next((each for each in found.values() if each is not None), None)
+        lacking = [each for each in reach.mastered if found.get(each.broker_name) is None]
+        config = GroupConfig(group, retry_max_times=max_retries, consume_message_orderly=ordered)
+        if existing is not None:
+            if not (lacking and may_spread):
+                raise AlreadyExistsError(f"the group {quoted(group)} exists already")
+            if (
+                max_retries not in (16, existing.retry_max_times)
+                or ordered > existing.consume_message_orderly
+            ):
+                raise AlreadyExistsError(f"the group {quoted(group)} exists already, with other settings")
+            config = replace(
+                existing, attributes={f"+{name}": it for name, it in existing.attributes.items()}
+            )
+        reach.whole()
+        code, body = Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, fastjson.encode(config)
+        await change_each(lacking, lambda each: self._call(master(each), code, body))
+
+    async def delete_group(self, group: str) -> None:
+        """Delete the group with its offsets, its pending retries and its dead letters."""
+        brokers = (await self._reach()).whole()
+        await self._group_brokers(group)
+        fields = {"groupName": group, "cleanOffset": True}
+        await change_each(
+            brokers, lambda each: self._call(master(each), Request.DELETE_SUBSCRIPTION_GROUP, **fields)
+        )
+        # The retry topic goes last: while it is there, a repeat of this call still finds the group.
+        for topic in (dlq_topic(group), retry_topic(group)):
+            await self._delete_topic(topic, brokers)
+
+    async def lag(self, group: str, topic: str | None = None) -> GroupLag:
+        """How far the group is behind, in one topic or in all that it has consumed."""
+        brokers = (
+            await self._group_brokers(group) if topic is None else (await self._route(topic)).broker_datas
+        )
+        replies = await together(
+            self._call(reader(each), Request.GET_CONSUME_STATS, consumerGroup=group, topic=topic)
+            for each in brokers
+        )
+        tables = [read_body(reply, ConsumeStats) for reply in replies]
+        queues = [
+            QueueLag(
+                *(queue, each.broker_offset, each.consumer_offset),
+                each.leases.lag if each.leases else max(each.broker_offset - each.consumer_offset, 0),
+                time_of(each.last_timestamp) if each.last_timestamp > 0 else None,
+                time_of(each.oldest_timestamp) if each.oldest_timestamp > 0 else None,
+                *((each.leases.in_flight, each.leases.retrying) if each.leases else (None, None)),
+            )
+            for table in tables
+            for queue, each in by_queue(table.offset_table).items()
+        ]
+        queues.sort(key=lambda each: (each.queue.topic, each.queue))
+        return GroupLag(group, sum(each.lag for each in queues), sum(t.consume_tps for t in tables), queues)
+
+    async def members(self, group: str) -> GroupMembers:
+        """Who is online, and where they disagree."""
+        views: dict[str, ConsumerConnections] = {}
+        for address in map(reader, await self._group_brokers(group)):
+            offline = (Status.CONSUMER_NOT_ONLINE,)
+            if reply := await self._try(
+                offline, address, Request.GET_CONSUMER_CONNECTION_LIST, consumerGroup=group
+            ):
+                views[address] = read_body(reply, ConsumerConnections)
+        if not views:
+            return GroupMembers(group, [], {}, False, [])
+        # A client connects to each broker, so one broker's list shows it once.
+        address, view = max(views.items(), key=lambda each: len(each[1].connection_set))
+        connections = sorted(view.connection_set, key=lambda each: each.client_id)
+        members = [
+            GroupMember(c.client_id, c.client_addr, c.language, c.version, c.protocol) for c in connections
+        ]
+        conflicts = view.conflicts
+        if conflicts is None:
+            conflicts = await self._ask_for_conflicts(address, group, members)
+        subscriptions = {
+            topic: each.sub_string or "*" for topic, each in sorted(view.subscription_table.items())
+        }
+        subscriptions.pop(retry_topic(group), None)
+        return GroupMembers(group, members, subscriptions, view.message_model == "BROADCASTING", conflicts)
+
+    async def _ask_for_conflicts(self, address: str, group: str, members: list[GroupMember]) -> list[str]:
+        """Apache's broker keeps one subscription for a whole group, so ask the members themselves."""
+        counts = Counter(each.client_id for each in members)
+        conflicts = [f"{n} members share the client id {quoted(id_)}" for id_, n in counts.items() if n > 1]
+        if len(counts) < 2:
+            return conflicts
+        answers = await together(self._subscriptions_of(address, group, id_) for id_ in counts)
+        first_to_say = {
+            answer: id_ for id_, answer in zip(counts, answers, strict=True) if answer is not None
+        }
+        if len(first_to_say) > 1:
+            sides = (f"{quoted(id_)} subscribes to {answer}" for answer, id_ in first_to_say.items())
+            conflicts.append("the members' subscriptions differ: " + "; ".join(sides))
+        return conflicts
+
+    async def _subscriptions_of(self, address: str, group: str, client_id: str) -> str | None:
+        try:
+            fields = {"consumerGroup": group, "clientId": client_id, "jstackEnable": False}
+            info = read_body(
+                await self._call(address, Request.GET_CONSUMER_RUNNING_INFO, **fields), RunningInfo
+            )
+        except ClientError:
+            return None  # it has left, or is a client that does not answer this
+        own = [each for each in info.subscription_set if not each.topic.startswith(RETRY_PREFIX)]
+        return ", ".join(
+            sorted(f"{quoted(each.topic)} with {quoted(each.sub_string or '*')}" for each in own)
+        )
+
+    async def reset_offsets(
+        self,
+        group: str,
+        topic: str,
+        to: Position,
+        *,
+        queue_id: int | None = None,
+        broker: str | None = None,
+        preview: bool = False,
+    ) -> list[OffsetChange]:
+        """Move a group, online or not, backwards or forwards. A `preview` changes nothing."""
+        if isinstance(to, str) and to not in ("earliest", "latest"):
+            raise UsageError(f'reset to "earliest", "latest", a datetime or an offset, not {quoted(to)}')
+        if isinstance(to, int) and queue_id is None:
+            raise UsageError("an offset belongs to one queue, so give its queue_id too")
+        await self.require_brokers(broker=broker)
+        if queue_id is None:
+            queues = await self._queues(topic, broker)
+        else:
+            queues = dict([await self._queue(topic, queue_id, broker)])
+        await self._group_brokers(group)
+        brokers = {each.broker_name: each for each in queues.values()}.values()
+
+        async def plan(at: BrokerData) -> list[OffsetChange]:
+            own = [queue for queue in queues if queue.broker_name == at.broker_name]
+            return await together(self._plan(master(at), group, queue, to) for queue in own)
+
+        plans = planned = await ask_each(brokers, plan)
+        if not preview:
+            whole_topic_to = None if queue_id is not None else to
+            plans = await change_each(
+                brokers, lambda at: self._reset(master(at), group, planned[at.broker_name], whole_topic_to)
+            )
+        return [change for changes in plans.values() for change in changes]
+
+    async def _plan(self, address: str, group: str, queue: MessageQueue, to: Position) -> OffsetChange:
+        first = await self._offset(address, Request.GET_MIN_OFFSET, queue)
+        end = await self._offset(address, Request.GET_MAX_OFFSET, queue)
+        if isinstance(to, datetime):
+            target = await self._offset_at(address, queue, to)
+        elif isinstance(to, int):
+            if not first <= to <= end:
+                raise UsageError(f"the offset {to} is outside the queue, which runs from {first} to {end}")
+            target = to
+        else:
+            target = first if to == "earliest" else end
+        return OffsetChange(queue, await self._committed(address, group, queue), target)
+
+    async def _reset(
+        self, address: str, group: str, plan: list[OffsetChange], whole_topic_to: Position | None
+    ) -> list[OffsetChange]:
+        topic = plan[0].queue.topic
+        fields: dict[str, object] = {"group": group, "topic": topic, "isForce": True, "timestamp": 0}
+        if (await self._call(address, Request.GET_MAX_OFFSET, topic=topic, queueId=0)).version < VERSION_5:
+            if whole_topic_to is None:  # It would ignore the queue, and move them all.
+                raise UsageError(f"the broker at {address} is RocketMQ 4.x, which resets only whole topics")
+            # It only tells the members that are online, and only if the group has offsets.
+            await together(self._commit(address, group, each.queue, each.new_offset) for each in plan)
+        if whole_topic_to is None:
+            fields |= {"queueId": plan[0].queue.queue_id, "offset": plan[0].new_offset}
+        elif isinstance(whole_topic_to, datetime):
+            fields["timestamp"] = millis(whole_topic_to)
+        elif whole_topic_to == "latest":
+            fields["timestamp"] = _LATEST
+        offline = (Status.CONSUMER_NOT_ONLINE,)
+        reply = await self._try(offline, address, Request.INVOKE_BROKER_TO_RESET_OFFSET, **fields)
+        if reply is None:
+            return plan
+        actual = by_queue(read_body(reply, QueueOffsets).offset_table)
+        return [OffsetChange(c.queue, c.old_offset, actual.get(c.queue, c.new_offset)) for c in plan]
+
+    async def _group_table(self, broker: BrokerData, **narrowing: object) -> GroupTable:
+        """Apache's broker and earlier releases ignore the narrowing, and send every group's settings."""
+        reply = await self._call(reader(broker), Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG, **narrowing)
+        return read_body(reply, GroupTable)
+
+    async def _group_names(self, broker: BrokerData) -> list[str]:
+        table = await self._group_table(broker, **{NAMES_ONLY_FIELD: True})
+        return [*table.group_names, *table.subscription_group_table]
+
+    async def _group_config(self, broker: BrokerData, group: str) -> GroupConfig | None:
+        # Not request 352: on Apache's broker, asking for a group creates it.
+        return (await self._group_table(broker, **{ONE_GROUP_FIELD: group})).subscription_group_table.get(
+            group
+        )
+
+    async def _group_brokers(self, group: str) -> list[BrokerData]:
+        """The retry topic's route tells, and needs no admin right. A group that never ran may have none."""
+        if route := await self._name_servers.route(retry_topic(group), self._timeout):
+            return route.broker_datas
+        brokers = [each for each in await self._brokers() if await self._group_config(each, group)]
+        if not brokers:
+            raise NotFoundError(f"there is no group {quoted(group)}")
+        return brokers

@@ -1,0 +1,340 @@
+"""The admin client's calls that only liftmq's brokers answer: pages, timelines, timers and half messages."""
+
+import asyncio
+import base64
+import heapq
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from liftmq.client.admin.base import master, millis, named, reader
+from liftmq.client.admin.messages import MessageAdmin, decode_reply, stored_message
+from liftmq.client.admin_types import StoredMessage
+from liftmq.client.errors import (
+    ClientError,
+    NoReplyError,
+    NotFoundError,
+    ServerError,
+    UnreachableError,
+    UsageError,
+)
+from liftmq.protocol.bodies.routes import BrokerData
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.errors import quoted
+from liftmq.protocol.insight import (
+    MAX_PAGE,
+    Figures,
+    GroupSummary,
+    Identity,
+    MessageSummary,
+    Page,
+    Pulse,
+    QueueBacklog,
+    Share,
+    Timeline,
+    TopicSummary,
+)
+from liftmq.protocol.names import dlq_topic
+
+T = TypeVar("T")
+
+_ABSENT: Final = (Status.TOPIC_NOT_EXIST, Status.SUBSCRIPTION_GROUP_NOT_EXIST, Status.QUERY_NOT_FOUND)
+
+
+class InsightAdmin(MessageAdmin):
+    """A page leaves out the brokers that do not answer, and names them. It fails only if none does."""
+
+    async def identity(self) -> Identity:
+        """Who the brokers take this client for. If one of them has no access control, that is nobody."""
+        answers, _ = await self._ask_all(await self._brokers(), Request.GET_IDENTITY, Identity, {})
+        return min(answers.values(), key=lambda each: (each.access_key is not None, each.admin))
+
+    async def has_master(self) -> bool:
+        """Asks only the name servers, so it needs no rights."""
+        return any(each.master is not None for each in await self._brokers())
+
+    async def pulse(self, address: str, since: int = 0) -> Pulse:
+        """One broker's history after `since`, in seconds since 1970, and what needs attention there."""
+        return await self._ask(address, Request.GET_PULSE, Pulse, since=since)
+
+    async def figures(self) -> tuple[list[Figures], list[str]]:
+        """The numbers behind each master's metrics, and the names of those that did not answer."""
+        masters = [each for each in await self._brokers() if each.master is not None]
+        answers, unreachable = await self._ask_all(masters, Request.GET_FIGURES, Figures, {})
+        return list(answers.values()), unreachable
+
+    async def topic_page(
+        self, containing: str = "", *, system: bool = False, cursor: str | None = None, limit: int = 50
+    ) -> Page[TopicSummary]:
+        """By name. Where brokers hold different topics, `total` is that of the one with most."""
+        fields = {"containing": containing, "system": system}
+        return await self._by_name(
+            Request.LIST_TOPICS, Share[TopicSummary], _add_topic, cursor, limit, fields
+        )
+
+    async def topic_summary(self, topic: str) -> TopicSummary:
+        fields = {"topic": topic, "system": True}
+        page = await self._by_name(Request.LIST_TOPICS, Share[TopicSummary], _add_topic, None, 1, fields)
+        return _only(page, f"there is no topic {quoted(topic)}")
+
+    async def group_page(
+        self, containing: str = "", *, with_dead: bool = False, cursor: str | None = None, limit: int = 50
+    ) -> Page[GroupSummary]:
+        """By name. `with_dead` keeps to the groups that have ever had a dead letter."""
+        fields = {"containing": containing, "withDead": with_dead}
+        return await self._by_name(
+            Request.LIST_GROUPS, Share[GroupSummary], _add_group, cursor, limit, fields
+        )
+
+    async def group_summary(self, group: str) -> GroupSummary:
+        fields: dict[str, object] = {"group": group}
+        page = await self._by_name(Request.LIST_GROUPS, Share[GroupSummary], _add_group, None, 1, fields)
+        return _only(page, f"there is no group {quoted(group)}")
+
+    async def group_queues(
+        self, group: str, *, cursor: str | None = None, limit: int = 50
+    ) -> Page[QueueBacklog]:
+        return await self._merged_page(
+            *(Request.LIST_GROUP_QUEUES, Share[QueueBacklog], cursor, limit, {"group": group}),
+            order=lambda each: (each.topic, each.broker, each.queue),
+        )
+
+    async def browse(
+        self,
+        topic: str,
+        *,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[MessageSummary]:
+        """A topic's messages, newest first."""
+        return await self._messages(Request.BROWSE_MESSAGES, cursor, limit, start, end, topic=topic)
+
+    async def search(
+        self,
+        id_or_key: str,
+        topic: str | None = None,
+        *,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[MessageSummary]:
+        """Newest first, in one topic or in all, whether stored, scheduled or awaiting an outcome."""
+        code = Request.SEARCH_MESSAGES
+        return await self._messages(code, cursor, limit, start, end, key=id_or_key, topic=topic)
+
+    async def dead_letter_page(
+        self, group: str, *, redriven: bool = False, cursor: str | None = None, limit: int = 50
+    ) -> Page[MessageSummary]:
+        """Newest first. With `redriven`, also those that `redrive` has passed."""
+        fields = {"topic": dlq_topic(group), "waiting": not redriven}
+        try:
+            return await self._messages(Request.BROWSE_MESSAGES, cursor, limit, None, None, **fields)
+        except NotFoundError:
+            await self.group_summary(group)
+            return Page([], total=0)
+
+    async def timers(
+        self, topic: str | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> Page[MessageSummary]:
+        """Delayed messages and retries that are pending, soonest first."""
+        return await self._merged_page(
+            *(Request.LIST_TIMERS, Share[MessageSummary], cursor, limit, {"topic": topic}),
+            order=lambda each: each.due_at,
+        )
+
+    async def half_messages(
+        self, topic: str | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> Page[MessageSummary]:
+        """Transactional messages that await an outcome, oldest first."""
+        return await self._merged_page(
+            *(Request.LIST_HALVES, Share[MessageSummary], cursor, limit, {"topic": topic}),
+            order=lambda each: each.stored_at,
+        )
+
+    async def message_in_log(self, broker: str, position: int) -> StoredMessage:
+        """The whole of a message that a page has summed up."""
+        address = reader(await self._broker(broker))
+        reply = await self._try(_ABSENT, address, Request.VIEW_MESSAGE_AT, position=position)
+        if reply is None:
+            raise NotFoundError(f"{quoted(broker)} has no message to show at position {position}")
+        return stored_message(decode_reply(reply)[0], broker)
+
+    async def timeline(self, broker: str, position: int) -> Timeline:
+        """What became of a message, and where it stands with each group."""
+        address = reader(await self._broker(broker))
+        return await self._ask(address, Request.GET_TIMELINE, Timeline, position=position)
+
+    async def cancel_timer(self, broker: str, position: int, message_id: str) -> None:
+        """It is never delivered. That holds for a pending retry too."""
+        address = master(await self._broker(broker))
+        await self._call(address, Request.CANCEL_TIMER, position=position, id=message_id)
+
+    async def resolve_half(self, broker: str, position: int, message_id: str, *, commit: bool) -> None:
+        """Decide in the producer's place. Its own outcome, should that still come, is refused."""
+        address = master(await self._broker(broker))
+        await self._call(address, Request.RESOLVE_HALF, position=position, id=message_id, commit=commit)
+
+    async def _broker(self, name: str) -> BrokerData:
+        return named(await self._brokers(), name, "is registered")[0]
+
+    async def _ask(self, address: str, code: int, shape: type[T], /, **fields: object) -> T:
+        try:
+            return msgspec.msgpack.decode((await self._call(address, code, **fields)).body, type=shape)
+        except ServerError as error:
+            if error.status in _ABSENT:
+                raise NotFoundError(error.remark) from None
+            if error.status == Status.REQUEST_CODE_NOT_SUPPORTED:
+                raise ServerError(address, error.status, "only a liftmq broker can tell this") from None
+            raise
+        except msgspec.DecodeError as error:
+            raise ClientError(f"a server's reply makes no sense: {error}") from None
+
+    async def _ask_all(
+        self,
+        brokers: list[BrokerData],
+        code: int,
+        shape: type[T],
+        fields: dict[str, Any],
+        cursors: dict[str, str] | None = None,
+    ) -> tuple[dict[str, T], list[str]]:
+        """The answers by broker, and the brokers that gave none. One that lacks the thing is in neither."""
+
+        async def ask(broker: BrokerData) -> T:
+            own = {"cursor": cursors.get(broker.broker_name) or None} if cursors else {}
+            return await self._ask(reader(broker), code, shape, **fields | own)
+
+        answers: dict[str, T] = {}
+        unreachable: list[str] = []
+        failure: ClientError = UnreachableError("no broker is registered with the name server")
+        outcomes = await asyncio.gather(*map(ask, brokers), return_exceptions=True)
+        for broker, outcome in zip(brokers, outcomes, strict=True):
+            if isinstance(outcome, UnreachableError | NoReplyError):
+                unreachable.append(broker.broker_name)
+                failure = outcome
+            elif isinstance(outcome, NotFoundError):
+                failure = failure if unreachable else outcome
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            else:
+                answers[broker.broker_name] = outcome
+        if not answers:
+            raise failure
+        return answers, unreachable
+
+    async def _by_name(
+        self,
+        code: int,
+        shape: type[Share[T]],
+        add: Callable[[T, T], None],
+        cursor: str | None,
+        limit: int,
+        fields: dict[str, Any],
+    ) -> Page[T]:
+        fields = fields | {"cursor": cursor, "limit": _checked(limit)}
+        shares, unreachable = await self._ask_all(await self._brokers(), code, shape, fields)
+        found: dict[str, T] = {}
+        for share in shares.values():
+            for name, item in zip(share.cursors, share.items, strict=True):
+                if found.setdefault(name, item) is not item:
+                    add(found[name], item)
+        # Beyond the point that every broker has reached, an item could lack a broker's part.
+        ends = [each.next for each in shares.values() if each.next is not None]
+        if len(found) > limit:
+            ends.append(sorted(found)[limit - 1])
+        last = min(ends, default=None)
+        items = [found[name] for name in sorted(found) if last is None or name <= last]
+        return Page(items, last, max(each.total or 0 for each in shares.values()), unreachable)
+
+    async def _messages(
+        self,
+        code: int,
+        cursor: str | None,
+        limit: int,
+        start: datetime | None,
+        end: datetime | None,
+        **fields: object,
+    ) -> Page[MessageSummary]:
+        fields |= {"begin": start and millis(start), "end": end and millis(end)}
+        return await self._merged_page(
+            code, Share[MessageSummary], cursor, limit, fields, order=lambda each: -each.stored_at.timestamp()
+        )
+
+    async def _merged_page(
+        self,
+        code: int,
+        shape: type[Share[T]],
+        cursor: str | None,
+        limit: int,
+        fields: dict[str, Any],
+        order: Callable[[T], Any],
+    ) -> Page[T]:
+        """The cursor holds a cursor for each broker that has more."""
+        brokers = await self._brokers()
+        marks = {each.broker_name: "" for each in brokers} if cursor is None else _read_cursor(cursor)
+        brokers = [each for each in brokers if each.broker_name in marks]
+        fields = fields | {"limit": _checked(limit)}
+        shares, unreachable = await self._ask_all(brokers, code, shape, fields, marks)
+        rows = ([(item, name) for item in share.items] for name, share in shares.items())
+        taken = list(heapq.merge(*rows, key=lambda row: order(row[0])))[:limit]
+        following = {}
+        for name, share in shares.items():
+            count = sum(row[1] == name for row in taken)
+            if count < len(share.items):
+                following[name] = share.cursors[count - 1] if count else marks[name]
+            elif share.next is not None:
+                following[name] = share.next
+        totals = [each.total for each in shares.values() if each.total is not None]
+        return Page(
+            [row[0] for row in taken],
+            base64.urlsafe_b64encode(msgspec.json.encode(following)).decode() if following else None,
+            sum(totals) if totals and cursor is None else None,
+            unreachable,
+        )
+
+
+def _read_cursor(cursor: str) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=dict[str, str])
+    except (ValueError, msgspec.DecodeError):
+        raise UsageError("the cursor is not one that a page gave") from None
+
+
+def _checked(limit: int) -> int:
+    if not 1 <= limit <= MAX_PAGE:
+        raise UsageError(f"limit must be from 1 to {MAX_PAGE}")
+    return limit
+
+
+def _only(page: Page[T], absent: str) -> T:
+    if not page.items:
+        raise NotFoundError(absent)
+    return page.items[0]
+
+
+def _add_topic(total: TopicSummary, part: TopicSummary) -> None:
+    total.brokers += part.brokers
+    total.read_queues += part.read_queues
+    total.write_queues += part.write_queues
+    total.readable |= part.readable
+    total.writable |= part.writable
+    total.messages += part.messages
+    total.send_rate += part.send_rate
+    total.groups = max(total.groups, part.groups)
+    total.last_stored_at = max(filter(None, (total.last_stored_at, part.last_stored_at)), default=None)
+
+
+def _add_group(total: GroupSummary, part: GroupSummary) -> None:
+    """A member connects to every broker of its topics."""
+    total.add(part)
+    total.members = max(total.members, part.members)
+    total.topics = sorted({*total.topics, *part.topics})
+    total.topic_count = max(total.topic_count, part.topic_count, len(total.topics))
+    total.broadcast |= part.broadcast
+    total.mismatched |= part.mismatched
+    total.consume_rate += part.consume_rate
+    total.retrying_is_partial |= part.retrying_is_partial

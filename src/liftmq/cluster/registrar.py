@@ -1,0 +1,375 @@
+"""Keeps a broker in the routes of every name server, liftmq's or Apache's."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from liftmq.broker.metadata.pins import Pins
+from liftmq.config.settings import BrokerSettings
+from liftmq.errors import LiftmqError
+from liftmq.net.channel import Channel
+from liftmq.net.dialing import cause_of, dial
+from liftmq.net.routes import read_body
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import DataVersion, TopicConfig
+from liftmq.protocol.bodies.routes import (
+    ALL_TOPICS_FIELD,
+    DELETED_ON_FIELD,
+    KV_VERSION_FIELD,
+    MASTER_ID,
+    ORDER_NAMESPACE,
+    KeyValues,
+    QueueData,
+    Registration,
+    TopicRoute,
+    TopicTable,
+    body_checksum,
+    encode_route,
+    packed_pieces,
+)
+from liftmq.protocol.codes import VERSION_5, Request, Status
+from liftmq.protocol.extensions.membership import (
+    BROKER_NAMES_NAMESPACE,
+    STORE_ID_FIELD,
+    UNPINNED_NAMESPACE,
+    KnownBroker,
+)
+from liftmq.protocol.remoting.command import Command
+
+log = logging.getLogger(__name__)
+
+# In seconds.
+REQUEST_TIMEOUT: Final = 3.0
+START_TIMEOUT: Final = 1.0
+STOP_TIMEOUT: Final = 1.0
+RETRY_INTERVAL: Final = 0.5
+PROBE_INTERVAL: Final = 1.0
+
+# Probes are frequent, so a name server may give up on us well before its usual two minutes.
+LIVENESS_MILLIS: Final = 30_000
+# More changes than this at once go as one whole table.
+MAX_SINGLE_CHANGES: Final = 256
+# Above this many topics the JSON form could outgrow a frame.
+MAX_JSON_TOPICS: Final = 5000
+# A name server reads a large table in steps, by turns with those of other brokers.
+_TOPICS_PER_SECOND: Final = 10_000
+
+Topics = Callable[[], Mapping[str, TopicConfig]]
+
+
+class Registrar:
+    """Each name server has its own task and connection, so a dead one holds up no other."""
+
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        address: str,
+        topics: Topics,
+        pins: Pins | None = None,
+        store_id: str = "",
+    ) -> None:
+        """It keeps `pins` as the name servers have them."""
+        self._broker = _Broker(settings, address, topics, pins or Pins(), store_id)
+        self._links = [_Link(namesrv, self._broker) for namesrv in dict.fromkeys(settings.namesrv_addr)]
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Returns once every name server has been tried, or is slow to answer."""
+        self._tasks = [asyncio.create_task(link.run()) for link in self._links]
+        try:
+            await asyncio.wait_for(self.settled(), START_TIMEOUT)
+        except TimeoutError:
+            pass
+
+    def changed(self, topic: str | None = None) -> None:
+        """A topic was made, changed or deleted. Without its name, the whole table is sent again."""
+        self._broker.changes += 1
+        for link in self._links:
+            link.note(topic)
+
+    def announce(self, broker_id: int, epoch: int) -> None:
+        """Under failover a broker registers only once it has an id. A later epoch's claim to it wins."""
+        if (broker_id, epoch) != (self._broker.broker_id, self._broker.epoch):
+            self._broker.broker_id, self._broker.epoch = broker_id, epoch
+            self.changed()
+
+    async def find_master(self) -> str:
+        """Where a slave dials its master. Name servers tell that only in answer to a registration."""
+        self.changed()
+        await self.settled()
+        for link in self._links:
+            if link.master is not None:
+                address, link_address = link.master
+                # Apache's replication port would take any bytes that it is sent for an acknowledgement.
+                if address.rpartition(":")[2] != link_address.rpartition(":")[2]:
+                    raise LiftmqError(
+                        f"the master at {address} is Apache's, which only its own slaves can follow"
+                    )
+                return link_address
+        raise LiftmqError("no name server knows of one")
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._tasks)
+
+    async def settled(self) -> None:
+        """Wait until the changes so far have reached each name server that is not known to be down."""
+        changes = self._broker.changes
+        for link in self._links if self._tasks else ():
+            await link.wait_for(changes)
+
+    async def route(self, topic: str) -> TopicRoute | None:
+        """From the first name server that has one."""
+        for link in self._links:
+            if (route := await link.route(topic)) is not None:
+                return route
+        return None
+
+    async def stop(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(link.leave() for link in self._links))
+
+
+class _Broker:
+    """What a broker says about itself."""
+
+    def __init__(
+        self, settings: BrokerSettings, address: str, topics: Topics, pins: Pins, store_id: str
+    ) -> None:
+        self.settings = settings
+        self.pins = pins
+        self._store_id = store_id
+        self.topics = topics
+        self.changes = 0
+        self.broker_id = None if settings.etcd_endpoints else settings.broker_id
+        self.epoch = 0
+        self._link_address = settings.link_address
+        self._started = time.time_ns() // 1_000_000
+        self._identity = {
+            "brokerName": settings.broker_name,
+            "brokerAddr": address,
+            "clusterName": settings.broker_cluster_name,
+        }
+
+    def version(self) -> DataVersion:
+        return DataVersion(counter=self.changes, state_version=self.epoch, timestamp=self._started)
+
+    def request(self, code: int, body: bytes = b"") -> Command:
+        return Command(code, self._identity | {"brokerId": str(self.broker_id)}, body)
+
+    def known_as(self) -> KnownBroker:
+        """A new slave has yet to take over its master's store id."""
+        store_id = self._store_id if self.broker_id == MASTER_ID else ""
+        return KnownBroker(self.settings.broker_cluster_name, store_id)
+
+    async def registration(self, table: TopicTable, complete: bool) -> Command:
+        packed = len(table.topic_config_table) > MAX_JSON_TOPICS
+        body = await _pack(table) if packed else fastjson.encode(Registration(table))
+        request = self.request(Request.REGISTER_BROKER, body)
+        request.fields |= {
+            "haServerAddr": self._link_address,
+            "compressed": "true" if packed else "false",
+            "bodyCrc32": str(body_checksum(body)),
+            "heartbeatTimeoutMillis": str(LIVENESS_MILLIS),
+            ALL_TOPICS_FIELD: "true" if complete else "false",
+            STORE_ID_FIELD: self.known_as().store_id,
+        }
+        return request
+
+    def topic_change(self, name: str) -> Command:
+        topic = self.topics().get(name)
+        broker_name = self.settings.broker_name
+        fields = {"topic": name} if topic else {"topic": name, DELETED_ON_FIELD: broker_name}
+        route = TopicRoute(queue_datas=[QueueData.of(broker_name, topic)] if topic else [])
+        return Command(Request.REGISTER_TOPIC_IN_NAMESRV, fields, encode_route(route))
+
+
+async def _pack(table: TopicTable) -> bytes:
+    pieces = []
+    for piece in packed_pieces(table):
+        pieces.append(piece)
+        await asyncio.sleep(0)
+    return b"".join(pieces)
+
+
+async def _list(channel: Channel, namespace: str) -> dict[str, str]:
+    request = Command(Request.GET_KVLIST_BY_NAMESPACE, {"namespace": namespace})
+    return _table_in(await channel.request(request, REQUEST_TIMEOUT))
+
+
+def _table_in(reply: Command) -> dict[str, str]:
+    return read_body(reply, KeyValues).table if reply.body else {}
+
+
+class _Link:
+    """The registration with one name server."""
+
+    def __init__(self, namesrv: str, broker: _Broker) -> None:
+        self.master: tuple[str, str] | None = None  # A slave's master: its address for clients, and for it.
+        self._namesrv = namesrv
+        self._broker = broker
+        self._channel: Channel | None = None
+        self._dirty: set[str] = set()
+        self._whole_table_due = 0.0  # by time.monotonic(), or 0 when the name server's is out of date
+        self._kv_version: str | None = None
+        self._is_remembered = False
+        self._unpinned: str | None = None  # The broker's list there, or None if the lists are to be read.
+        self._version = DataVersion()  # the one that the name server holds
+        self._singles = 0  # registrations of one topic, each of which needs a version of its own
+        self._takes_topic_changes = False
+        self._sent_changes = -1
+        self._failure: str | None = None
+        self._stopped = False
+        self._wake = asyncio.Event()
+        self._progress = asyncio.Event()
+
+    def note(self, topic: str | None) -> None:
+        is_master = self._broker.broker_id == MASTER_ID
+        if topic is not None and is_master and len(self._dirty) < MAX_SINGLE_CHANGES:
+            self._dirty.add(topic)
+        else:
+            self._whole_table_due = 0.0
+        self._wake.set()
+
+    async def wait_for(self, changes: int) -> None:
+        while self._sent_changes < changes and self._failure is None and not self._stopped:
+            self._progress.clear()
+            await self._progress.wait()
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            try:
+                await self._update()
+            except LiftmqError as error:
+                self._fail(cause_of(error))
+                await asyncio.sleep(RETRY_INTERVAL)
+                continue
+            if self._failure is not None:
+                log.info("Registered with the name server %s", self._namesrv)
+                self._failure = None
+            self._progress.set()
+            timer = asyncio.get_running_loop().call_later(PROBE_INTERVAL, self._wake.set)
+            try:
+                await self._wake.wait()
+            finally:
+                timer.cancel()
+
+    async def route(self, topic: str) -> TopicRoute | None:
+        if self._channel is None or self._failure is not None:
+            return None
+        try:
+            request = Command(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})
+            return fastjson.decode((await self._channel.call(request, REQUEST_TIMEOUT)).body, TopicRoute)
+        except LiftmqError:
+            return None
+
+    async def leave(self) -> None:
+        self._stopped = True
+        self._progress.set()
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            try:
+                await channel.request(self._broker.request(Request.UNREGISTER_BROKER), STOP_TIMEOUT)
+            except LiftmqError:
+                pass  # closing the connection takes the broker out of the routes too
+            await channel.close()
+
+    def _fail(self, cause: str) -> None:
+        if cause != self._failure:
+            log.warning(
+                "Cannot register with the name server %s, and will keep trying: %s", self._namesrv, cause
+            )
+        self._failure, self.master = cause, None
+        self._whole_table_due = 0.0
+        self._progress.set()
+
+    async def _update(self) -> None:
+        if self._broker.broker_id is None:
+            self._sent_changes = self._broker.changes
+            return
+        if self._channel is None or self._channel.closed:
+            self._channel = await dial(self._broker.settings, self._namesrv, lambda _: self._wake.set())
+            self._whole_table_due = 0.0
+            self._is_remembered, self._unpinned = False, None
+        channel = self._channel
+        changes, dirty, self._dirty = self._broker.changes, self._dirty, set()
+        if self._whole_table_due == 0.0:
+            await self._send_whole_table(channel, self._broker.version())
+        elif dirty:
+            for topic in dirty:
+                await self._send_topic(channel, topic)
+        elif await self._is_forgotten(channel):
+            await self._send_whole_table(channel, self._broker.version())
+        await self._exchange_unpinned(channel)
+        self._sent_changes = changes
+        if 0.0 < self._whole_table_due <= time.monotonic():
+            # Under a new version, Apache's name server would undo wipeWritePerm.
+            await self._send_whole_table(channel, self._version)
+
+    async def _send_whole_table(self, channel: Channel, version: DataVersion) -> None:
+        self._whole_table_due = time.monotonic() + self._broker.settings.register_name_server_period / 1000
+        await self._register(channel, TopicTable(dict(self._broker.topics()), version), complete=True)
+        # Apache's name server, and an earlier liftmq's, neither note a broker name nor tell of a change.
+        if self._kv_version is None:
+            self._unpinned = None
+            if not self._is_remembered:
+                await self._save(channel, BROKER_NAMES_NAMESPACE, self._broker.known_as().text())
+                self._is_remembered = True
+
+    async def _exchange_unpinned(self, channel: Channel) -> None:
+        pins = self._broker.pins
+        if self._unpinned is None:
+            lists = await _list(channel, UNPINNED_NAMESPACE)
+            self._unpinned = lists.pop(self._broker.settings.broker_name, "")
+            pins.replace_unpinned(self._namesrv, lists)
+        if self._broker.broker_id == MASTER_ID and (own := pins.own_unpinned()) != self._unpinned:
+            await self._save(channel, UNPINNED_NAMESPACE, own)
+            self._unpinned = own
+
+    async def _save(self, channel: Channel, namespace: str, value: str) -> None:
+        """In the KV config, under the broker's name. An empty value removes it."""
+        fields = {"namespace": namespace, "key": self._broker.settings.broker_name, "value": value}
+        code = Request.PUT_KV_CONFIG if value else Request.DELETE_KV_CONFIG
+        reply = await channel.request(Command(code, fields), REQUEST_TIMEOUT)
+        if reply.code != Status.SUCCESS:
+            log.warning("The name server %s does not save %s: %r", self._namesrv, namespace, reply.remark)
+
+    async def _register(self, channel: Channel, table: TopicTable, complete: bool) -> None:
+        self._version = table.data_version
+        request = await self._broker.registration(table, complete)
+        reply = await channel.call(
+            request, REQUEST_TIMEOUT + len(table.topic_config_table) / _TOPICS_PER_SECOND
+        )
+        self._take_pins(reply.fields.get(KV_VERSION_FIELD), _table_in(reply))
+        # Apache 4.x would leave request 217 unanswered. It takes a registration with one topic instead.
+        self._takes_topic_changes = reply.version >= VERSION_5
+        master = reply.fields.get("masterAddr")
+        self.master = (master, reply.fields.get("haServerAddr", master)) if master else None
+
+    async def _send_topic(self, channel: Channel, name: str) -> None:
+        if self._takes_topic_changes:
+            await channel.call(self._broker.topic_change(name), REQUEST_TIMEOUT)
+        elif topic := self._broker.topics().get(name):
+            version = self._broker.version()
+            self._singles += 1
+            version.timestamp += self._singles
+            await self._register(channel, TopicTable({name: topic}, version), complete=False)
+
+    def _take_pins(self, kv_version: str | None, table: dict[str, str]) -> None:
+        self._broker.pins.replace(self._namesrv, table)
+        if kv_version != self._kv_version:
+            self._kv_version, self._unpinned = kv_version, None
+
+    async def _is_forgotten(self, channel: Channel) -> bool:
+        """Also the heartbeat, and what finds a connection whose other end has gone without a word."""
+        probe = self._broker.request(Request.QUERY_DATA_VERSION, fastjson.encode(self._version))
+        reply = await channel.call(probe, REQUEST_TIMEOUT)
+        if (kv_version := reply.fields.get(KV_VERSION_FIELD)) != self._kv_version:
+            self._take_pins(kv_version, await _list(channel, ORDER_NAMESPACE))
+        return reply.boolean("changed")

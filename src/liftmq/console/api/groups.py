@@ -1,0 +1,199 @@
+"""Consumer groups, their dead letters, and receiving as one."""
+
+import asyncio
+from typing import Annotated, Final, Literal
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from liftmq.client.admin_types import GroupMember, Position
+from liftmq.client.errors import UsageError
+from liftmq.client.messages.json_form import MessageJson, as_json
+from liftmq.console.api import exports
+from liftmq.console.api.endpoints import Api, Call, Cursor, Input, Limit, Moment
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.insight import GroupSummary, MessageSummary, Page, QueueBacklog
+
+api = Api("Groups")
+
+# Two redrives at once could both send the same dead letters.
+REDRIVING: Final = web.AppKey("redriving", asyncio.Lock)
+MAX_REDRIVEN: Final = 1000
+
+Duration = Annotated[float, Meta(ge=0, le=pop.MAX_INVISIBLE_MS // 1000)]
+
+
+class NewGroup(Input):
+    name: str
+    max_retries: Annotated[int, Meta(ge=0, lt=2**31)] = 16
+    ordered: Annotated[bool, Meta(description="For members that receive on lease.")] = False
+
+
+class GroupDetail(Struct):
+    """Each conflict is a sentence that names the members that disagree."""
+
+    summary: GroupSummary
+    members: list[GroupMember]
+    subscriptions: dict[str, str]
+    conflicts: list[str]
+
+
+class Reset(Input):
+    """`to` is earliest or latest, or else give `time`, or `offset` with `queue`."""
+
+    topic: str
+    to: Literal["earliest", "latest"] | None = None
+    time: Moment | None = None
+    offset: int | None = None
+    queue: int | None = None
+    broker: str | None = None
+    preview: bool = False
+
+
+class Move(Struct):
+    """`old_offset` is null if the group had none in that queue."""
+
+    broker: str
+    queue: int
+    old_offset: int | None
+    new_offset: int
+
+
+class Redrive(Input):
+    """Those with these `ids`, or else the oldest that wait, up to `limit`. None is redriven twice."""
+
+    ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_REDRIVEN)] | None = None
+    limit: Annotated[int, Meta(ge=1, le=MAX_REDRIVEN)] = MAX_REDRIVEN
+
+
+class Redriven(Struct):
+    redriven: int
+    waiting: int
+
+
+class Receive(Input):
+    """A message that is not settled within `invisible` is delivered again. `start` is for a new group."""
+
+    topic: str
+    max_count: Annotated[int, Meta(ge=1, le=pop.MAX_POPPED)] = 1
+    wait: Annotated[float, Meta(ge=0, le=60)] = 0
+    invisible: Duration = 60
+    filter: str = "*"
+    filter_type: Literal["TAG", "SQL92"] = "TAG"
+    start: Literal["earliest", "latest"] = "earliest"
+
+
+class Delivery(Struct):
+    receipt: str
+    attempt: int
+    message: MessageJson
+
+
+class Settle(Input):
+    """ack: done. retry: it failed, and returns after `delay`. release: the same, but the attempt does not
+    count. renew: keep it for `delay` more. bury: make it a dead letter."""
+
+    receipts: Annotated[list[str], Meta(min_length=1, max_length=pop.MAX_POPPED)]
+    action: pop.AckAction = "ack"
+    delay: Duration = 0
+
+
+class Settled(Struct):
+    """Whether each receipt still held. One does not once its message has been handed out again."""
+
+    held: list[bool]
+
+
+@api("GET", "/api/groups")
+async def list_groups(
+    call: Call, containing: str = "", with_dead: bool = False, cursor: Cursor | None = None, limit: Limit = 50
+) -> Page[GroupSummary]:
+    """A page of consumer groups, by name."""
+    return await call.admin.group_page(containing, with_dead=with_dead, cursor=cursor, limit=limit)
+
+
+@api("POST", "/api/groups")
+async def create_group(call: Call, body: NewGroup) -> None:
+    """Create a group on each master."""
+    await call.admin.create_group(body.name, max_retries=body.max_retries, ordered=body.ordered)
+
+
+@api("GET", "/api/groups/{group}")
+async def get_group(call: Call, group: str) -> GroupDetail:
+    """A group's backlog, and its members."""
+    summary = await call.admin.group_summary(group)
+    if not summary.members:
+        return GroupDetail(summary, [], {}, [])
+    online = await call.admin.members(group)
+    return GroupDetail(summary, online.members, online.subscriptions, online.conflicts)
+
+
+@api("DELETE", "/api/groups/{group}")
+async def delete_group(call: Call, group: str) -> None:
+    """Delete a group with its offsets, retries and dead letters."""
+    await call.admin.delete_group(group)
+
+
+@api("GET", "/api/groups/{group}/queues")
+async def list_queues(
+    call: Call, group: str, cursor: Cursor | None = None, limit: Limit = 50
+) -> Page[QueueBacklog]:
+    """A page of a group's backlog, queue by queue."""
+    return await call.admin.group_queues(group, cursor=cursor, limit=limit)
+
+
+@api("POST", "/api/groups/{group}/reset")
+async def reset_offsets(call: Call, group: str, body: Reset) -> list[Move]:
+    """Move a group in a topic. With `preview`, only say where to."""
+    given: list[Position] = [each for each in (body.to, body.time, body.offset) if each is not None]
+    if len(given) != 1:
+        raise UsageError("give exactly one of to, time and offset")
+    changes = await call.admin.reset_offsets(
+        group, body.topic, given[0], queue_id=body.queue, broker=body.broker, preview=body.preview
+    )
+    return [Move(it.queue.broker_name, it.queue.queue_id, it.old_offset, it.new_offset) for it in changes]
+
+
+@api("GET", "/api/groups/{group}/dead-letters")
+async def list_dead_letters(
+    call: Call, group: str, redriven: bool = False, cursor: Cursor | None = None, limit: Limit = 50
+) -> Page[MessageSummary]:
+    """A page of a group's dead letters, newest first."""
+    return await call.admin.dead_letter_page(group, redriven=redriven, cursor=cursor, limit=limit)
+
+
+@api("POST", "/api/groups/{group}/dead-letters/redrive")
+async def redrive(call: Call, group: str, body: Redrive) -> Redriven:
+    """Deliver dead letters again, to this group only. Repeat it while some are `waiting`."""
+    async with call.request.app[REDRIVING]:
+        count = await call.admin.redrive(group, ids=body.ids, limit=body.limit, again=False)
+    return Redriven(count, await call.admin.dead_letter_count(group))
+
+
+@api("GET", "/api/groups/{group}/dead-letters/export", media=tuple(exports.MEDIA.values()))
+async def export_dead_letters(
+    call: Call, group: str, format: exports.Format = "jsonl", redriven: bool = False
+) -> web.StreamResponse:
+    """All of a group's dead letters, oldest first. JSON lines keep every byte, and CSV is for reading."""
+    name = (await call.admin.group_summary(group)).name
+    messages = call.admin.dead_letters(name, redriven=redriven)
+    return await exports.stream(call.request, f"dead-letters-{name}", format, messages)
+
+
+@api("POST", "/api/groups/{group}/receive", quiet=True)
+async def receive(call: Call, group: str, body: Receive) -> list[Delivery]:
+    """Receive messages on lease. The list is empty if none comes within `wait`."""
+    ask = pop.PopRequest(
+        *(group, body.topic, body.max_count, round(body.invisible * 1000), round(body.wait * 1000)),
+        expression=body.filter,
+        expression_type=body.filter_type,
+        start=pop.EARLIEST if body.start == "earliest" else pop.LATEST,
+    )
+    found = await call.admin.receive(ask, lambda: call.request.transport is not None)
+    return [Delivery(each.receipt, each.attempt, as_json(each.message)) for each in found]
+
+
+@api("POST", "/api/groups/{group}/settle", quiet=True)
+async def settle(call: Call, group: str, body: Settle) -> Settled:
+    """Acknowledge, retry, renew or give up on messages that were received."""
+    return Settled(await call.admin.settle(group, body.receipts, body.action, round(body.delay * 1000)))

@@ -1,0 +1,178 @@
+"""Topics, and sending to them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, structs
+
+from liftmq.client.admin.topics import MessageType
+from liftmq.client.admin_growth import TopicGrowth
+from liftmq.client.admin_types import TopicPlacement
+from liftmq.client.errors import UsageError
+from liftmq.console.api.endpoints import Api, Call, Cursor, Input, Limit, Moment
+from liftmq.protocol.insight import MessageSummary, Page, TopicSummary
+
+api = Api("Topics")
+
+QueueCount = Annotated[int, Meta(ge=1, le=16_384, description="On each broker.")]
+Window = Annotated[
+    int, Meta(ge=0, lt=10**8, description="For how long a resend with the same id is dropped.")
+]
+MoveKeys = Annotated[
+    bool, Meta(description="Do it though the keys of an ordered topic move to other queues.")
+]
+
+
+class NewTopic(Input):
+    name: str
+    queues: QueueCount = 8
+    message_type: MessageType | None = None
+    dedup_window: Window | None = None
+    ordered: Annotated[bool, Meta(description="No key moves while a master is away. FIFO implies it.")] = (
+        False
+    )
+    cluster: str | None = None
+    broker: str | None = None
+    move_keys: MoveKeys = False
+
+
+class TopicChange(Input):
+    """What is left out stays. A new number of queues moves keys, so an ordered topic must grow instead."""
+
+    read_queues: QueueCount | None = None
+    write_queues: QueueCount | None = None
+    readable: bool | None = None
+    writable: bool | None = None
+    dedup_window: Window | None = None
+    broker: str | None = None
+    move_keys: MoveKeys = False
+
+
+class Growth(Input):
+    queues: QueueCount
+
+
+class QueueRange(Struct):
+    """`end` is the next offset to be written."""
+
+    broker: str
+    queue: int
+    first: int
+    end: int
+    last_stored_at: Moment | None
+
+
+class TopicDetail(Struct):
+    """Only an admin is told of `growth`."""
+
+    summary: TopicSummary
+    placements: list[TopicPlacement]
+    queues: list[QueueRange]
+    groups: list[str]
+    growth: TopicGrowth | None
+
+
+class Outgoing(Input):
+    """Give `body` or `body_base64`."""
+
+    body: str | None = None
+    body_base64: bytes | None = None
+    tag: str | None = None
+    keys: list[str] | None = None
+    properties: dict[str, str] | None = None
+    order_key: str | None = None
+    id: Annotated[str, Meta(description="Your own id for it, for a topic that drops resends.")] | None = None
+    delay: Annotated[float, Meta(ge=0, le=1e10)] | None = None
+    deliver_at: Moment | None = None
+
+
+class Sent(Struct):
+    id: str
+    offset_id: str
+    broker: str
+    queue: int
+    offset: int
+
+
+@api("GET", "/api/topics")
+async def list_topics(
+    call: Call, containing: str = "", system: bool = False, cursor: Cursor | None = None, limit: Limit = 50
+) -> Page[TopicSummary]:
+    """A page of topics, by name."""
+    return await call.admin.topic_page(containing, system=system, cursor=cursor, limit=limit)
+
+
+@api("POST", "/api/topics")
+async def create_topic(call: Call, body: NewTopic) -> list[TopicPlacement]:
+    """Create a topic on each master."""
+    options = structs.asdict(body)
+    return await call.admin.create_topic(options.pop("name"), **options)
+
+
+@api("GET", "/api/topics/{topic}")
+async def get_topic(call: Call, topic: str) -> TopicDetail:
+    """A topic, with its queues and groups."""
+    summary = await call.admin.topic_summary(topic)
+    status = await call.admin.topic_status(topic)
+    queues = [
+        QueueRange(it.queue.broker_name, it.queue.queue_id, it.min_offset, it.max_offset, it.last_stored_at)
+        for it in status.queues
+    ]
+    growth = await call.admin.topic_growth(topic) if (await call.admin.identity()).admin else None
+    return TopicDetail(summary, status.placements, queues, status.groups, growth)
+
+
+@api("PATCH", "/api/topics/{topic}")
+async def change_topic(call: Call, topic: str, body: TopicChange) -> list[TopicPlacement]:
+    """Change a topic."""
+    return await call.admin.update_topic(topic, **structs.asdict(body))
+
+
+@api("DELETE", "/api/topics/{topic}")
+async def delete_topic(call: Call, topic: str) -> None:
+    """Delete a topic and its messages."""
+    await call.admin.delete_topic(topic)
+
+
+@api("POST", "/api/topics/{topic}/grow")
+async def grow_topic(call: Call, topic: str, body: Growth) -> TopicGrowth:
+    """Multiply a topic's queues, with no key out of order.
+
+    It is safe to repeat. The brokers carry on after this returns.
+    """
+    return await call.admin.grow_topic(topic, body.queues)
+
+
+@api("GET", "/api/topics/{topic}/messages")
+async def browse_topic(
+    call: Call,
+    topic: str,
+    start: Moment | None = None,
+    end: Moment | None = None,
+    cursor: Cursor | None = None,
+    limit: Limit = 50,
+) -> Page[MessageSummary]:
+    """A page of a topic's messages, newest first. No group's offset moves."""
+    return await call.admin.browse(topic, start=start, end=end, cursor=cursor, limit=limit)
+
+
+@api("POST", "/api/topics/{topic}/messages", quiet=True)
+async def send(call: Call, topic: str, body: Outgoing) -> Sent:
+    """Send a message.
+
+    It answers once a broker has stored it. After status 504, it may or may not have been stored.
+    """
+    content = body.body_base64 if body.body is None else body.body
+    if content is None or (body.body is not None and body.body_base64 is not None):
+        raise UsageError("give either body or body_base64")
+    receipt = await call.user.producer.send(
+        *(topic, content),
+        tag=body.tag,
+        keys=body.keys,
+        properties=body.properties,
+        order_key=body.order_key,
+        message_id=body.id,
+        delay=body.delay,
+        deliver_at=body.deliver_at,
+    )
+    queue = receipt.queue
+    return Sent(receipt.message_id, receipt.offset_id, queue.broker_name, queue.queue_id, receipt.offset)

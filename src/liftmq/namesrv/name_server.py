@@ -1,0 +1,76 @@
+"""A name server's state, with no socket in sight. Name servers never talk to each other."""
+
+import logging
+
+from liftmq.clock import Clock, Every
+from liftmq.config.settings import NamesrvSettings
+from liftmq.namesrv.kv_config import KvConfig
+from liftmq.namesrv.route_table import MAX_BROKER_NAMES, RouteTable
+from liftmq.protocol.bodies.routes import ORDER_NAMESPACE, TopicRoute
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.extensions.membership import BROKER_NAMES_NAMESPACE, BROKER_NAMESPACES, KnownBroker
+from liftmq.protocol.extensions.ordering import pinned_counts
+
+log = logging.getLogger(__name__)
+
+
+class NameServer:
+    def __init__(self, settings: NamesrvSettings, clock: Clock) -> None:
+        self.settings = settings
+        self.routes = RouteTable(clock)
+        self.kv = KvConfig(settings.kv_config_path)
+        self._clock = clock
+        self._scan = Every(1000, clock.monotonic_ms())
+        self._renamed: set[str] = set()  # Names whose store has come back under another.
+
+    def tick(self) -> None:
+        if self._scan.due(self._clock.monotonic_ms()):
+            self.routes.expire()
+            self._forget_renamed()
+
+    def remember(self, name: str, broker: KnownBroker) -> None:
+        """Note a broker name that has registered, so that admin tools miss it while it is away."""
+        known = self.kv.namespace(BROKER_NAMES_NAMESPACE)
+        if broker.store_id:
+            self._renamed.discard(name)  # Its master runs, so the other store is a copy.
+        elif name in known:
+            broker = broker._replace(store_id=KnownBroker.parse(known[name]).store_id)
+        if known.get(name) == broker.text():
+            return
+        if name not in known and len(known) >= MAX_BROKER_NAMES:
+            return
+        try:
+            self.kv.put(BROKER_NAMES_NAMESPACE, name, broker.text())
+        except Refusal as refusal:
+            log.warning("Broker %s is remembered only until a restart: %s", quoted(name), refusal.remark)
+            self.kv.put_unsaved(BROKER_NAMES_NAMESPACE, name, broker.text())
+        for other, text in known.items() if broker.store_id else ():
+            if other != name and KnownBroker.parse(text).store_id == broker.store_id:
+                self._renamed.add(other)
+        self._forget_renamed()
+
+    def _forget_renamed(self) -> None:
+        """An old name stays in the routes for a while if its host has died, or its slaves still run."""
+        for name in [each for each in self._renamed if not self.routes.is_registered(each)]:
+            self._renamed.remove(name)
+            try:
+                for namespace in BROKER_NAMESPACES:
+                    self.kv.delete(namespace, name)
+            except Refusal as refusal:
+                log.warning("The former broker name %s stays: %s", quoted(name), refusal.remark)
+
+    def delete_topic(self, topic: str, cluster: str) -> None:
+        """Its pin goes too, or it would bind the next topic of that name. Not while a broker may have it."""
+        self.routes.delete_topic(topic, cluster)
+        pin = pinned_counts(self.kv.namespace(ORDER_NAMESPACE).get(topic))
+        if pin and all(map(self.routes.master, pin)) and self.routes.route(topic) is None:
+            self.kv.delete(ORDER_NAMESPACE, topic)
+
+    def route(self, topic: str) -> TopicRoute:
+        route = self.routes.route(topic)
+        if route is None:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"no live broker has the topic {quoted(topic)}")
+        if self.settings.order_message_enable:
+            route.order_topic_conf = self.kv.namespace(ORDER_NAMESPACE).get(topic)
+        return route

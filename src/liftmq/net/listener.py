@@ -1,0 +1,103 @@
+"""Listening sockets, and the glue between the event loop and a front."""
+
+import asyncio
+import errno
+import logging
+import socket
+import weakref
+from typing import cast
+
+from liftmq.errors import StartError
+from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection
+from liftmq.remoting.front import Front
+from liftmq.store.io.descriptors import descriptor_shares
+
+_VIP_DISTANCE = 2
+BACKLOG = 4096
+
+log = logging.getLogger(__name__)
+
+# Of every front, because they draw on one process's descriptors.
+open_links: "weakref.WeakSet[asyncio.Protocol]" = weakref.WeakSet()
+
+
+def bind(address: str, port: int, remedy: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address, port), family=family, backlog=BACKLOG, dualstack_ipv6=address == "::"
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartError(
+                f"Port {port} on {address} is taken: stop what is using it, or {remedy}."
+            ) from None
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise StartError(
+            f"Cannot listen on {address}:{port} ({reason}): set bindAddress to an address of this machine, "
+            f"or {remedy}."
+        ) from None
+
+
+def bind_with_vip(address: str, port: int) -> list[socket.socket]:
+    """The broker's port, and the one two below it that older clients send to."""
+    if 0 < port <= _VIP_DISTANCE:
+        raise StartError(f"Port {port} leaves no VIP port below it: set listenPort to another.")
+    attempts = 1 if port else 50
+    while True:
+        main = bind(address, port, "set listenPort to another")
+        try:
+            vip_port = main.getsockname()[1] - _VIP_DISTANCE
+            return [
+                main,
+                bind(address, vip_port, "set listenPort to another (this is the VIP port, listenPort - 2)"),
+            ]
+        except StartError:
+            main.close()
+            attempts -= 1
+            if attempts == 0:
+                raise
+
+
+def connection_limit() -> int:
+    return descriptor_shares().connections
+
+
+class _Link(asyncio.Protocol):
+    def __init__(self, front: Front, limit: int) -> None:
+        self._front = front
+        self._limit = limit
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        stream = cast(asyncio.Transport, transport)
+        stream.set_write_buffer_limits(WRITE_HIGH_WATER)
+        self._connection = Connection(self._front, stream)
+        self._front.connections.add(self._connection)
+        open_links.add(self)
+        if len(open_links) > self._limit:
+            self._connection.drop(f"there are already {self._limit} connections")
+
+    def data_received(self, data: bytes) -> None:
+        self._connection.receive(data)
+
+    def eof_received(self) -> bool:
+        self._connection.end_input()
+        return True  # The connection closes itself.
+
+    def pause_writing(self) -> None:
+        self._connection.set_write_paused(True)
+
+    def resume_writing(self) -> None:
+        self._connection.set_write_paused(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        open_links.discard(self)
+        self._front.closed(self._connection)
+
+
+async def listen(front: Front, sockets: list[socket.socket]) -> list[asyncio.Server]:
+    loop = asyncio.get_running_loop()
+    limit = connection_limit()
+    return [
+        await loop.create_server(lambda: _Link(front, limit), sock=each, backlog=BACKLOG) for each in sockets
+    ]

@@ -1,0 +1,135 @@
+"""TLS on a port that may also take plain connections. The connection moves the bytes."""
+
+import functools
+import logging
+import ssl
+from pathlib import Path
+from typing import Final, NoReturn
+
+from liftmq.config.settings import RoleSettings
+from liftmq.errors import StartError
+from liftmq.protocol.errors import MalformedError
+
+# One TLS record. A MemoryBIO never shrinks, so bytes pass through it a slice at a time.
+_SLICE: Final = 16 * 1024
+
+log = logging.getLogger(__name__)
+
+
+class TlsStream:
+    """One connection's session."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._is_over = False
+
+    def decrypt(self, data: bytes) -> bytes:
+        if self._is_over:
+            raise MalformedError("it sent more after ending its TLS session")
+        pieces: list[bytes] = []
+        for start in range(0, len(data), _SLICE):
+            if not self._is_over:
+                self._incoming.write(data[start : start + _SLICE])
+                self._read_into(pieces)
+        return b"".join(pieces)
+
+    def _read_into(self, pieces: list[bytes]) -> None:
+        try:
+            while piece := self._session.read(_SLICE):
+                pieces.append(piece)
+            self._is_over = True
+            self._session.unwrap()  # The client has said goodbye, and may wait to hear the same.
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self._is_over = True
+            raise MalformedError(f"TLS failed ({error.reason})") from None
+
+    def encrypt(self, data: bytes) -> bytes:
+        pieces = [self._outgoing.read()]
+        if not self._is_over:
+            for start in range(0, len(data), _SLICE):
+                self._session.write(data[start : start + _SLICE])
+                pieces.append(self._outgoing.read())
+        return b"".join(pieces)
+
+
+class ServerTls:
+    """A configured certificate is checked at start, and read again for new connections once it changes."""
+
+    def __init__(self, settings: RoleSettings) -> None:
+        self.is_required = settings.tls_mode == "enforcing"
+        certificate = settings.tls_cert_file
+        self._files = (certificate, settings.tls_key_file or certificate) if certificate else None
+        self._loaded = self._stamp()
+        self._context = load_certificate(*self._files) if self._files else None
+
+    def accept(self) -> TlsStream:
+        if self._files and (stamp := self._stamp()) != self._loaded:
+            self._loaded = stamp
+            try:
+                self._context = load_certificate(*self._files)
+            except StartError as error:
+                log.error("The previous certificate stays in use. %s", error)
+            else:
+                log.info("Reloaded the certificate from %s", self._files[0])
+        try:
+            return TlsStream(self._context or _self_signed())
+        except (OSError, StartError) as error:
+            raise MalformedError(f"no certificate could be made ({error}): set tlsCertFile") from None
+
+    def _stamp(self) -> list[int]:
+        try:
+            return [path.stat().st_ctime_ns for path in self._files or ()]
+        except OSError:
+            return []
+
+
+def server_tls(settings: RoleSettings) -> ServerTls | None:
+    return None if settings.tls_mode == "disabled" else ServerTls(settings)
+
+
+def load_certificate(certificate: Path, key: Path, prefix: str = "tls") -> ssl.SSLContext:
+    """`prefix` begins the keys that name the two files."""
+
+    def refuse_passphrase() -> NoReturn:  # Otherwise OpenSSL would ask at the terminal.
+        raise StartError(f"The key in {key} has a passphrase: remove it with `openssl pkey`.")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.set_alpn_protocols(["h2"])  # gRPC clients insist on it, and Remoting clients do not ask.
+    try:
+        context.load_cert_chain(certificate, key, refuse_passphrase)
+    except OSError as error:
+        cause = error.strerror
+        if isinstance(error, ssl.SSLError):
+            is_mismatch = error.reason in (
+                "KEY_VALUES_MISMATCH",
+                "KEY_TYPE_MISMATCH",
+                "NO_CERTIFICATE_ASSIGNED",
+            )
+            cause = (
+                "the key is not the certificate's" if is_mismatch else "not a PEM certificate and a PEM key"
+            )
+        files = f"{prefix}CertFile {certificate} with {prefix}KeyFile {key}"
+        raise StartError(f"Cannot use {files}: {cause}.") from None
+    return context
+
+
+@functools.cache
+def _self_signed() -> ssl.SSLContext:
+    """Made for the first TLS client, because the imports alone would slow every start."""
+    import tempfile
+
+    from liftmq.net.certificates import self_signed_pem
+
+    # OpenSSL takes a key only from a file. The folder is private, and gone a moment later.
+    with tempfile.TemporaryDirectory(prefix="liftmq-") as folder:
+        path = Path(folder, "server.pem")
+        path.write_bytes(b"".join(self_signed_pem()))
+        context = load_certificate(path, path)
+    log.info("TLS uses a self-signed certificate, which clients cannot verify: tlsCertFile sets a real one")
+    return context

@@ -1,0 +1,111 @@
+"""The bodies of a broker's administration replies. A table by queue goes through `fastjson.bare_keys`."""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+from collections.abc import Mapping
+from typing import Final, TypeVar
+
+import msgspec
+
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.common import Body, DataVersion, GroupConfig, MessageQueue, Subscription
+
+T = TypeVar("T")
+
+# The group that mqadmin and the admin client read messages as.
+TOOLS_GROUP: Final = "TOOLS_CONSUMER"
+# liftmq's own fields of request 201, for a broker whose groups' settings would not fit a frame.
+NAMES_ONLY_FIELD: Final = "namesOnly"
+ONE_GROUP_FIELD: Final = "onlyGroup"
+
+
+class GroupTable(Body):
+    subscription_group_table: dict[str, GroupConfig] = {}
+    data_version: DataVersion = msgspec.field(default_factory=DataVersion)
+    group_names: list[str] = []  # In place of the table, for a request with NAMES_ONLY_FIELD.
+
+
+class GroupList(Body):
+    group_list: list[str] = []
+
+
+class QueueRange(Body):
+    min_offset: int = 0
+    max_offset: int = 0
+    last_update_timestamp: int = 0
+
+
+class TopicStats(Body):
+    offset_table: dict[str, QueueRange] = {}
+
+
+class PopProgress(Body):
+    lag: int
+    in_flight: int
+    retrying: int
+
+
+class QueueProgress(Body):
+    broker_offset: int = 0
+    consumer_offset: int = 0
+    pull_offset: int = 0
+    last_timestamp: int = 0
+    # liftmq's own. With leases, some messages after `consumer_offset` are finished already.
+    leases: PopProgress | None = None
+    oldest_timestamp: int = 0
+
+
+class ConsumeStats(Body):
+    offset_table: dict[str, QueueProgress] = {}
+    consume_tps: float = 0.0
+
+
+class QueueOffsets(Body):
+    offset_table: dict[str, int] = {}
+
+
+class ClientOffsets(Body):
+    message_queue_table: dict[str, int] = {}
+
+
+class ClientConnection(Body):
+    client_id: str
+    client_addr: str = ""
+    language: str = "OTHER"
+    version: int = 0
+    protocol: str = "Remoting"  # liftmq's own
+
+
+class ProducerConnections(Body):
+    connection_set: list[ClientConnection] = []
+
+
+class ConsumerConnections(Body):
+    connection_set: list[ClientConnection] = []
+    subscription_table: dict[str, Subscription] = {}
+    consume_type: str | int = "CONSUME_PASSIVELY"
+    message_model: str | int = "CLUSTERING"
+    consume_from_where: str | int = "CONSUME_FROM_LAST_OFFSET"
+    conflicts: list[str] | None = None  # liftmq's own: Apache's broker does not look for any
+
+
+class RunningInfo(Body):
+    subscription_set: list[Subscription] = []
+
+
+class Rate(Body):
+    sum: int
+    tps: float
+
+
+class Rates(Body):
+    stats_minute: Rate
+    stats_hour: Rate
+    stats_day: Rate
+
+
+def by_queue(table: Mapping[str, T]) -> dict[MessageQueue, T]:
+    """A decoded table, with its keys read as queues and in order."""
+    queues = {fastjson.decode_key(key, MessageQueue): value for key, value in table.items()}
+    return {queue: queues[queue] for queue in sorted(queues)}

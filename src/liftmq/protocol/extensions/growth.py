@@ -1,0 +1,61 @@
+"""What brokers and the admin client tell each other about a topic that grows. See docs/growing.md."""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+import enum
+from typing import Final
+
+from liftmq.protocol.bodies.common import Body
+
+LATEST: Final = 0  # In place of a growth's id.
+MAX_GROUPS_ASKED: Final = 64
+# In the reply to a relayed send: the name of the broker that has the message.
+STORED_ON_FIELD: Final = "storedOnBroker"
+
+
+class Phase(enum.IntEnum):
+    """A broker enters a phase only once all have entered the one before. The numbers are in the log."""
+
+    PLANNED = 1  # Consumers see the new queues, which are empty.
+    FUNNELLING = 2  # Every send is stored in the first queue of its lane, on the lane's host.
+    SWITCHING = 3  # Producers see the new queues. Sends are still funnelled.
+    OPEN = 4  # Every send is stored where it was sent.
+    DONE = 5  # Nothing more is relayed, so the older messages of every queue have an end.
+
+
+class Plan(Body):
+    """A queue's lane is its id modulo `lanes`, which divides every count: so no key changes lane."""
+
+    topic: str
+    id: int  # When it was made, in milliseconds since the epoch.
+    before: dict[str, int]  # The queues of each broker.
+    queues: int  # On each broker, afterwards.
+    lanes: int
+    settle: int  # The milliseconds that producers get to fetch the new route.
+    is_pinned: bool = False  # Whether the name servers' KV config lists the queues.
+
+    def hosts(self) -> list[str]:
+        """The broker of each lane."""
+        names = sorted(self.before)
+        return [names[lane % len(names)] for lane in range(self.lanes)]
+
+
+class Inquiry(Body):
+    topic: str
+    id: int = LATEST
+    # The groups that wait. True excuses one from the queues in which it stores no offset.
+    groups: dict[str, bool] = {}
+
+
+class Report(Body):
+    """With no plan, the broker knows of no such growth."""
+
+    plan: Plan | None = None
+    phase: Phase = Phase.PLANNED
+    unfinished: dict[str, list[int]] = {}  # For each group asked about, the queues with older messages left.
+    has_expired: bool = False  # Every older message is gone.
+    # For an operator.
+    held_groups: list[str] = []
+    settle_left: int | None = None
+    trouble: str | None = None

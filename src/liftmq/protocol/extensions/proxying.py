@@ -1,0 +1,48 @@
+"""What a gRPC proxy asks of a broker, beside sends and leases. The bodies are JSON."""
+
+from typing import Final
+
+from liftmq.protocol.bodies.common import Body, Heartbeat
+
+# Topic attributes. The first is RocketMQ's. In the second, proxies note every broker's queue count, so that
+# any proxy can tell which queues are missing while a broker is down.
+MESSAGE_TYPE: Final = "message.type"
+KNOWN_QUEUES: Final = "proxy.known.queues"
+
+MAX_ANNOUNCED: Final = 256  # Guests in one request.
+
+
+class TopicOpening(Body):
+    """Answered with the topic's TopicConfig."""
+
+    topic: str
+    create: bool = False  # If it is missing, and the broker's settings allow that.
+    known_queues: str = ""  # To be noted, if not empty.
+
+
+class GroupOpening(Body):
+    """Answered with the group's GroupConfig."""
+
+    group: str
+    topic: str  # Decides whether it is ordered, if it has to be created.
+
+
+class AnnouncedClient(Body):
+    """A proxy's client. With no groups in `beat`, it has left."""
+
+    key: int  # The proxy's own name for it.
+    address: str
+    language: str
+    beat: Heartbeat
+
+
+class Announcement(Body):
+    guests: list[AnnouncedClient]
+
+
+class Resolution(Body):
+    topic: str
+    log_offset: int
+    queue_offset: int
+    message_id: str
+    commit: bool

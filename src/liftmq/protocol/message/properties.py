@@ -1,0 +1,205 @@
+"""Message properties: `name 0x01 value 0x02`, repeated, in UTF-8 and with no escaping."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from librt.strings import read_i8, read_i32_le, read_i64_le
+from mypy_extensions import i64, mypyc_attr
+
+MAX_PROPERTIES: Final = 32_767
+# The rest is kept for what a broker adds when it delays, retries or dead-letters a message.
+MAX_SENT_PROPERTIES: Final = 32_000
+
+
+class Property:
+    TAGS: Final = "TAGS"
+    KEYS: Final = "KEYS"
+    UNIQ_KEY: Final = "UNIQ_KEY"
+    WAIT: Final = "WAIT"
+    SHARDING_KEY: Final = "__SHARDINGKEY"
+    CLUSTER: Final = "CLUSTER"
+    REGION: Final = "MSG_REGION"
+    TRACE_ON: Final = "TRACE_ON"
+    CHECKSUM: Final = "__CRC32#"
+    POP_HANDLE: Final = "POP_CK"
+    DELAY_LEVEL: Final = "DELAY"
+    DELAY_SECONDS: Final = "TIMER_DELAY_SEC"
+    DELAY_MILLIS: Final = "TIMER_DELAY_MS"
+    DELIVER_AT: Final = "TIMER_DELIVER_MS"
+    ONS_DELIVER_AT: Final = "__STARTDELIVERTIME"
+    DUE: Final = "TIMER_OUT_MS"
+    REAL_TOPIC: Final = "REAL_TOPIC"
+    REAL_QUEUE_ID: Final = "REAL_QID"
+    RETRY_TOPIC: Final = "RETRY_TOPIC"
+    ORIGIN_MESSAGE_ID: Final = "ORIGIN_MESSAGE_ID"
+    TRANSACTIONAL: Final = "TRAN_MSG"
+    PRODUCER_GROUP: Final = "PGROUP"
+    TRANSACTION_ID: Final = "__transactionId__"
+    CHECK_TIMES: Final = "TRANSACTION_CHECK_TIMES"
+    IMMUNITY: Final = "CHECK_IMMUNITY_TIME_IN_SECONDS"
+    ONS_IMMUNITY: Final = "CheckImmunityTimeInSeconds"
+    CORRELATION_ID: Final = "CORRELATION_ID"
+    REPLY_TO_CLIENT: Final = "REPLY_TO_CLIENT"
+    TTL: Final = "TTL"
+    MESSAGE_TYPE: Final = "MSG_TYPE"
+    BORN_HOST: Final = "__BORNHOST"
+    TRACE_CONTEXT: Final = "TRACE_CONTEXT"
+    WHOLE_KEYS: Final = "__WHOLE_KEYS"
+    FIRST_PLACE: Final = "__FIRST_PLACE"
+    PARKED_AT: Final = "__PARKED_MS"
+    MOVED_FROM: Final = "__MOVED_FROM"
+    PRIORITY: Final = "_SYS_MSG_PRIORITY_"
+    LITE_TOPIC: Final = "__LITE_TOPIC"
+    MULTI_DISPATCH: Final = "INNER_MULTI_DISPATCH"
+
+
+def parse_properties(data: bytes, errors: str = "replace") -> dict[str, str]:
+    """As Java reads them: a pair with no name or no value is dropped, and the last of a name wins."""
+    properties: dict[str, str] = {}
+    for pair in data.decode("utf-8", errors).split("\x02"):
+        name, _, value = pair.partition("\x01")
+        if name and value:
+            properties[name] = value
+    return properties
+
+
+def encode_properties(properties: Mapping[str, str], errors: str = "strict") -> bytes:
+    return "".join([name + "\x01" + value + "\x02" for name, value in properties.items()]).encode(
+        "utf-8", errors
+    )
+
+
+def java_hash(data: bytes, start: i64, end: i64, seed: i64) -> i64:
+    """Java's String.hashCode of UTF-8 text, carrying on from the hash of whatever precedes it."""
+    value = seed
+    at = start
+    while at + 4 <= end:  # Four ASCII characters at a time, by the powers of 31.
+        word = i64(read_i32_le(data, at))
+        if word & 0x8080_8080:
+            break
+        four = (word & 0xFF) * 29_791 + (word >> 8 & 0xFF) * 961 + (word >> 16 & 0xFF) * 31 + (word >> 24)
+        value = (value * 923_521 + four) & 0xFFFF_FFFF
+        at += 4
+    while at < end:
+        byte = i64(read_i8(data, at))
+        if byte < 0:
+            units = data[at:end].decode("utf-8", "replace").encode("utf-16-be")
+            for index in range(0, len(units), 2):
+                unit: i64 = (units[index] << 8) | units[index + 1]
+                value = (value * 31 + unit) & 0xFFFF_FFFF
+            break
+        value = (value * 31 + byte) & 0xFFFF_FFFF
+        at += 1
+    return ((value & 0xFFFF_FFFF) ^ 0x8000_0000) - 0x8000_0000
+
+
+def hash_text(text: str) -> int:
+    data = text.encode("utf-8", "replace")
+    return int(java_hash(data, 0, len(data), 0))
+
+
+# Names that make a send more than "store these bytes", or that the broker writes itself.
+_DIRECTIVES: Final = frozenset(
+    name.encode()
+    for name in (
+        *(Property.DELAY_LEVEL, Property.DELAY_SECONDS, Property.DELAY_MILLIS, Property.DELIVER_AT),
+        *(Property.ONS_DELIVER_AT, Property.DUE, Property.TRANSACTIONAL, Property.POP_HANDLE),
+        *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
+        *(Property.PRIORITY, Property.LITE_TOPIC, Property.MULTI_DISPATCH),
+    )
+)
+
+
+# Names as little-endian numbers.
+_TAGS: Final = 0x5347_4154
+_KEYS: Final = 0x5359_454B
+_UNIQ_KEY: Final = 0x5945_4B5F_5149_4E55
+
+
+def _name_end(data: bytes, start: i64, size: i64) -> i64:
+    at = start
+    while at < size and not 1 <= read_i8(data, at) <= 2:
+        at += 1
+    return at
+
+
+def _value_end(data: bytes, start: i64, size: i64) -> i64:
+    """From the end of a name."""
+    at = start
+    if at < size and read_i8(data, at) == 1:
+        at += 1
+    while at + 4 <= size:  # Four at a time, while none of them is below 3.
+        word = i64(read_i32_le(data, at))
+        if (word - 0x0303_0303) & ~word & 0x8080_8080:
+            break
+        at += 4
+    while at < size and read_i8(data, at) != 2:
+        at += 1
+    return at
+
+
+def has_tag_among(data: bytes, start: i64, size: i64, tags: set[bytes]) -> bool:
+    """Of the encoded properties between `start` and `size`."""
+    while start < size:
+        name_end = _name_end(data, start, size)
+        end = _value_end(data, name_end, size)
+        if name_end - start == 4 and read_i32_le(data, start) == _TAGS and data[name_end + 1 : end] in tags:
+            return True
+        start = end + 1
+    return False
+
+
+@mypyc_attr(acyclic=True)
+class PropertyIndex:
+    """Where the tag, keys and id stand in encoded properties: all that an ordinary message needs read."""
+
+    def __init__(self, data: bytes) -> None:
+        size: i64 = len(data)
+        self.data = data
+        # With the separator that the last pair may lack.
+        self.closed_size: i64 = size + 1 if size > 0 and read_i8(data, size - 1) != 2 else size
+        self.tag_start: i64 = 0
+        self.tag_end: i64 = 0
+        self.keys_start: i64 = 0
+        self.keys_end: i64 = 0
+        self.id_start: i64 = 0
+        self.id_end: i64 = 0
+        self.has_directive = False
+        at: i64 = 0
+        while at < size:
+            start = at
+            at = _name_end(data, start, size)
+            end = _value_end(data, at, size)
+            if end > at + 1:
+                self._note(data, start, at, end)
+            at = end + 1
+
+    def _note(self, data: bytes, start: i64, name_end: i64, end: i64) -> None:
+        length = name_end - start
+        if length == 4:
+            name = read_i32_le(data, start)
+            if name == _TAGS:
+                self.tag_start, self.tag_end = name_end + 1, end
+            elif name == _KEYS:
+                self.keys_start, self.keys_end = name_end + 1, end
+        elif length == 8 and read_i64_le(data, start) == _UNIQ_KEY:
+            self.id_start, self.id_end = name_end + 1, end
+        elif data[start:name_end] in _DIRECTIVES:
+            self.has_directive = True
+
+    def tag_code(self) -> i64:
+        return java_hash(self.data, self.tag_start, self.tag_end, 0)
+
+    def unique_key(self) -> bytes:
+        return self.data[self.id_start : self.id_end]
+
+
+def is_at(data: bytes, at: i64, word: bytes) -> bool:
+    """Whether a word of four bytes or more stands at a place that has room for it."""
+    last = i64(len(word)) - 4
+    index: i64 = 0
+    while index < last:
+        if read_i32_le(data, at + index) != read_i32_le(word, index):
+            return False
+        index += 4
+    return read_i32_le(data, at + last) == read_i32_le(word, last)

@@ -1,0 +1,284 @@
+"""A message in RocketMQ's record layout, which is the same in the log and in a pull's reply."""
+
+from typing import Final
+
+from isal.isal_zlib import crc32
+from librt.strings import (
+    BytesWriter,
+    read_i16_be,
+    read_i32_be,
+    read_i32_le,
+    read_i64_be,
+    read_i64_le,
+    write_i16_be,
+    write_i32_be,
+    write_i32_le,
+    write_i64_be,
+    write_i64_le,
+)
+from mypy_extensions import i32, i64, mypyc_attr, u8, u32
+
+from liftmq.protocol.codes import SysFlag
+from liftmq.protocol.errors import MalformedError
+from liftmq.protocol.message.hosts import NO_HOST, offset_message_id
+from liftmq.protocol.message.properties import Property, PropertyIndex, parse_properties
+
+MAGIC: Final = -626_843_481  # 0xDAA320A7
+MAGIC_LONG_TOPIC: Final = -626_843_477  # 0xDAA320AB
+MAGIC_BLANK: Final = -875_286_124  # 0xCBD43194
+MIN_RECORD: Final = 91
+
+_MAX_SHORT_TOPIC: Final = 127
+_CHECKSUM_NAME: Final = 0x2332_3343_5243_5F5F  # `__CRC32#`, little-endian.
+_CHECKSUM_SIZE: Final = 20
+
+
+@mypyc_attr(acyclic=True)
+class Message:
+    """What a record holds before the store gives it a place."""
+
+    def __init__(
+        self,
+        body: bytes,
+        properties: bytes,
+        flag: int = 0,
+        sys_flag: int = 0,
+        born_time_ms: int = 0,
+        born_host: bytes = NO_HOST,
+        reconsume_times: int = 0,
+        source: int = 0,
+    ) -> None:
+        self.body = body
+        self.property_index = PropertyIndex(properties)
+        self.flag = flag
+        self.sys_flag = sys_flag
+        self.born_time_ms = born_time_ms
+        self.born_host = born_host
+        self.reconsume_times = reconsume_times
+        # The log offset of the timer or half message that this one settles, or 0.
+        self.source = source
+
+
+_crc32: Final = crc32  # A final name is not looked up again at each call.
+
+
+def checksum(data: bytes) -> i64:
+    """CRC-32 as RocketMQ keeps it: without the sign bit."""
+    value: i64 = _crc32(data)
+    return value & 0x7FFF_FFFF
+
+
+# Three decimal digits in every four bytes, least significant first, as Apache's broker writes a checksum.
+_DIGITS: Final = b"".join([(b"%03d" % number)[::-1] + b"\0" for number in range(1000)])
+
+
+def _last_three_digits(number: u32) -> i64:
+    return i64(read_i32_le(_DIGITS, 4 * i64(number % 1000)))
+
+
+def _checksum_value(crc: i64) -> tuple[i64, i64]:
+    """The 8 and the 4 bytes after the property's name: a separator, ten digits, a separator."""
+    number = u32(crc)
+    ones, thousands = _last_three_digits(number), _last_three_digits(number // 1000)
+    millions, billions = _last_three_digits(number // 1_000_000), 48 + i64(number // 1_000_000_000)
+    return 1 | ones << 8 | thousands << 32 | (millions & 0xFF) << 56, millions >> 8 | billions << 16 | 2 << 24
+
+
+class RecordWriter:
+    """Lays out one broker's records. Each ends with `stamp`, then a checksum of all its other bytes."""
+
+    def __init__(self, store_host: bytes, stamp: bytes) -> None:
+        self._store_host = store_host
+        self._stamp = stamp
+        self._added_properties: i64 = len(stamp) + _CHECKSUM_SIZE
+        self._fixed: i64 = MIN_RECORD - 16 + len(store_host) + self._added_properties
+        self._scratch = BytesWriter()
+
+    def properties_size(self, message: Message) -> i64:
+        return message.property_index.closed_size + self._added_properties
+
+    def size(self, message: Message, topic: bytes) -> i64:
+        size = (
+            self._fixed
+            + message.property_index.closed_size
+            + len(message.born_host)
+            + len(message.body)
+            + len(topic)
+        )
+        return size + 1 if len(topic) > _MAX_SHORT_TOPIC else size
+
+    def write(
+        self,
+        out: BytesWriter,
+        message: Message,
+        topic: bytes,
+        queue_id: i64,
+        queue_offset: i64,
+        log_offset: i64,
+        store_time_ms: i64,
+    ) -> None:
+        body, property_index, born_host, store_host = (
+            message.body,
+            message.property_index,
+            message.born_host,
+            self._store_host,
+        )
+        sys_flag = message.sys_flag
+        if len(born_host) > 8:
+            sys_flag |= SysFlag.BORN_HOST_V6
+        if len(store_host) > 8:
+            sys_flag |= SysFlag.STORE_HOST_V6
+        is_long_topic = len(topic) > _MAX_SHORT_TOPIC
+        record = self._scratch
+        record.truncate(0)
+        write_i32_be(record, i32(self.size(message, topic)))
+        write_i32_be(record, MAGIC_LONG_TOPIC if is_long_topic else MAGIC)
+        write_i32_be(record, i32(checksum(body)))
+        write_i32_be(record, i32(queue_id))
+        write_i32_be(record, message.flag)
+        write_i64_be(record, queue_offset)
+        write_i64_be(record, log_offset)
+        write_i32_be(record, sys_flag)
+        write_i64_be(record, message.born_time_ms)
+        _write_host(record, born_host)
+        write_i64_be(record, store_time_ms)
+        _write_host(record, store_host)
+        write_i32_be(record, message.reconsume_times)
+        write_i64_be(record, message.source)
+        write_i32_be(record, len(body))
+        record.write(body)
+        if is_long_topic:
+            record.append(0)
+        record.append(u8(len(topic)))
+        record.write(topic)
+        write_i16_be(record, int(self.properties_size(message)))
+        record.write(property_index.data)
+        if property_index.closed_size > len(property_index.data):
+            record.append(2)
+        record.write(self._stamp)
+        covered = record.getvalue()
+        out.write(covered)
+        first, last = _checksum_value(checksum(covered))
+        write_i64_le(out, _CHECKSUM_NAME)
+        write_i64_le(out, first)
+        write_i32_le(out, i32(last))
+
+
+def _write_host(out: BytesWriter, host: bytes) -> None:
+    if len(host) == 8:  # As a number it needs no call.
+        write_i64_le(out, read_i64_le(host, 0))
+    else:
+        out.write(host)
+
+
+def is_intact(record: bytes) -> bool:
+    """Whether one record, written by RecordWriter, still matches its checksum."""
+    return is_intact_at(record, 0, len(record))
+
+
+def is_intact_at(data: bytes, start: i64, end: i64) -> bool:
+    at = end - _CHECKSUM_SIZE
+    if at - start < MIN_RECORD or read_i64_le(data, at) != _CHECKSUM_NAME:
+        return False
+    first, last = _checksum_value(checksum(data[start:at]))
+    return read_i64_le(data, at + 8) == first and i64(read_i32_le(data, at + 16)) == last
+
+
+@mypyc_attr(acyclic=True)  # Untracked, so a consumer's backlog costs the collector nothing.
+class Record:
+    """The fields of the record that starts at `start`."""
+
+    def __init__(self, data: bytes, start: int = 0) -> None:
+        if len(data) - start < MIN_RECORD:
+            raise MalformedError("a message record is cut short")
+        self.size = int(read_i32_be(data, start))
+        magic = int(read_i32_be(data, start + 4))
+        if magic != MAGIC and magic != MAGIC_LONG_TOPIC:
+            raise MalformedError("the bytes are not a message record")
+        self.body_checksum = int(read_i32_be(data, start + 8))
+        self.queue_id = int(read_i32_be(data, start + 12))
+        self.flag = int(read_i32_be(data, start + 16))
+        self.queue_offset = int(read_i64_be(data, start + 20))
+        self.log_offset = int(read_i64_be(data, start + 28))
+        self.sys_flag = int(read_i32_be(data, start + 36))
+        self.born_time_ms = int(read_i64_be(data, start + 40))
+        born_end = start + (68 if self.sys_flag & SysFlag.BORN_HOST_V6 else 56)
+        store_end = born_end + (28 if self.sys_flag & SysFlag.STORE_HOST_V6 else 16)
+        end = start + self.size
+        _require(store_end + 19 <= end <= len(data))
+        self.born_host = data[start + 48 : born_end]
+        self.store_time_ms = int(read_i64_be(data, born_end))
+        self.store_host = data[born_end + 8 : store_end]
+        self.reconsume_times = int(read_i32_be(data, store_end))
+        self.source = int(read_i64_be(data, store_end + 4))
+        body_end = store_end + 16 + int(read_i32_be(data, store_end + 12))
+        _require(store_end + 16 <= body_end <= end - 3)
+        self.body = data[store_end + 16 : body_end]
+        topic_start = body_end + (1 if magic == MAGIC else 2)
+        topic_end = topic_start + (data[body_end] if magic == MAGIC else int(read_i16_be(data, body_end)))
+        _require(topic_start <= topic_end <= end - 2)
+        _require(topic_end + 2 + int(read_i16_be(data, topic_end)) == end)
+        self.topic = data[topic_start:topic_end].decode("utf-8", "replace")
+        self.encoded_properties = data[topic_end + 2 : end]
+
+    def properties(self) -> dict[str, str]:
+        properties = parse_properties(self.encoded_properties)
+        properties.pop(Property.CHECKSUM, None)
+        return properties
+
+    def offset_id(self) -> str:
+        return offset_message_id(self.store_host, self.log_offset)
+
+
+def has_sound_body(data: bytes) -> bool:
+    """All that can be checked of a record by Apache's broker: its lengths, and its body's checksum."""
+    try:
+        record = Record(data)
+    except MalformedError:
+        return False
+    return record.size == len(data) and checksum(record.body) == record.body_checksum
+
+
+def _require(lengths_agree: bool) -> None:
+    if not lengths_agree:
+        raise MalformedError("the lengths in a message record do not agree")
+
+
+def decode_records(data: bytes) -> list[Record]:
+    records: list[Record] = []
+    at = 0
+    while at < len(data):
+        record = Record(data, at)
+        records.append(record)
+        at += record.size
+    return records
+
+
+def _hosts_end(data: bytes, start: i64) -> i64:
+    sys_flag = read_i32_be(data, start + 36)
+    end = start + 72
+    if sys_flag & SysFlag.BORN_HOST_V6:
+        end += 12
+    if sys_flag & SysFlag.STORE_HOST_V6:
+        end += 12
+    return end
+
+
+def with_reconsume_times(record: bytes, count: int) -> bytes:
+    """For a client only: the record no longer matches its checksum."""
+    at = _hosts_end(record, 0)
+    return record[:at] + min(count, 0x7FFF_FFFF).to_bytes(4, "big") + record[at + 4 :]
+
+
+def properties_start(data: bytes, start: i64) -> i64:
+    """Of the sound record that starts at `start`."""
+    at = _hosts_end(data, start) + 12
+    at += 4 + i64(read_i32_be(data, at))
+    if read_i32_be(data, start + 4) == MAGIC:
+        return at + 3 + i64(data[at])
+    return at + 4 + i64(read_i16_be(data, at))
+
+
+def properties_of(record: bytes) -> bytes:
+    """Just the encoded properties of one sound record."""
+    return record[properties_start(record, 0) :]

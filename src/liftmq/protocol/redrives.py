@@ -1,9 +1,0 @@
-"""Nothing marks a dead letter as redriven, but its copy in the retry topic shows it."""
-
-from liftmq.protocol.record import Record
-
-
-def is_redrive_of(dead: Record, retry: Record) -> bool:
-    """`retry` has the same id. A sender may give two messages one id, so that alone is not enough."""
-    is_same = retry.born_time == dead.born_time and retry.body == dead.body
-    return is_same and retry.reconsume_times == 0 and retry.log_offset > dead.log_offset

@@ -1,0 +1,206 @@
+"""Who is calling, what they may do, and what the proxy has learnt of them.
+
+None of it is needed to serve a call: SDKs send their settings late or never after a server restarts.
+"""
+
+import hmac
+import itertools
+import re
+from typing import Final
+
+from liftmq.acl.control import AccessControl
+from liftmq.acl.rules import Account, Right
+from liftmq.broker.metadata.clients import MAX_CLIENT_ID, MAX_SUBSCRIPTIONS_SIZE, SILENCE_LIMIT_MS
+from liftmq.broker.proxy_session import MAX_PROXY_CLIENTS
+from liftmq.clock import Clock
+from liftmq.protocol.errors import Refusal
+from liftmq.proxy import wire
+from liftmq.proxy.codec.failures import Failure
+from liftmq.proxy.grpc.http2 import Call, Http2Connection
+
+MAX_TOPICS: Final = 1024  # That are noted of one client.
+# How long a client may be without a connection and still count as online, in milliseconds.
+RECONNECT_GRACE: Final = 3000
+_ENTRY_SIZE: Final = 512
+_NODE_MAX_REPLY = 4 * 1024 * 1024  # Not final, so that tests can lower it once compiled.
+
+_AUTHORIZATION: Final = re.compile(rb"MQv2-HMAC-SHA1 +Credential=([^,]*),.*Signature=([0-9A-Fa-f]*) *")
+# By the names that Remoting gives them.
+_LANGUAGES: Final = {
+    b"GOLANG": "GO",
+    b"HTTP": "NODE_JS",
+    b"DOT_NET": "DOTNET",
+    **{name.encode(): name for name in ("JAVA", "GO", "PYTHON", "CPP", "DOTNET", "RUST", "PHP", "NODE_JS")},
+}
+
+# A filter's kind and its expression.
+Wish = tuple[str, str]
+# A client id, and the access key. One account cannot pass for another's client.
+_Identity = tuple[bytes, str]
+
+
+class Client:
+    def __init__(self, key: int, client_id: str, call: Call, account: Account | None) -> None:
+        self.key = key
+        self.id = client_id
+        self.language = _LANGUAGES.get(call.headers.language, "OTHER")
+        self.account = account  # None without access control.
+        self.connection = call.connection  # The last that it used.
+        self.last_seen = 0
+        self.is_online = True
+        self.streams: dict[Call, None] = {}  # Telemetry: one for each address by which it knows this proxy.
+        self.request_timeout = 3.0
+        self.is_push = False
+        self.group: str | None = None
+        self.wishes: dict[str, Wish] = {}
+        self.sends_to: set[str] = set()
+        self.size = 0
+        # By topic: the id of its last receive that got messages, and the broker that gave them.
+        self.attempts: dict[str, tuple[str, str]] = {}
+
+    @property
+    def stream(self) -> Call | None:
+        return next((each for each in reversed(self.streams) if not each.is_over), None)
+
+    @property
+    def max_reply(self) -> int | None:
+        """The largest that its SDK reads. A full-size body and its facts are more than Node.js does."""
+        return _NODE_MAX_REPLY if self.language == "NODE_JS" else None
+
+    def may_publish(self, topic: str) -> bool:
+        return self.account is None or self.account.may_use_topic(topic, Right.PUB)
+
+    def may_consume(self, group: str, topic: str | None = None) -> bool:
+        account = self.account
+        return account is None or (
+            account.may_use_group(group) and (topic is None or account.may_use_topic(topic, Right.SUB))
+        )
+
+
+class Clients:
+    def __init__(self, access: AccessControl | None, clock: Clock) -> None:
+        self.by_key: dict[int, Client] = {}
+        self.changed: set[Client] = set()  # Since their brokers were last told.
+        self._access = access
+        self._clock = clock
+        self._table: dict[_Identity, Client] = {}
+        self._keys = itertools.count(1)
+        self._size = 0
+
+    def caller(self, call: Call) -> Client:
+        connection = call.connection
+        account = None if self._access is None else self._authenticate(self._access, call)
+        identity = (call.headers.client_id, account.access_key if account else "")
+        client = self._table.get(identity) or self._admit(identity, call, account)
+        client.account = account
+        client.connection = connection
+        client.last_seen = connection.last_active
+        if not client.is_online:
+            client.is_online = True
+            self.changed.add(client)
+        return client
+
+    def _authenticate(self, access: AccessControl, call: Call) -> Account:
+        """The date's age is not checked: most SDKs sign their local time and call it UTC."""
+        match = _AUTHORIZATION.fullmatch(call.headers.authorization)
+        credential, claimed = match.groups() if match else (b"", b"")
+        date = call.headers.date
+
+        def proves(secret_key: str) -> bool:
+            expected = hmac.digest(secret_key.encode(), date, "sha1").hex().encode()
+            return len(date) > 0 and hmac.compare_digest(expected, claimed.lower())
+
+        key = credential.decode("utf-8", "replace")
+        if not access.has_account(key):  # Go and C++ add /REGION/SERVICE. A key may hold a / of its own.
+            unscoped = key.rsplit("/", 2)[0]
+            key = unscoped if access.has_account(unscoped) else key.partition("/")[0]
+        try:
+            account = access.authenticate(call.connection.ip, key, proves)
+        except Refusal as refusal:
+            raise self._denial(call.connection, refusal) from None
+        call.connection.accounts[account.access_key] = account
+        return account
+
+    def require(self, client: Client, topic: str, right: Right, group: str | None = None) -> None:
+        if client.account is None:
+            return
+        try:
+            if group is not None:
+                client.account.require_group(group)
+            client.account.require_topic(topic, right)
+        except Refusal as refusal:
+            raise self._denial(client.connection, refusal) from None
+
+    def _denial(self, connection: Http2Connection, refusal: Refusal) -> Failure:
+        if self._access is not None:
+            self._access.denials.warning(f"denied a gRPC call from {connection.address}: {refusal.remark}")
+        return Failure(wire.UNAUTHORIZED, refusal.remark)
+
+    def _admit(self, identity: _Identity, call: Call, account: Account | None) -> Client:
+        if not 0 < len(identity[0]) <= MAX_CLIENT_ID:
+            raise Failure(
+                wire.CLIENT_ID_REQUIRED, f"the header x-mq-client-id has from 1 to {MAX_CLIENT_ID} characters"
+            )
+        if len(self._table) >= MAX_PROXY_CLIENTS:
+            raise Failure(wire.TOO_MANY_REQUESTS, f"the proxy already has {MAX_PROXY_CLIENTS} clients")
+        client = Client(next(self._keys), identity[0].decode("utf-8", "replace"), call, account)
+        self._table[identity] = self.by_key[client.key] = client
+        return client
+
+    def note_group(self, client: Client, group: str) -> None:
+        if group != client.group and client.may_consume(group):
+            self.clear(client)
+            client.group = group
+
+    def note_wish(self, client: Client, group: str, topic: str, wish: Wish) -> None:
+        self.note_group(client, group)
+        old = client.wishes.get(topic)
+        if old != wish and client.may_consume(group, topic):
+            added = len(wish[1]) + (_ENTRY_SIZE if old is None else -len(old[1]))
+            if self._make_room(client, added, old is None):
+                client.wishes[topic] = wish
+
+    def replace_wishes(self, client: Client, group: str, wishes: dict[str, Wish]) -> None:
+        if client.wishes.keys() - wishes.keys():
+            self.clear(client)
+        self.note_group(client, group)
+        for topic, wish in wishes.items():
+            self.note_wish(client, group, topic, wish)
+
+    def note_producer(self, client: Client, topic: str) -> None:
+        is_new = topic not in client.sends_to and client.may_publish(topic)
+        if is_new and self._make_room(client, _ENTRY_SIZE, is_new):
+            client.sends_to.add(topic)
+
+    def _make_room(self, client: Client, size: int, is_new: bool) -> bool:
+        is_full = is_new and len(client.wishes) + len(client.sends_to) >= MAX_TOPICS
+        if is_full or self._size + size > MAX_SUBSCRIPTIONS_SIZE:
+            return False
+        self._size += size
+        client.size += size
+        self.changed.add(client)
+        return True
+
+    def clear(self, client: Client) -> None:
+        """Forget its group and its topics."""
+        self._size -= client.size
+        client.size, client.group = 0, None
+        client.wishes, client.sends_to, client.attempts = {}, set(), {}
+        self.changed.add(client)
+
+    def sweep(self) -> None:
+        now = self._clock.monotonic_ms()
+        for identity, client in list(self._table.items()):
+            silence = now - client.last_seen
+            is_cut_off = client.connection.closed and client.stream is None and silence > RECONNECT_GRACE
+            if client.is_online and (is_cut_off or silence > SILENCE_LIMIT_MS):
+                client.is_online = False
+                self.changed.add(client)
+            # One that has only looked up routes, or has said farewell, leaves nothing worth keeping.
+            if (
+                not client.is_online
+                and client.stream is None
+                and (silence > SILENCE_LIMIT_MS or not client.size)
+            ):
+                self.clear(client)
+                del self._table[identity], self.by_key[client.key]

@@ -1,0 +1,215 @@
+"""Topics and groups, as their brokers describe them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Final, TypeVar
+
+from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
+from liftmq.protocol.bodies.routes import QueueData, TopicRoute
+from liftmq.protocol.codes import Perm, Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.ordering import pin_text, pinned_counts, queue_index_of
+from liftmq.protocol.extensions.proxying import KNOWN_QUEUES, MESSAGE_TYPE, GroupOpening, TopicOpening
+from liftmq.protocol.names import AUTO_CREATE_TOPIC
+from liftmq.proxy import wire
+from liftmq.proxy.backend.brokers import Brokers
+from liftmq.proxy.backend.cache import USABLE, Cache, Spawn
+from liftmq.proxy.backend.links import Link
+from liftmq.proxy.codec.failures import Unreachable
+
+T = TypeVar("T")
+
+KINDS: Final = {
+    "NORMAL": wire.NORMAL,
+    "FIFO": wire.FIFO,
+    "DELAY": wire.DELAY,
+    "TRANSACTION": wire.TRANSACTION,
+}
+_UNUSED_SECONDS: Final = 300
+
+
+@dataclass
+class TopicRouting:
+    name: str
+    kind: "wire.Kind | None"  # None takes every kind. Older protobuf releases cannot evaluate the union.
+    queues: dict[str, QueueData]  # By broker, sorted.
+    # The queue counts that message groups are spread over, with those of brokers that are down.
+    spread: dict[str, int]
+    is_pinned: bool = False
+    silent: set[str] = field(default_factory=set)  # The brokers that did not answer when last asked.
+
+    def __post_init__(self) -> None:
+        queues = self.queues.values()
+        self.readable = [
+            each.broker_name for each in queues if each.perm & Perm.READ and each.read_queue_nums
+        ]
+        self.writable = [
+            each.broker_name for each in queues if each.perm & Perm.WRITE and each.write_queue_nums
+        ]
+        self._spread_total = sum(self.spread.values())
+
+    def takes(self, kind: int) -> bool:
+        return self.kind is None or self.kind == kind
+
+    def queue_of(self, message_group: str) -> tuple[str, int]:
+        """The broker and the queue id. The SDK's order keys go to the same."""
+        if self._spread_total == 0:
+            raise Refusal(Status.NO_PERMISSION, f"the topic {self.name} has no queues to write to")
+        position = queue_index_of(message_group, self._spread_total)
+        for name, count in self.spread.items():  # noqa: B007
+            if position < count:
+                break
+            position -= count
+        return name, position
+
+
+class Directory:
+    def __init__(self, brokers: Brokers, spawn: Spawn) -> None:
+        self.topics: Cache[str, TopicRouting] = Cache(self._survey, spawn)
+        # By group and topic, since a topic's brokers are the ones to ask.
+        self.groups: Cache[tuple[str, str], GroupConfig] = Cache(self._open_group, spawn)
+        # Told of a topic that now has other brokers to read from.
+        self.on_moved: Callable[[TopicRouting], None] = lambda topic: None
+        self._brokers = brokers
+
+    def forget_unused(self) -> None:
+        self.topics.forget_unused(_UNUSED_SECONDS)
+        self.groups.forget_unused(_UNUSED_SECONDS)
+
+    async def topic(self, name: str, may_create: bool, max_age: float = USABLE) -> TopicRouting:
+        try:
+            return await self.topics.get(name, max_age)
+        except Refusal as refusal:
+            if refusal.status != Status.TOPIC_NOT_EXIST or not may_create:
+                raise
+            template = await self._brokers.route(AUTO_CREATE_TOPIC)
+            names = self._candidates(template)
+            if not names:
+                raise
+        answers = await self._ask(names, lambda link: link.open_topic(TopicOpening(name, create=True)))
+        made = _successes(answers)
+        if not made:
+            raise _most_telling(answers.values())
+        # The name servers may not have heard yet.
+        queues = {broker: QueueData.of(broker, config) for broker, config in made.items()}
+        topic = await self._survey(name, TopicRouting(name, None, queues, {}))
+        self.topics.put(name, topic)
+        return topic
+
+    def _candidates(self, route: TopicRoute | None) -> set[str]:
+        names = {each.broker_name for each in route.queue_datas} if route else set()
+        own = self._brokers.own
+        return names | {own.name} if own is not None and own.is_master else names
+
+    async def _ask(
+        self, names: Iterable[str], question: Callable[[Link], Awaitable[T]]
+    ) -> dict[str, T | Refusal]:
+        async def ask(name: str) -> T | Refusal:
+            try:
+                return await question(self._brokers.link(name))
+            except Refusal as refusal:
+                return refusal
+
+        ordered = sorted(names)
+        return dict(zip(ordered, await asyncio.gather(*map(ask, ordered)), strict=True))
+
+    async def _survey(self, name: str, previous: TopicRouting | None) -> TopicRouting:
+        """Name servers only say whom to ask: they lag behind brokers, and forget one that is down."""
+        trouble: list[Refusal] = []
+        try:
+            route = await self._brokers.route(name)
+        except Unreachable as error:
+            route, trouble = None, [error]
+        opening = TopicOpening(name)
+        asked = self._candidates(route) | set(previous.queues if previous else ())
+        answers = await self._ask(asked, lambda link: link.open_topic(opening))
+        known: dict[str, int] = {}
+        for config in _successes(answers).values():
+            known |= pinned_counts(config.attributes.get(KNOWN_QUEUES))
+        if known.keys() - asked:
+            await self._brokers.look_around()
+            answers |= await self._ask(known.keys() - asked, lambda link: link.open_topic(opening))
+        configs = _successes(answers)
+        failures = {
+            broker: answer
+            for broker, answer in answers.items()
+            if isinstance(answer, Refusal) and answer.status != Status.TOPIC_NOT_EXIST
+        }
+        if configs:
+            topic = _described(name, route, previous, configs, set(failures), known)
+            await self._note_spread(topic, configs)
+            if previous is not None and previous.readable != topic.readable:
+                self.on_moved(topic)
+            return topic
+        if failures and previous is not None:
+            return previous
+        remark = f"the topic {name} does not exist: create it with `liftmq topic create {name}`"
+        raise _most_telling([*failures.values(), *trouble, Refusal(Status.TOPIC_NOT_EXIST, remark)])
+
+    async def _note_spread(self, topic: TopicRouting, configs: dict[str, TopicConfig]) -> None:
+        if topic.kind not in (None, wire.FIFO) or topic.is_pinned:
+            return
+        text = pin_text(topic.spread)
+        default = text if len(topic.spread) == 1 else ""
+        behind = [
+            name for name, each in configs.items() if each.attributes.get(KNOWN_QUEUES, default) != text
+        ]
+        await self._ask(behind, lambda link: link.open_topic(TopicOpening(topic.name, known_queues=text)))
+
+    async def _open_group(self, key: tuple[str, str], previous: GroupConfig | None) -> GroupConfig:
+        topic = await self.topics.get(key[1])
+        opening = GroupOpening(*key)
+        answers = await self._ask(topic.queues, lambda link: link.open_group(opening))
+        configs = _successes(answers).values()
+        if configs:
+            return max(configs, key=lambda config: config.consume_message_orderly)
+        refusal = _most_telling(answers.values())
+        if previous is None or not is_passing(refusal):
+            raise refusal
+        return previous
+
+
+def is_passing(refusal: Refusal) -> bool:
+    """Whether the same request may well succeed in a moment."""
+    return refusal.status in (Status.SERVICE_NOT_AVAILABLE, Status.SYSTEM_ERROR, Status.SYSTEM_BUSY)
+
+
+def _successes(answers: dict[str, T | Refusal]) -> dict[str, T]:
+    return {name: answer for name, answer in answers.items() if not isinstance(answer, Refusal)}
+
+
+def _most_telling(answers: Iterable[object]) -> Refusal:
+    """That something is missing is certain only if everyone has answered."""
+    return max((each for each in answers if isinstance(each, Refusal)), key=is_passing)
+
+
+def _described(
+    name: str,
+    route: TopicRoute | None,
+    previous: TopicRouting | None,
+    configs: dict[str, TopicConfig],
+    silent: set[str],
+    known: dict[str, int],
+) -> TopicRouting:
+    routed = {each.broker_name: each for each in route.queue_datas} if route else {}
+    queues = {broker: routed[broker] for broker in silent if broker in routed}
+    for broker, config in configs.items():
+        queues[broker] = QueueData.of(broker, config)
+        if broker in routed and config.perm & Perm.WRITE and not routed[broker].perm & Perm.WRITE:
+            queues[broker].perm &= ~Perm.WRITE  # An operator has taken the right away on the name servers.
+    spread = {broker: known[broker] for broker in silent if broker in known}
+    spread |= {broker: each.write_queue_nums for broker, each in queues.items()}
+    if route is not None:
+        pinned = pinned_counts(route.order_topic_conf)
+    else:
+        pinned = previous.spread if previous is not None and previous.is_pinned else {}
+    kinds = [KINDS.get(config.attributes.get(MESSAGE_TYPE, "")) for config in configs.values()]
+    return TopicRouting(
+        name,
+        next(filter(None, kinds), None),
+        dict(sorted(queues.items())),
+        pinned or dict(sorted(spread.items())),
+        bool(pinned),
+        silent,
+    )

@@ -1,0 +1,65 @@
+"""A stored body in the form that gRPC SDKs read: plain, with an upper-case MD5."""
+
+import hashlib
+import zlib
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from liftmq.client.messages.compression import PIECE, unpack
+from liftmq.protocol.codes import SysFlag
+from liftmq.protocol.errors import MalformedError
+from liftmq.protocol.message.record import Record
+from liftmq.proxy import wire
+
+_ROOM_FOR_FACTS: Final = 48 * 1024
+_GZIP: Final = zlib.MAX_WBITS | 16
+_IDENTITY: Final[int] = wire.IDENTITY
+
+
+@mypyc_attr(acyclic=True)
+class Body:
+    def __init__(self, pieces: list[bytes], encoding: int, md5: str, unpacked: int) -> None:
+        self.pieces = pieces
+        self.size = sum([len(piece) for piece in pieces])
+        self.encoding = encoding
+        self.md5 = md5
+        self.unpacked = unpacked  # The bytes that it took to make.
+
+
+def small_body(record: Record, max_size: int | None) -> Body | None:
+    """In one piece. None if it is too much work for the event loop."""
+    body = record.body
+    if record.sys_flag & SysFlag.COMPRESSED:
+        try:
+            body = b"".join(unpack(body, record.sys_flag, PIECE))
+        except MalformedError:
+            return None
+    if len(body) > PIECE or _is_over(len(body), max_size):
+        return None
+    return Body([body], _IDENTITY, hashlib.md5(body, usedforsecurity=False).hexdigest().upper(), len(body))
+
+
+def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
+    """For a worker thread. It works piece by piece, because a long copy would keep the interpreter.
+
+    The body is compressed if its message might otherwise exceed `max_size`.
+    """
+    try:
+        pieces = unpack(record.body, record.sys_flag, max_unpacked)
+    except MalformedError:  # With a digest that cannot match, an SDK takes it for corrupt.
+        return Body([record.body], _IDENTITY, "0" * 32, max_unpacked)
+    encoding, unpacked = _IDENTITY, sum([len(piece) for piece in pieces])
+    if _is_over(unpacked, max_size):
+        packer = zlib.compressobj(1, zlib.DEFLATED, _GZIP)
+        pieces = [packer.compress(piece) for piece in pieces]
+        pieces.append(packer.flush())
+        encoding = wire.GZIP
+    digest = hashlib.md5(usedforsecurity=False)
+    for piece in pieces:
+        digest.update(piece)
+    return Body(pieces, encoding, digest.hexdigest().upper(), unpacked)
+
+
+def _is_over(size: int, max_size: int | None) -> bool:
+    return max_size is not None and size > max_size - _ROOM_FOR_FACTS

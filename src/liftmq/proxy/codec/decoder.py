@@ -1,0 +1,217 @@
+"""From a gRPC send to the messages that a broker stores, and to its reply."""
+
+import re
+import zlib
+from typing import Final
+
+from librt.strings import BytesWriter
+
+from liftmq.broker.produce.sending import MAX_MESSAGE_ID
+from liftmq.protocol.errors import quoted
+from liftmq.protocol.message.batch import ENTRY_OVERHEAD
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Message
+from liftmq.protocol.message.reserved import RESERVED
+from liftmq.proxy import wire
+from liftmq.proxy.codec.failures import ENCODED_OK, Failure
+from liftmq.proxy.codec.protobuf import write_bytes, write_number, write_text
+
+MAX_PROPERTY_COUNT: Final = 128
+MAX_PROPERTY_BYTES: Final = 16_384  # Names, values, the tag and the keys.
+MAX_GROUP_BYTES: Final = 63
+MAX_CHECK_SECONDS: Final = 3600
+_MAX_SHORT_FACT: Final = 1024
+
+BORN_HOST: Final = Property.BORN_HOST
+TRACE_CONTEXT: Final = Property.TRACE_CONTEXT
+# KEYS is split at spaces, so keys that hold one are also kept here, separated by KEY_SEPARATOR.
+WHOLE_KEYS: Final = Property.WHOLE_KEYS
+KEY_SEPARATOR: Final = "\x1f"
+
+_CONTROL: Final = re.compile("[\x00-\x1f\x7f-\x9f]")
+
+
+def millis(time: wire.Time) -> int:
+    return time.seconds * 1000 + time.nanos // 1_000_000
+
+
+def _is_plain(text: str) -> bool:
+    return text.isprintable() or _CONTROL.search(text) is None
+
+
+def _require_word(text: str, code: wire.Code, what: str) -> None:
+    if not text or text.isspace() or not _is_plain(text):
+        raise Failure(code, f"the {what} {quoted(text)} is blank, or holds a control character")
+
+
+class SendBatch:
+    """The messages of one send, checked. They are stored whole or not at all, which takes one queue."""
+
+    def __init__(
+        self, sent: list[wire.Message], topic: str, max_body: int, born_host: bytes, now: int
+    ) -> None:
+        first = _DecodedMessage(sent[0], topic, max_body, born_host, now)
+        self.topic = topic
+        self.kind = first.kind
+        self.group = first.group
+        self.unpacked = first.unpacked  # Bytes beside the request's own.
+        self.messages = [first.message]
+        self._ids = [first.message_id]
+        if len(sent) > 1:
+            size = self._check_entry(first, topic, 0, max_body)
+            for other in sent[1:]:
+                each = _DecodedMessage(other, topic, max_body, born_host, now)
+                size = self._check_entry(each, other.topic.name, size, max_body)
+                self.unpacked += each.unpacked
+                self.messages.append(each.message)
+                self._ids.append(each.message_id)
+
+    def _check_entry(self, entry: "_DecodedMessage", topic: str, size: int, max_body: int) -> int:
+        """Returns the batch's size with it."""
+        if topic != self.topic or entry.group != self.group or entry.kind > wire.FIFO:
+            raise Failure(
+                wire.MESSAGE_CORRUPTED,
+                "a batch has one topic and at most one message group, and no delay or transaction",
+            )
+        size += ENTRY_OVERHEAD + len(entry.message.body) + len(entry.message.property_index.data)
+        if size > max_body:
+            raise Failure(
+                wire.MESSAGE_BODY_TOO_LARGE, f"the batch takes over {max_body} bytes (maxMessageSize)"
+            )
+        return size
+
+    def reply(self, queue_offset: int, transaction_id: str, recall_handle: str) -> bytes:
+        """A SendReply, given where the first message went."""
+        reply = BytesWriter()
+        write_bytes(reply, 1, ENCODED_OK)
+        for index, message_id in enumerate(self._ids):
+            receipt = BytesWriter()
+            write_bytes(receipt, 1, ENCODED_OK)
+            write_text(receipt, 2, message_id)
+            write_number(receipt, 4, queue_offset + index)
+            if transaction_id:
+                write_text(receipt, 3, transaction_id)
+            elif recall_handle:
+                write_text(receipt, 5, recall_handle)
+            write_bytes(reply, 2, receipt.getvalue())
+        return reply.getvalue()
+
+
+class _DecodedMessage:
+    """One message of a send."""
+
+    def __init__(self, sent: wire.Message, topic: str, max_body: int, born_host: bytes, now: int) -> None:
+        facts = sent.facts
+        claimed: int = facts.kind
+        if claimed > wire.TRANSACTION or facts.lite_topic or facts.HasField("priority"):
+            raise Failure(wire.UNSUPPORTED, "liftmq has no lite topics and no priorities")
+        self.message_id = message_id = facts.message_id
+        _require_word(message_id, wire.ILLEGAL_MESSAGE_ID, "message id")
+        if len(message_id) > MAX_MESSAGE_ID:
+            raise Failure(wire.ILLEGAL_MESSAGE_ID, f"a message id has at most {MAX_MESSAGE_ID} characters")
+        text = f"{Property.UNIQ_KEY}\x01{message_id}\x02{_senders_own(sent, facts)}"
+        self.kind: int = wire.NORMAL
+        self.group = group = facts.group
+        if group:
+            _require_word(group, wire.ILLEGAL_MESSAGE_GROUP, "message group")
+            if len(group.encode()) > MAX_GROUP_BYTES:
+                raise Failure(
+                    wire.ILLEGAL_MESSAGE_GROUP, f"a message group has at most {MAX_GROUP_BYTES} bytes"
+                )
+            self.kind = wire.FIFO
+            text += f"{Property.SHARDING_KEY}\x01{group}\x02"
+        if facts.HasField("due"):
+            self.kind = wire.DELAY
+            text += f"{Property.DELIVER_AT}\x01{min(max(millis(facts.due), 1), 2**62)}\x02"
+        if claimed == wire.TRANSACTION:
+            self.kind = wire.TRANSACTION
+            text += _transactional(facts, topic)
+        text += _short_fact(BORN_HOST, facts.born_host) + _short_fact(TRACE_CONTEXT, facts.trace_context)
+        born = millis(facts.born)
+        is_packed = facts.encoding == wire.GZIP
+        body = _body(sent.body, is_packed, max_body)
+        self.unpacked = len(body) if is_packed else 0
+        self.message = Message(body, text.encode(), 0, 0, born if 0 < born < 2**62 else now, born_host)
+
+
+def _senders_own(sent: wire.Message, facts: wire.Facts) -> str:
+    """The tag, the keys and the user's properties."""
+    text = ""
+    size = 0
+    if tag := facts.tag:
+        _require_word(tag, wire.ILLEGAL_MESSAGE_TAG, "tag")
+        if "|" in tag:
+            raise Failure(wire.ILLEGAL_MESSAGE_TAG, f"the tag {quoted(tag)} holds a |, which filters use")
+        text = f"{Property.TAGS}\x01{tag}\x02"
+        size = len(tag.encode())
+    if keys := facts.keys:
+        joined = " ".join(keys)
+        size += len(joined.encode()) - len(keys) + 1
+        _require_fit(max(size, len(keys)))
+        for key in keys:
+            _require_word(key, wire.ILLEGAL_MESSAGE_KEY, "key")
+        text += f"{Property.KEYS}\x01{joined}\x02"
+        if joined.count(" ") >= len(keys):
+            text += f"{WHOLE_KEYS}\x01{KEY_SEPARATOR.join(keys)}\x02"
+    if pairs := sent.properties:
+        if len(pairs) > MAX_PROPERTY_COUNT:
+            raise Failure(
+                wire.MESSAGE_PROPERTIES_TOO_LARGE, f"a message has at most {MAX_PROPERTY_COUNT} properties"
+            )
+        for pair in pairs:
+            name, value = pair.name, pair.value
+            if name in RESERVED:
+                raise Failure(wire.ILLEGAL_MESSAGE_PROPERTY_KEY, f"the property {name} is the broker's own")
+            if not (name and _is_plain(name) and _is_plain(value)):
+                raise Failure(
+                    wire.ILLEGAL_MESSAGE_PROPERTY_KEY,
+                    f"the property {quoted(name)} has no name, or holds a control character",
+                )
+            text += f"{name}\x01{value}\x02"
+            size += len(name.encode()) + len(value.encode())
+    _require_fit(size)
+    return text
+
+
+def _require_fit(size: int) -> None:
+    if size > MAX_PROPERTY_BYTES:
+        raise Failure(
+            wire.MESSAGE_PROPERTIES_TOO_LARGE,
+            f"the properties, tag and keys take {size} bytes, over the limit of {MAX_PROPERTY_BYTES}",
+        )
+
+
+def _short_fact(name: str, value: str) -> str:
+    if not value:
+        return ""
+    if len(value) > _MAX_SHORT_FACT or not _is_plain(value):
+        raise Failure(
+            wire.BAD_REQUEST, f"{name} has over {_MAX_SHORT_FACT} characters, or holds a control character"
+        )
+    return f"{name}\x01{value}\x02"
+
+
+def _transactional(facts: wire.Facts, topic: str) -> str:
+    text = f"{Property.TRANSACTIONAL}\x01true\x02{Property.PRODUCER_GROUP}\x01{topic}\x02"
+    if facts.HasField("first_check_after"):
+        seconds = facts.first_check_after.seconds
+        if not 0 <= seconds <= MAX_CHECK_SECONDS:
+            raise Failure(wire.BAD_REQUEST, f"a transaction is first checked within {MAX_CHECK_SECONDS} s")
+        text += f"{Property.IMMUNITY}\x01{seconds}\x02"
+    return text
+
+
+def _body(body: bytes, is_packed: bool, max_body: int) -> bytes:
+    if is_packed:  # Remoting clients cannot read gzip.
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        try:
+            body = stream.decompress(body, max_body + 1)
+        except zlib.error:
+            body = b""
+        if len(body) <= max_body and (not stream.eof or stream.unused_data):
+            raise Failure(wire.MESSAGE_CORRUPTED, "the body is said to be gzip, and is not")
+    if not body:
+        raise Failure(wire.MESSAGE_BODY_EMPTY, "the body is empty")
+    if len(body) > max_body:
+        raise Failure(wire.MESSAGE_BODY_TOO_LARGE, f"the body takes over {max_body} bytes (maxMessageSize)")
+    return body

@@ -1,0 +1,113 @@
+"""Why a call failed, in the protocol's own codes."""
+
+import logging
+from functools import lru_cache
+from typing import Final
+
+from google.protobuf.message import DecodeError, Message
+
+from liftmq.errors import LiftmqError
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.names import check_group_name, check_topic_name
+from liftmq.proxy import wire
+from liftmq.proxy.grpc.headers import GrpcStatus
+from liftmq.proxy.grpc.http2 import Call
+
+OK: Final = wire.Status(code=wire.OK, text="OK")
+ENCODED_OK: Final[bytes] = OK.SerializeToString()
+
+_CODES: Final[dict[int, wire.Code]] = {
+    Status.SYSTEM_BUSY: wire.TOO_MANY_REQUESTS,
+    Status.FLOW_CONTROL: wire.TOO_MANY_REQUESTS,
+    Status.FLUSH_DISK_TIMEOUT: wire.MASTER_PERSISTENCE_TIMEOUT,
+    Status.SLAVE_NOT_AVAILABLE: wire.HA_NOT_AVAILABLE,
+    Status.FLUSH_SLAVE_TIMEOUT: wire.SLAVE_PERSISTENCE_TIMEOUT,
+    Status.MESSAGE_ILLEGAL: wire.BAD_REQUEST,
+    Status.INVALID_PARAMETER: wire.BAD_REQUEST,
+    Status.ILLEGAL_OPERATION: wire.BAD_REQUEST,
+    Status.NO_PERMISSION: wire.FORBIDDEN,
+    Status.TOPIC_NOT_EXIST: wire.TOPIC_NOT_FOUND,
+    Status.SUBSCRIPTION_GROUP_NOT_EXIST: wire.CONSUMER_GROUP_NOT_FOUND,
+    Status.SUBSCRIPTION_PARSE_FAILED: wire.ILLEGAL_FILTER_EXPRESSION,
+}
+
+log = logging.getLogger(__name__)
+
+
+class Failure(LiftmqError):
+    """The proxy's own refusal."""
+
+    def __init__(self, code: wire.Code, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Unreachable(Refusal):
+    """The request never reached a broker."""
+
+    def __init__(self, remark: str) -> None:
+        super().__init__(Status.SERVICE_NOT_AVAILABLE, remark)
+
+
+class Unanswered(Refusal):
+    """The broker may or may not have carried the request out."""
+
+    def __init__(self, remark: str) -> None:
+        super().__init__(Status.SYSTEM_ERROR, remark)
+
+
+def status_of(error: Failure | Refusal) -> wire.Status:
+    if isinstance(error, Failure):
+        code = error.code
+    elif isinstance(error, Unanswered):
+        code = wire.PROXY_TIMEOUT
+    else:
+        code = _CODES.get(error.status, wire.INTERNAL_SERVER_ERROR)
+    # SDKs show the code only as a number, and applications match its name in the text.
+    return wire.Status(code=code, text=f"{wire.Code.Name(code)}: {error}")
+
+
+def fail(call: Call, error: Exception, request: Message | None = None) -> None:
+    """Answers a call whose work has begun."""
+    if isinstance(error, Failure | Refusal):
+        call.answer(_failed(request, status_of(error)).SerializeToString())
+        return
+    if isinstance(error, DecodeError):
+        call.fail(GrpcStatus.INVALID_ARGUMENT, "the request is not valid protobuf")
+    else:
+        log.error("a gRPC call of %s failed", call.headers.path.decode(), exc_info=error)
+        call.fail(GrpcStatus.INTERNAL, "the proxy failed on this call: see its log")
+    call.end_work()
+
+
+def _failed(request: Message | None, status: wire.Status) -> Message:
+    if isinstance(request, wire.Change):  # SDKs keep the reply's handle even after a failure.
+        return wire.ChangeReply(status=status, handle=request.handle)
+    return wire.Reply(status=status)  # Every reply has its status in the same field.
+
+
+def topic_name(name: wire.Name) -> str:
+    return _checked_topic(name.name)
+
+
+def group_name(name: wire.Name) -> str:
+    return _checked_group(name.name)
+
+
+@lru_cache(maxsize=1024)
+def _checked_topic(name: str) -> str:
+    try:
+        check_topic_name(name)
+    except Refusal as refusal:
+        raise Failure(wire.ILLEGAL_TOPIC, refusal.remark) from None
+    return name
+
+
+@lru_cache(maxsize=1024)
+def _checked_group(name: str) -> str:
+    try:
+        check_group_name(name)
+    except Refusal as refusal:
+        raise Failure(wire.ILLEGAL_CONSUMER_GROUP, refusal.remark) from None
+    return name

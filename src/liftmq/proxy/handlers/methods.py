@@ -1,0 +1,57 @@
+"""Serves the calls that have one request: a coroutine for each, or a plain call where they are many."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from liftmq.proxy.backend.cache import Spawn
+from liftmq.proxy.backend.clients import Client, Clients
+from liftmq.proxy.codec.failures import fail
+from liftmq.proxy.grpc.http2 import Call
+
+
+class Plain:
+    """Unless `handler` raises, it sees to it that the call is answered."""
+
+    def __init__(self, clients: Clients, request: Any, handler: Callable[[Call, Client, Any], None]) -> None:
+        """`request` is a class of `wire`."""
+        self._clients = clients
+        self._parse = request.FromString
+        self._handler = handler
+
+    def __call__(self, call: Call, data: bytes) -> None:
+        if call.begin_work(len(data)):
+            try:
+                request = self._parse(data)
+                self._handler(call, self._clients.caller(call), request)
+            except Exception as error:
+                fail(call, error)
+
+
+class Awaited:
+    """What `handler` returns is the reply, or its last part."""
+
+    def __init__(
+        self,
+        clients: Clients,
+        spawn: Spawn,
+        request: Any,
+        handler: Callable[[Call, Client, Any], Awaitable[Any]],
+    ) -> None:
+        self._clients = clients
+        self._spawn = spawn
+        self._parse = request.FromString
+        self._handler = handler
+
+    def __call__(self, call: Call, data: bytes) -> None:
+        if call.begin_work(len(data)):
+            self._spawn(self._serve(call, data))
+
+    async def _serve(self, call: Call, data: bytes) -> None:
+        request = None
+        try:
+            await call.connection.front.pacer.wait_for_time()
+            request = self._parse(data)
+            reply = await self._handler(call, self._clients.caller(call), request)
+            call.answer(reply.SerializeToString())
+        except Exception as error:
+            fail(call, error, request)

@@ -1,0 +1,87 @@
+"""Routes and assignments. They lead back to this proxy, which chooses brokers and queues itself."""
+
+import ipaddress
+from typing import Final
+
+from liftmq.acl.rules import Right
+from liftmq.protocol.codes import Perm
+from liftmq.proxy import wire
+from liftmq.proxy.backend.clients import Client, Clients
+from liftmq.proxy.backend.directory import KINDS, Directory
+from liftmq.proxy.codec.failures import OK, Failure, group_name, topic_name
+from liftmq.proxy.grpc.http2 import Call
+
+MAX_LISTED: Final = 1024  # Queues in a route.
+_MAX_ENDPOINTS_BYTES: Final = 2048
+_ROUTE_AGE: Final = 1.0
+# To an SDK, an assignment that changes in any way is another queue, so it names no real broker.
+_EVERY_BROKER: Final = "liftmq"
+_PERMISSIONS: Final = {
+    (False, False): wire.Queue.NONE,
+    (True, False): wire.Queue.READ,
+    (False, True): wire.Queue.WRITE,
+    (True, True): wire.Queue.READ_WRITE,
+}
+
+
+class Routes:
+    def __init__(self, clients: Clients, directory: Directory) -> None:
+        self._clients = clients
+        self._directory = directory
+
+    async def route(self, call: Call, client: Client, query: wire.RouteQuery) -> wire.RouteReply:
+        name = topic_name(query.topic)
+        self._clients.require(client, name, Right.EITHER)
+        endpoints = _endpoints(call, query.dialled)
+        topic = await self._directory.topic(name, client.may_publish(name), _ROUTE_AGE)
+        kinds = [topic.kind] if topic.kind else list(KINDS.values())
+        echo = echoed(query.topic)
+        reply = wire.RouteReply(status=OK)
+        most = max(MAX_LISTED // len(topic.queues), 1)
+        for data in topic.queues.values():
+            broker = wire.Broker(name=data.broker_name, endpoints=endpoints)
+            # SDKs see only masters. While one is being replaced, calls still come here.
+            perm = Perm.READ_WRITE if data.broker_name in topic.silent else data.perm
+            for number in range(min(max(data.read_queue_nums, data.write_queue_nums), most)):
+                may_read = bool(perm & Perm.READ) and number < data.read_queue_nums
+                may_write = bool(perm & Perm.WRITE) and number < data.write_queue_nums
+                permission = _PERMISSIONS[may_read, may_write]
+                reply.queues.add(topic=echo, id=number, permission=permission, broker=broker, kinds=kinds)
+        return reply
+
+    async def assignment(
+        self, call: Call, client: Client, query: wire.AssignmentQuery
+    ) -> wire.AssignmentReply:
+        """One for everything, since a receive watches every queue, and order is kept by message group."""
+        name, group = topic_name(query.topic), group_name(query.group)
+        self._clients.require(client, name, Right.SUB, group)
+        endpoints = _endpoints(call, query.dialled)
+        await self._directory.topic(name, client.may_publish(name))
+        await self._directory.groups.get((group, name))
+        queue = wire.Queue(
+            topic=echoed(query.topic),
+            id=-1,
+            permission=wire.Queue.READ_WRITE,
+            broker=wire.Broker(name=_EVERY_BROKER, endpoints=endpoints),
+            kinds=KINDS.values(),
+        )
+        return wire.AssignmentReply(status=OK, assignments=[wire.Assignment(queue=queue)])
+
+
+def echoed(topic: wire.Name) -> wire.Name:
+    """A reply repeats it many times, so it must be small."""
+    if len(topic.space) > 255:
+        raise Failure(wire.ILLEGAL_TOPIC, "a namespace has at most 255 characters")
+    return wire.Name(space=topic.space, name=topic.name)
+
+
+def _endpoints(call: Call, dialled: wire.Endpoints) -> wire.Endpoints:
+    """What the client dialled, which is the one address known to work from where it is."""
+    if dialled.ByteSize() > _MAX_ENDPOINTS_BYTES:
+        raise Failure(wire.ILLEGAL_ACCESS_POINT, f"the endpoints take over {_MAX_ENDPOINTS_BYTES} bytes")
+    if dialled.addresses:
+        return dialled
+    host, port = call.connection.own_address
+    is_v6 = ipaddress.ip_address(host).version == 6
+    scheme = wire.Endpoints.IPv6 if is_v6 else wire.Endpoints.IPv4
+    return wire.Endpoints(scheme=scheme, addresses=[wire.Address(host=host, port=port)])

@@ -1,0 +1,131 @@
+"""Administration requests about consumer groups: their settings and their offsets."""
+
+from collections.abc import Iterator
+
+from liftmq.acl.rules import Right
+from liftmq.broker.broker import Broker
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.insight.stats import GROUP_GET_NUMS, MINUTE
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.admin import GroupList, PopProgress, QueueProgress
+from liftmq.protocol.bodies.common import GroupConfig, MessageQueue
+from liftmq.protocol.codes import Request
+from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.admin.broker import asked_topics, json_reply, possible_topic
+from liftmq.remoting.admin.tables import body_reply, data_version, joined
+from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.long_requests import answer_when_done
+
+
+class GroupAdminRequests:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP: self.update,
+            Request.DELETE_SUBSCRIPTION_GROUP: self.delete,
+            Request.GET_SUBSCRIPTION_GROUP_CONFIG: self.group,
+            Request.QUERY_TOPIC_CONSUME_BY_WHO: self.groups_of_topic,
+            Request.GET_CONSUME_STATS: self.progress,
+            Request.GET_ALL_CONSUMER_OFFSET: self.all_offsets,
+            Request.INVOKE_BROKER_TO_RESET_OFFSET: self.reset,
+        }
+
+    def update(self, connection: Connection, request: Command) -> Command:
+        self._broker.groups.update(fastjson.decode_small(request.body, GroupConfig, 64 * 1024))
+        return request.reply()
+
+    def delete(self, connection: Connection, request: Command) -> Command:
+        # Version 4 calls the field removeOffset.
+        with_offsets = request.boolean("cleanOffset") or request.boolean("removeOffset")
+        self._broker.groups.delete(request.text("groupName"), with_offsets)
+        return request.reply()
+
+    def group(self, connection: Connection, request: Command) -> Command:
+        return json_reply(request, self._broker.groups.existing(request.text("group")))
+
+    def groups_of_topic(self, connection: Connection, request: Command) -> None:
+        topic, account = possible_topic(request.text("topic")), connection.account
+
+        def job() -> Job[Command]:
+            found = set()
+            for group in self._broker.progress.scan_groups(topic):
+                if group and (not account or account.may_use_group(group)):
+                    found.add(group)
+                yield
+            return json_reply(request, GroupList(sorted(found)))
+
+        answer_when_done(self._broker, connection, request, job())
+
+    def progress(self, connection: Connection, request: Command) -> None:
+        broker, group, account = self._broker, request.text("consumerGroup"), connection.account
+        asked = list(dict.fromkeys(possible_topic(name) for name in asked_topics(request)))
+        rates: list[float] = []
+
+        def rows(topics: list[str]) -> Iterator[bytes]:
+            for topic in topics:
+                yield b""
+                if account and not account.may_use_topic(topic, Right.EITHER):
+                    continue
+                for each in broker.progress.each_queue(group, topic):
+                    leases = each.leases
+                    progress = QueueProgress(
+                        *(each.queue.visible, each.committed, each.pulled, each.last_stored or 0),
+                        PopProgress(each.lag, leases.in_flight, leases.retrying) if leases else None,
+                        each.oldest_stored or 0,
+                    )
+                    yield self._row(topic, each.queue.queue_id, progress)
+                if meter := broker.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
+                    rates.append(meter.read(broker.stats.uptime_ms, MINUTE)[1])
+
+        def job() -> Job[Command]:
+            broker.stats.refresh()
+            table = yield from joined(rows(asked or (yield from broker.progress.topics_of(group))))
+            rate = fastjson.encode(sum(rates, 0.0))
+            return body_reply(request, b'{"consumeTps":%s,"offsetTable":{%s}}' % (rate, table))
+
+        answer_when_done(broker, connection, request, job())
+
+    def all_offsets(self, connection: Connection, request: Command) -> None:
+        table = self._broker.offsets.table
+
+        def rows() -> Iterator[bytes]:
+            for topic in list(table):
+                yield b""
+                for group in list(table.get(topic, ())):
+                    cursors = table.get(topic, {}).get(group, {}).values()
+                    pairs = [b"%d:%d" % (it.queue_id, it.committed) for it in cursors if it.committed >= 0]
+                    yield (
+                        b"%s:{%s}" % (fastjson.encode(f"{topic}@{group}"), b",".join(pairs)) if pairs else b""
+                    )
+
+        def job() -> Job[Command]:
+            offsets = yield from joined(rows())
+            version = fastjson.encode(data_version(self._broker))
+            return body_reply(request, b'{"dataVersion":%s,"offsetTable":{%s}}' % (version, offsets))
+
+        answer_when_done(self._broker, connection, request, job())
+
+    def reset(self, connection: Connection, request: Command) -> None:
+        progress, group, topic = self._broker.progress, request.text("group"), request.text("topic")
+        queue_id, offset = request.int32("queueId", -1), request.int64("offset", -1)
+        is_one_queue = queue_id >= 0
+        resetting = progress.reset(
+            *(group, topic, request.int64("timestamp")),
+            queue_id=queue_id if is_one_queue else None,
+            offset=offset if is_one_queue and offset != -1 else None,
+            # mqadmin leaves isForce off when it names a queue, whichever way it means to move.
+            force=is_one_queue or request.boolean("isForce"),
+        )
+
+        def job() -> Job[Command]:
+            targets = yield from resetting
+            table = yield from joined(self._row(topic, *target) for target in targets.items())
+            return body_reply(request, b'{"offsetTable":{%s}}' % table)
+
+        answer_when_done(self._broker, connection, request, job(), writes=not progress.is_broadcasting(group))
+
+    def _row(self, topic: str, queue_id: int, value: object) -> bytes:
+        queue = MessageQueue(self._broker.settings.broker_name, queue_id, topic)
+        return fastjson.encode(queue) + b":" + fastjson.encode(value)

@@ -1,0 +1,148 @@
+"""liftmq's own requests for operators: pages of topics, groups and messages, timelines and history."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.deferred.parsed_message import ParsedMessage
+from liftmq.broker.insight import pending, search
+from liftmq.broker.insight.figures import figures
+from liftmq.broker.insight.insight import Insight
+from liftmq.broker.insight.listing import Listing
+from liftmq.broker.insight.records import PENDING_TOPICS, RecordReader
+from liftmq.broker.insight.timeline import MessageHistory
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.insight import MAX_PAGE, Identity
+from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.admin.broker import body_reply, possible_topic
+from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.long_requests import answer_when_done
+from liftmq.store.store import END_OF_TIME
+
+# What each answer holds depends on the caller's rights, which `RecordReader` knows.
+Question = Callable[[RecordReader, Command], Job[object]]
+
+
+class InsightRequests:
+    def __init__(self, insight: Insight) -> None:
+        self._insight = insight
+        self._broker = insight.broker
+
+    def handlers(self) -> dict[int, Handler]:
+        questions: dict[int, Question] = {
+            Request.LIST_TOPICS: self.topics,
+            Request.LIST_GROUPS: self.groups,
+            Request.LIST_GROUP_QUEUES: self.queues,
+            Request.BROWSE_MESSAGES: self.browse,
+            Request.SEARCH_MESSAGES: self.search,
+            Request.GET_TIMELINE: self.timeline,
+            Request.LIST_TIMERS: self.timers,
+            Request.LIST_HALVES: self.halves,
+            Request.GET_FIGURES: lambda records, request: figures(self._broker, self._insight.backlogs),
+        }
+        return {
+            **{code: self._in_slices(question) for code, question in questions.items()},
+            Request.GET_IDENTITY: self.identity,
+            Request.GET_PULSE: self.pulse,
+            Request.VIEW_MESSAGE_AT: self.view,
+            Request.CANCEL_TIMER: self.cancel,
+            Request.RESOLVE_HALF: self.resolve,
+        }
+
+    def _in_slices(self, question: Question) -> Handler:
+        def handle(connection: Connection, request: Command) -> None:
+            def answer() -> Job[Command]:
+                return _reply(request, (yield from question(self._records(connection), request)))
+
+            if not request.is_one_way:
+                answer_when_done(self._broker, connection, request, answer())
+
+        return handle
+
+    def _records(self, connection: Connection) -> RecordReader:
+        return RecordReader(self._broker, connection.account)
+
+    def identity(self, connection: Connection, request: Command) -> Command:
+        account = connection.account
+        return _reply(
+            request, Identity(account.access_key, account.admin) if account else Identity(None, True)
+        )
+
+    def pulse(self, connection: Connection, request: Command) -> Command:
+        return _reply(request, self._insight.watch.pulse(request.int64("since", 0)))
+
+    def topics(self, records: RecordReader, request: Command) -> Job[object]:
+        return Listing(records, self._insight.backlogs).topics(
+            *(request.fields.get("topic"), request.fields.get("containing", ""), request.boolean("system")),
+            *(request.fields.get("cursor", ""), _limit(request)),
+        )
+
+    def groups(self, records: RecordReader, request: Command) -> Job[object]:
+        return Listing(records, self._insight.backlogs).groups(
+            *(request.fields.get("group"), request.fields.get("containing", ""), request.boolean("withDead")),
+            *(request.fields.get("cursor", ""), _limit(request)),
+        )
+
+    def queues(self, records: RecordReader, request: Command) -> Job[object]:
+        listing = Listing(records, self._insight.backlogs)
+        return listing.queues(request.text("group"), request.fields.get("cursor", ""), _limit(request))
+
+    def browse(self, records: RecordReader, request: Command) -> Job[object]:
+        topic = self._broker.topics.get(possible_topic(request.text("topic"))).name
+        return search.browse(records, topic, *_span(request), request.boolean("waiting"))
+
+    def search(self, records: RecordReader, request: Command) -> Job[object]:
+        return search.search(records, request.text("key"), request.fields.get("topic"), *_span(request))
+
+    def timeline(self, records: RecordReader, request: Command) -> Job[object]:
+        return MessageHistory(records, records.get(request.int64("position"))).timeline()
+
+    def timers(self, records: RecordReader, request: Command) -> Job[object]:
+        cursor = request.fields.get("cursor", "0")
+        if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 39):
+            raise Refusal(Status.INVALID_PARAMETER, "the cursor is not one that a page of timers gave")
+        return pending.timers(records, request.fields.get("topic"), int(cursor), _limit(request))
+
+    def halves(self, records: RecordReader, request: Command) -> Job[object]:
+        return pending.halves(
+            records, request.fields.get("topic"), request.int64("cursor", -1), _limit(request)
+        )
+
+    def view(self, connection: Connection, request: Command) -> Command:
+        """Unlike RocketMQ's request, this also shows a half message that has had its outcome."""
+        copy = self._records(connection).get(request.int64("position"))
+        if copy.record.topic not in PENDING_TOPICS:
+            return request.reply(body=copy.data)
+        return request.reply(
+            body=ParsedMessage.of(copy.record).shown_as_sent(copy.record, self._broker.store.writer)
+        )
+
+    def cancel(self, connection: Connection, request: Command) -> Command:
+        pending.cancel(self._records(connection), request.int64("position"), request.text("id"))
+        return request.reply()
+
+    def resolve(self, connection: Connection, request: Command) -> Command:
+        if request.text("commit") not in ("true", "false"):  # Nothing else must pass for a rollback.
+            raise Refusal(Status.INVALID_PARAMETER, "commit is true or false")
+        place = (request.int64("position"), request.text("id"))
+        pending.resolve(self._records(connection), *place, request.boolean("commit"))
+        return request.reply()
+
+
+def _reply(request: Command, value: object) -> Command:
+    return body_reply(request, msgspec.msgpack.encode(value))
+
+
+def _limit(request: Command) -> int:
+    limit = request.int32("limit", 50)
+    if not 1 <= limit <= MAX_PAGE:
+        raise Refusal(Status.INVALID_PARAMETER, f"a page has from 1 to {MAX_PAGE} items")
+    return limit
+
+
+def _span(request: Command) -> tuple[int, int, int, int]:
+    """The first and last time, the position to go back from, and how many."""
+    times = (request.int64("begin", 0), request.int64("end", END_OF_TIME))
+    return *times, request.int64("cursor", END_OF_TIME), _limit(request)

@@ -1,0 +1,119 @@
+"""Administration requests whose answer grows with the number of topics, groups or queues."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Final
+
+from liftmq.broker.broker import Broker
+from liftmq.broker.core.jobs import Job
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.bodies.admin import NAMES_ONLY_FIELD, ONE_GROUP_FIELD, QueueRange
+from liftmq.protocol.bodies.common import DataVersion, MessageQueue
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.frames import MAX_FRAME
+from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.long_requests import answer_when_done
+
+_HEADER_ROOM: Final = 1024
+_ROWS_PER_STEP: Final = 500
+
+
+def body_reply(request: Command, body: bytes) -> Command:
+    _check_size(len(body))
+    return request.reply(body=body)
+
+
+def _check_size(size: int) -> None:
+    """A frame over the limit would cost the client its connection, and tell it nothing."""
+    if size > MAX_FRAME - _HEADER_ROOM:
+        raise Refusal(
+            Status.SYSTEM_ERROR, f"the answer takes {size} bytes or more, more than a client can read"
+        )
+
+
+def joined(pieces: Iterable[bytes]) -> Job[bytes]:
+    """With commas between those that are not empty. One a step."""
+    body = bytearray()
+    for piece in pieces:
+        if piece and body:
+            body += b","
+        body += piece
+        _check_size(len(body))
+        yield
+    return bytes(body)
+
+
+def data_version(broker: Broker) -> DataVersion:
+    """It moves with every change to topics, groups or offsets."""
+    return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started)
+
+
+class TableRequests:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Request.GET_ALL_TOPIC_CONFIG: self.all_topics,
+            Request.GET_ALL_SUBSCRIPTION_GROUP_CONFIG: self.all_groups,
+            Request.GET_TOPIC_STATS_INFO: self.topic_offsets,
+        }
+
+    def all_topics(self, connection: Connection, request: Command) -> None:
+        table = self._broker.topics.configs()
+        self._answer(connection, request, b'{"topicConfigTable":{', _rows(table, list(table)), self._ending())
+
+    def all_groups(self, connection: Connection, request: Command) -> None:
+        table = self._broker.groups.table
+        names = [request.text(ONE_GROUP_FIELD)] if ONE_GROUP_FIELD in request.fields else list(table)
+        if request.boolean(NAMES_ONLY_FIELD):
+            pieces = (fastjson.encode(batch)[1:-1] for batch in _batches(names))
+            self._answer(connection, request, b'{"groupNames":[', pieces, b"]}")
+        else:
+            self._answer(
+                connection, request, b'{"subscriptionGroupTable":{', _rows(table, names), self._ending()
+            )
+
+    def topic_offsets(self, connection: Connection, request: Command) -> None:
+        self._answer(connection, request, b'{"offsetTable":{', self._ranges(request.text("topic")), b"}}")
+
+    def _ranges(self, name: str) -> Iterator[bytes]:
+        """One queue a step, since its last record may have to come from the disk."""
+        broker, queue_id = self._broker, 0
+        while queue_id < (topic := broker.topics.get(name)).queue_count:
+            queue = topic.queue(queue_id)
+            found = QueueRange(
+                queue.first, queue.visible, broker.store.store_time_ms(queue, queue.visible - 1) or 0
+            )
+            key = MessageQueue(broker.settings.broker_name, queue_id, name)
+            yield fastjson.encode(key) + b":" + fastjson.encode(found)
+            queue_id += 1
+
+    def _ending(self) -> bytes:
+        return b'},"dataVersion":%s}' % fastjson.encode(data_version(self._broker))
+
+    def _answer(
+        self, connection: Connection, request: Command, start: bytes, pieces: Iterable[bytes], end: bytes
+    ) -> None:
+        def job() -> Job[Command]:
+            rows = yield from joined(pieces)
+            yield  # Each copy of a table this large takes a turn's time, and so does writing it.
+            reply = body_reply(request, b"".join((start, rows, end)))
+            yield
+            return reply
+
+        answer_when_done(self._broker, connection, request, job())
+
+
+def _batches(names: list[str]) -> Iterator[list[str]]:
+    rest = iter(names)
+    while batch := list(islice(rest, _ROWS_PER_STEP)):
+        yield batch
+
+
+def _rows(table: Mapping[str, object], names: list[str]) -> Iterator[bytes]:
+    """A row that has been deleted by the time of its step is left out."""
+    for batch in _batches(names):
+        yield fastjson.encode({name: table[name] for name in batch if name in table})[1:-1]

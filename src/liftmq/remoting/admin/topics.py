@@ -1,0 +1,138 @@
+"""Creating and deleting topics, and finding offsets and messages in them."""
+
+import asyncio
+import contextlib
+
+from liftmq.broker.broker import Broker
+from liftmq.broker.metadata import attributes
+from liftmq.cluster.registrar import Registrar
+from liftmq.protocol.bodies.common import TopicConfig
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.extensions.ordering import MOVE_KEYS_FIELD
+from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.admin.broker import possible_topic
+from liftmq.remoting.connection import Connection, Handler, WaitingCommand
+from liftmq.store.index.consume_queue import ConsumeQueue
+
+_MAX_AWAITING_ROUTES = 1024
+# A slow name server must not make the request itself time out.
+_ROUTE_WAIT_SECONDS = 1.0
+
+
+class TopicRequests:
+    def __init__(self, broker: Broker, registrar: Registrar) -> None:
+        self._broker = broker
+        self._registrar = registrar
+        self._awaiting_routes: set[asyncio.Task[None]] = set()
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Request.UPDATE_AND_CREATE_TOPIC: self.update_topic,
+            Request.DELETE_TOPIC_IN_BROKER: self.delete_topic,
+            Request.GET_MAX_OFFSET: self.max_offset,
+            Request.GET_MIN_OFFSET: self.min_offset,
+            Request.SEARCH_OFFSET_BY_TIMESTAMP: self.offset_at_time,
+            Request.GET_EARLIEST_MSG_STORETIME: self.earliest_time,
+            Request.VIEW_MESSAGE_BY_ID: self.view_message,
+            Request.QUERY_MESSAGE: self.query_messages,
+        }
+
+    def update_topic(self, connection: Connection, request: Command) -> Command | None:
+        name = request.text("topic")
+        old = self._broker.topics.find(name)
+        edits = attributes.parse_edits(request.fields.get("attributes", ""))
+        config = TopicConfig(
+            name,
+            request.int32("readQueueNums"),
+            request.int32("writeQueueNums"),
+            request.int32("perm"),
+            request.fields.get("topicFilterType") or "SINGLE_TAG",
+            request.int32("topicSysFlag", 0),
+            request.boolean("order"),
+            attributes.merged(TopicConfig, old.config.attributes if old else {}, edits),
+        )
+        self._broker.topics.update(config, request.boolean(MOVE_KEYS_FIELD))
+        return self._reply_once_routed(connection, request)
+
+    def delete_topic(self, connection: Connection, request: Command) -> Command | None:
+        self._broker.topics.delete(request.text("topic"))
+        return self._reply_once_routed(connection, request)
+
+    def _reply_once_routed(self, connection: Connection, request: Command) -> Command | None:
+        """So that a client which looks the topic up next sees the change."""
+        is_busy = len(self._awaiting_routes) >= _MAX_AWAITING_ROUTES
+        if request.is_one_way or is_busy or not self._registrar.is_running:
+            return request.reply()
+        reply = WaitingCommand(self._broker.store.log.end, request.reply())
+
+        async def wait() -> None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._registrar.settled(), _ROUTE_WAIT_SECONDS)
+            connection.owed_replies -= 1
+            connection.send_when_decided(reply)
+
+        connection.owed_replies += 1
+        task = asyncio.create_task(wait())
+        self._awaiting_routes.add(task)
+        task.add_done_callback(self._awaiting_routes.discard)
+        return None
+
+    def _queue(self, request: Command) -> ConsumeQueue | None:
+        """None for a queue that does not exist yet, which consumers expect to look empty."""
+        topic = self._broker.topics.find(possible_topic(request.text("topic")))
+        return None if topic is None else topic.queue(request.int32("queueId"))
+
+    def max_offset(self, connection: Connection, request: Command) -> Command:
+        queue = self._queue(request)
+        return request.reply({"offset": str(queue.visible if queue else 0)})
+
+    def min_offset(self, connection: Connection, request: Command) -> Command:
+        queue = self._queue(request)
+        return request.reply({"offset": str(queue.first if queue else 0)})
+
+    def offset_at_time(self, connection: Connection, request: Command) -> Command:
+        queue, time = self._queue(request), request.int64("timestamp")
+        if queue is None:
+            offset = 0
+        elif request.fields.get("boundaryType", "").upper() == "UPPER":  # The last one at or before the time.
+            offset = max(self._broker.store.offset_at_time(queue, time + 1) - 1, queue.first)
+        else:
+            offset = self._broker.store.offset_at_time(queue, time)
+        return request.reply({"offset": str(offset)})
+
+    def earliest_time(self, connection: Connection, request: Command) -> Command:
+        queue = self._queue(request)
+        time = self._broker.store.store_time_ms(queue, queue.first) if queue else None
+        return request.reply({"timestamp": str(-1 if time is None else time)})
+
+    def view_message(self, connection: Connection, request: Command) -> Command:
+        return request.reply(body=self._broker.lookup.by_offset(request.int64("offset")))
+
+    def query_messages(self, connection: Connection, request: Command) -> None:
+        topic, key = request.text("topic"), request.text("key")
+        # mqadmin asks for one message by its id but shows every copy, as it gets from RocketMQ.
+        max_count = 32 if request.boolean("_UNIQUE_KEY_QUERY") else request.int32("maxNum")
+        begin, end = request.int64("beginTimestamp"), request.int64("endTimestamp")
+        reply, is_one_way = request.reply(), request.is_one_way
+        missing = f"no message of {quoted(topic)} in that time has the key {quoted(key)}"
+
+        def answer(found: list[bytes] | Refusal) -> None:
+            if is_one_way:
+                return
+            if isinstance(found, Refusal):
+                connection.send(reply.refuse(found))
+            elif not found:
+                connection.send(reply.refuse(Refusal(Status.QUERY_NOT_FOUND, missing)))
+            elif connection.is_congested:
+                connection.send(
+                    reply.refuse(Refusal(Status.FLOW_CONTROL, "earlier replies are still unread"))
+                )
+            else:
+                fields = {
+                    "indexLastUpdateTimestamp": str(self._broker.clock.now_ms()),
+                    "indexLastUpdatePhyoffset": str(self._broker.store.high_watermark),
+                }
+                connection.send(reply.reply(fields, b"".join(found)))
+
+        self._broker.lookup.by_key(topic, key, begin, end, max_count, answer)

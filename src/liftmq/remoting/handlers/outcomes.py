@@ -1,0 +1,101 @@
+"""Requests that follow up on an earlier message: send-back, a transaction's outcome, recall and reply."""
+
+from liftmq.broker.broker import Broker
+from liftmq.broker.core.jobs import Job
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.errors import MalformedError, Refusal, quoted
+from liftmq.protocol.message.hosts import host_address
+from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
+from liftmq.protocol.message.recall import RecallHandle
+from liftmq.protocol.remoting.command import Command
+from liftmq.protocol.remoting.send_fields import LONG_FIELDS, send_fields_of
+from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.handlers.sends import SendRequests
+from liftmq.remoting.long_requests import answer_when_done
+from liftmq.remoting.peers import RemotePeer
+
+_REPLY_TIMEOUT = 10_000
+
+
+class OutcomeRequests:
+    def __init__(self, broker: Broker, sends: SendRequests) -> None:
+        self._broker = broker
+        self._sends = sends
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Request.CONSUMER_SEND_MSG_BACK: self.send_back,
+            Request.END_TRANSACTION: self.end_transaction,
+            Request.RECALL_MESSAGE: self.recall,
+            Request.SEND_REPLY_MESSAGE: self.send_reply,
+            Request.SEND_REPLY_MESSAGE_V2: self.send_reply,
+        }
+
+    def send_back(self, connection: Connection, request: Command) -> Command:
+        self._broker.retries.send_back(
+            request.text("group"),
+            request.int64("offset"),
+            request.int32("delayLevel", 0),
+            request.int32("maxReconsumeTimes", -1),
+        )
+        return request.reply()
+
+    def end_transaction(self, connection: Connection, request: Command) -> Command:
+        self._broker.transactions.end(
+            request.text("producerGroup"),
+            request.int64("commitLogOffset"),
+            request.int64("tranStateTableOffset"),
+            request.int32("commitOrRollback"),
+            request.fields.get("transactionId", ""),
+        )
+        return request.reply()
+
+    def recall(self, connection: Connection, request: Command) -> None:
+        try:
+            handle = RecallHandle.decode(request.text("recallHandle"))
+        except MalformedError as error:
+            raise Refusal(Status.ILLEGAL_OPERATION, str(error)) from None
+
+        def job() -> Job[Command]:
+            yield from self._broker.timers.recalling(request.text("topic"), handle)
+            return request.reply({"msgId": handle.message_id})
+
+        answer_when_done(self._broker, connection, request, job(), writes=True)
+
+    def send_reply(self, connection: Connection, request: Command) -> None:
+        """Stores the reply, and acknowledges it once the requester has taken it."""
+        broker = self._broker
+        names = send_fields_of(request.code)
+        fields = {
+            long: request.fields[name]
+            for long, name in zip(LONG_FIELDS.all, names.all, strict=True)
+            if name in request.fields
+        }
+        properties = parse_properties(fields.get(LONG_FIELDS.properties, "").encode())
+        client_id = properties.get(Property.REPLY_TO_CLIENT, "")
+        requester = broker.clients.producer_with_id(client_id)
+        if not isinstance(requester, RemotePeer):
+            raise Refusal(Status.SYSTEM_ERROR, f"the requester {quoted(client_id)} is not online")
+        ack = self._sends.store(connection, request)
+        failure = request.reply(
+            status=Status.SYSTEM_ERROR, remark=f"{quoted(client_id)} did not take the reply"
+        )
+        is_one_way = request.is_one_way
+        now = str(broker.clock.now_ms())
+        fields |= {
+            LONG_FIELDS.properties: encode_properties(properties | {"PUSH_REPLY_TIME": now}).decode(),
+            "bornHost": connection.address,
+            "storeHost": host_address(broker.host),
+            "storeTimestamp": now,
+        }
+
+        def done(answer: Command | None) -> None:
+            if is_one_way:
+                return
+            if answer is not None and answer.code == Status.SUCCESS:
+                connection.send_when_decided(ack)
+            else:
+                connection.send(failure)
+
+        push = Command(Request.PUSH_REPLY_MESSAGE_TO_CLIENT, fields, request.body)
+        requester.connection.ask(push, _REPLY_TIMEOUT, done)

@@ -1,0 +1,112 @@
+"""Reads derived files, and checks each against its checksum before any of it is believed."""
+
+import logging
+
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.store.index.extents import Extent, ExtentCheck, is_unchanged
+from liftmq.store.io.disk import Disk, FileReader
+from liftmq.store.io.layout import QUEUE, Layout
+
+# This much of the key index, newest first, is checked soon after a start. The rest waits to be read.
+_INDEX_CHECKED_AHEAD = 4 * 1024**3
+
+log = logging.getLogger(__name__)
+
+
+class NotCachedError(Exception):
+    def __init__(self, path: str, position: int, size: int) -> None:
+        super().__init__(path)
+        # What stopped the read, and then whatever else it is known to need.
+        self.places = [(path, position, size)]
+
+
+class CheckedReader(FileReader):
+    def __init__(self, disk: Disk, layout: Layout) -> None:
+        super().__init__(disk)
+        self.log_start = 0
+        self.needs_rebuild = False
+        self.is_impatient = False  # A read that would wait for the disk raises NotCachedError instead.
+        self._layout = layout
+        self._unchecked: dict[str, list[Extent]] = {}
+        self._damaged: dict[str, list[Extent]] = {}
+        self._index_ahead: list[Extent] = []
+
+    def check_later(self, extents: list[Extent]) -> None:
+        for extent in extents:
+            self._unchecked.setdefault(self._layout.derived(extent.kind, extent.name), []).append(extent)
+        budget = _INDEX_CHECKED_AHEAD
+        for extent in sorted(extents, key=lambda each: -each.last_log_offset):
+            if extent.kind != QUEUE and budget > 0:
+                budget -= extent.size
+                self._index_ahead.insert(0, extent)
+
+    def forget_file(self, path: str) -> None:
+        """It has been removed, so a new file may take its name."""
+        self._unchecked.pop(path, None)
+        self._damaged.pop(path, None)
+
+    def read(self, path: str, position: int, size: int) -> bytes:
+        if self.is_impatient:
+            data = self.read_cached(path, position, size)
+            if data is None:
+                raise NotCachedError(path, position, size)
+            return data
+        if path in self._unchecked and (extent := self.unchecked_at(path, position)) is not None:
+            self.note_checked(extent, is_unchanged(self._disk, self._layout, extent))
+        if self._damaged:
+            self._refuse_damaged(path, position)
+        return super().read(path, position, size)
+
+    def read_cached(self, path: str, position: int, size: int) -> bytes | None:
+        """None also if the file has yet to be checked."""
+        if path in self._unchecked and self.unchecked_at(path, position) is not None:
+            return None
+        if self._damaged:
+            self._refuse_damaged(path, position)
+        return super().read_cached(path, position, size)
+
+    def unchecked_at(self, path: str, position: int) -> Extent | None:
+        return self._live_at(self._unchecked.get(path, []), position)
+
+    def _live_at(self, extents: list[Extent], position: int) -> Extent | None:
+        for each in extents:
+            if (
+                each.position <= position < each.position + each.size
+                and each.last_log_offset >= self.log_start
+            ):
+                return each
+        return None
+
+    def next_unchecked_index(self) -> Extent | None:
+        """Each is given once, newest first."""
+        while self._index_ahead:
+            extent = self._index_ahead.pop()
+            if self.unchecked_at(self._layout.derived(extent.kind, extent.name), extent.position) is not None:
+                return extent
+        return None
+
+    def check_of(self, extent: Extent) -> ExtentCheck:
+        return ExtentCheck(self._disk, self._layout, extent)
+
+    def note_checked(self, extent: Extent, is_sound: bool) -> None:
+        path = self._layout.derived(extent.kind, extent.name)
+        extents = self._unchecked.get(path, [])
+        if extent in extents:
+            extents.remove(extent)
+            if not extents:
+                del self._unchecked[path]
+            if not is_sound:
+                self._damaged.setdefault(path, []).append(extent)
+
+    def _refuse_damaged(self, path: str, position: int) -> None:
+        if self._live_at(self._damaged.get(path, []), position) is not None:
+            raise self.refusal(path)
+
+    def refusal(self, path: str) -> Refusal:
+        """Skipping could pass over a sound message, so whoever needs the file has to wait."""
+        remark = f"{path} is damaged: restart the broker to rebuild it"
+        if not self.needs_rebuild:
+            self.needs_rebuild = True
+            log.error("%s", remark)
+        return Refusal(Status.SYSTEM_ERROR, remark)

@@ -1,0 +1,234 @@
+"""The index from `topic#key` to log offsets, in RocketMQ's file layout.
+
+A file is a header, hash slots that name their newest entry, and entries of
+`i32 hash | i64 log offset | i32 seconds since the file's start | i32 previous entry`. Checkpoints append the
+entries. The slots stay in memory until the file is full or the broker stops, and a crash rebuilds them.
+
+Adding reads nothing, so it cannot fail once the record is in the log. An entry that is older than one before
+it, as when the clock has been set back, has 0 seconds, and a search takes that to mean any time.
+"""
+
+import time
+from typing import Final
+
+from librt.strings import BytesWriter, read_i8, read_i32_be, read_i64_be, write_i32_be, write_i64_be
+from mypy_extensions import i32, i64, u8
+
+from liftmq.protocol.message.properties import PropertyIndex, hash_text, java_hash
+from liftmq.store.index.entries import FileWrite, UnsavedEntries
+from liftmq.store.io.disk import FileReader
+from liftmq.store.io.layout import INDEX, SLOTS
+
+_HEADER_SIZE: Final = 40
+_ENTRY_SIZE: Final = 20
+_REBUILD_STEP: Final = 200_000
+
+# Name, first and last store time, first and last log offset, used slots, next entry number.
+IndexState = tuple[str, int, int, int, int, int, int]
+
+
+def _positive(value: i64) -> i64:
+    return 0 if value == -0x8000_0000 else -value if value < 0 else value
+
+
+def _exchange(slots: BytesWriter, at: i64, number: i64) -> i64:
+    """Store a big-endian i32, and return the one that was there."""
+    previous: i64 = 0
+    for index in range(i64(4)):
+        previous = (previous << 8) | i64(slots[at + index])
+        slots[at + index] = u8((number >> (24 - 8 * index)) & 0xFF)
+    return previous
+
+
+def _slots_of(data: bytes) -> BytesWriter:
+    """Compiled code reaches into this without a call, as it cannot into a bytearray."""
+    slots = BytesWriter()
+    slots.write(data)
+    return slots
+
+
+class IndexFile:
+    def __init__(self, folder: str, state: IndexState) -> None:
+        self.name, self.first_time, self.last_time, self.first_offset, self.last_offset = state[:5]
+        self.used_slots = state[5]
+        self.count: i64 = state[6]
+        self.path = f"{folder}/{self.name}"
+        self.unsaved = UnsavedEntries(self.count, _ENTRY_SIZE)
+        self.slots: BytesWriter | None = None  # None while the file's own are up to date.
+
+    def state(self) -> IndexState:
+        return (
+            self.name,
+            self.first_time,
+            self.last_time,
+            self.first_offset,
+            self.last_offset,
+            self.used_slots,
+            self.count,
+        )
+
+    def header(self) -> bytes:
+        out = BytesWriter()
+        for value in (self.first_time, self.last_time, self.first_offset, self.last_offset):
+            write_i64_be(out, value)
+        write_i32_be(out, self.used_slots)
+        write_i32_be(out, int(self.count))
+        return out.getvalue()
+
+
+class Chain:
+    """The entries of one file that share a key's slot, from the newest back."""
+
+    def __init__(self, index: "KeyIndex", file: IndexFile, key_hash: int, begin: int, end: int) -> None:
+        self.candidates: list[int] = []  # Log offsets of records that may have the key and be in time.
+        self.is_over = False
+        self.steps = 0
+        self.after = -1  # Records up to this log offset are not wanted.
+        self._index = index
+        self._file = file
+        self._key_hash = key_hash
+        self._begin = begin
+        self._end = end
+        self._number = 0
+
+    def advance(self) -> None:
+        """One read. If that raises, nothing has changed."""
+        file = self._file
+        if file.last_offset <= self.after:
+            self.is_over = True
+            return
+        if self.steps == 0:
+            limit, self._number = int(file.count), self._index.newest_in_slot(file, self._key_hash)
+        else:
+            entry = self._index.entry(file, self._number)
+            seconds = int(read_i32_be(entry, 12))
+            earliest = file.first_time + 1000 * seconds
+            log_offset = int(read_i64_be(entry, 4))
+            if log_offset <= self.after or (seconds > 0 and earliest + 1000 <= self._begin):
+                self.is_over = True
+                return
+            if int(read_i32_be(entry, 0)) == self._key_hash and (seconds == 0 or earliest <= self._end):
+                self.candidates.append(log_offset)
+            limit, self._number = self._number, int(read_i32_be(entry, 16))
+        self.steps += 1
+        self.is_over = not 0 < self._number < limit
+
+
+class KeyIndex:
+    def __init__(self, folder: str, slot_count: int, entry_count: int, reader: FileReader) -> None:
+        self.files: list[IndexFile] = []
+        self.folder = folder
+        self.file_size = _HEADER_SIZE + 4 * slot_count + _ENTRY_SIZE * entry_count
+        self._slot_count: i64 = slot_count
+        self._entry_count: i64 = entry_count
+        self._entries_at = _HEADER_SIZE + 4 * slot_count
+        self._reader = reader
+        self._last_number = 0
+
+    def add(self, seed: i64, property_index: PropertyIndex, log_offset: i64, store_time_ms: i64) -> i64:
+        """Index a record's id and keys. `seed` is the hash of `topic#`. Returns how many entries it made."""
+        data = property_index.data
+        made: i64 = 0
+        if property_index.id_end > 0:
+            self._put(
+                java_hash(data, property_index.id_start, property_index.id_end, seed),
+                log_offset,
+                store_time_ms,
+            )
+            made += 1
+        start = property_index.keys_start
+        while start < property_index.keys_end:
+            end = start
+            while end < property_index.keys_end and read_i8(data, end) != 32:
+                end += 1
+            if end > start:
+                self._put(java_hash(data, start, end, seed), log_offset, store_time_ms)
+                made += 1
+            start = end + 1
+        return made
+
+    def _put(self, signed_hash: i64, log_offset: i64, store_time_ms: i64) -> None:
+        if len(self.files) == 0 or self.files[-1].count >= self._entry_count:
+            self._start_file(log_offset, store_time_ms)
+        file = self.files[-1]
+        slots = file.slots
+        assert slots is not None
+        key_hash = _positive(signed_hash)
+        previous = _exchange(slots, 4 * i64(i32(key_hash) % i32(self._slot_count)), file.count)
+        out = file.unsaved.fresh
+        write_i32_be(out, i32(key_hash))
+        write_i64_be(out, log_offset)
+        seconds = (int(store_time_ms) - file.first_time) // 1000 if store_time_ms >= file.last_time else 0
+        write_i32_be(out, min(seconds, 0x7FFF_FFFF))
+        write_i32_be(out, i32(previous))
+        if previous == 0:
+            file.used_slots += 1
+        file.count += 1
+        file.last_offset = log_offset
+        if store_time_ms > file.last_time:
+            file.last_time = store_time_ms
+
+    def _start_file(self, log_offset: int, now: int) -> None:
+        number = int(time.strftime("%Y%m%d%H%M%S", time.localtime(now // 1000))) * 1000 + now % 1000
+        number = self._last_number = max(number, self._last_number + 1)
+        file = IndexFile(self.folder, (str(number), now, now, log_offset, log_offset, 0, 1))
+        file.slots = _slots_of(bytes(4 * self._slot_count))
+        self.files.append(file)
+
+    def chains(self, topic: str, key: str, begin: int, end: int) -> list[Chain]:
+        """The one to follow first is the last."""
+        key_hash = int(_positive(hash_text(f"{topic}#{key}")))
+        files = [file for file in self.files if file.last_time >= begin]
+        # A file that began after `end` can match only if the clock has been set back.
+        files.sort(key=lambda file: file.first_time <= end)
+        return [Chain(self, file, key_hash, begin, end) for file in files]
+
+    def newest_in_slot(self, file: IndexFile, key_hash: int) -> int:
+        at = 4 * (key_hash % int(self._slot_count))
+        slots = file.slots
+        if slots is None:
+            return int(read_i32_be(self._reader.read(file.path, _HEADER_SIZE + at, 4), 0))
+        return int(read_i32_be(bytes([slots[at + index] for index in range(4)]), 0))
+
+    def entry(self, file: IndexFile, number: int) -> bytes:
+        if number >= file.unsaved.saved:
+            return file.unsaved.read(number, 1)
+        return self._reader.read(file.path, self._entries_at + number * _ENTRY_SIZE, _ENTRY_SIZE)
+
+    def restore(self, states: list[IndexState], log_start: int) -> None:
+        self.files = [IndexFile(self.folder, state) for state in states if state[4] >= log_start]
+        self._last_number = max([int(state[0]) for state in states], default=0)
+        if len(self.files) > 0:  # Recovery rebuilds these if they are not up to date.
+            file = self.files[-1]
+            file.slots = _slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))
+
+    def rebuild_slots(self, file: IndexFile) -> None:
+        slots = file.slots = _slots_of(bytes(4 * self._slot_count))
+        number: i64 = 1
+        while number < file.count:
+            count: i64 = min(_REBUILD_STEP, int(file.count - number))
+            data = self._reader.read(file.path, self._entries_at + number * _ENTRY_SIZE, count * _ENTRY_SIZE)
+            for index in range(count):
+                key_hash = i64(read_i32_be(data, index * _ENTRY_SIZE))
+                _exchange(slots, 4 * (key_hash % self._slot_count), number + index)
+            number += count
+
+    def file_writes(self, file: IndexFile, with_slots: bool) -> list[FileWrite]:
+        writes: list[FileWrite] = []
+        if file.unsaved.saved < file.count:
+            position = self._entries_at + file.unsaved.saved * _ENTRY_SIZE
+            writes.append(
+                FileWrite(INDEX, file.name, self.file_size, position, file.unsaved.all(), file.last_offset)
+            )
+        slots = file.slots
+        if with_slots and slots is not None:
+            for position, data in ((0, file.header()), (_HEADER_SIZE, slots.getvalue())):
+                writes.append(FileWrite(SLOTS, file.name, self.file_size, position, data, file.last_offset))
+        return writes
+
+    def forget_before(self, log_offset: int) -> list[str]:
+        """Stop searching the files that name only earlier records, and give their paths for removal."""
+        paths: list[str] = []
+        while len(self.files) > 0 and self.files[0].last_offset < log_offset:
+            paths.append(self.files.pop(0).path)
+        return paths

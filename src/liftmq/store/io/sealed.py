@@ -1,0 +1,48 @@
+"""The wrapping of liftmq's own files: `LMQ\\0 | u32 CRC-32 of the rest | u16 format | MessagePack`."""
+
+from collections.abc import Iterator
+from typing import Final, TypeVar
+
+import msgspec
+from isal.isal_zlib import crc32
+
+from liftmq.errors import StartError
+from liftmq.protocol.errors import MalformedError
+from liftmq.store.io.rows import Part, encode, pieces_of
+
+FORMAT_VERSION: Final = 1
+_MAGIC: Final = b"LMQ\0"
+
+T = TypeVar("T")
+
+
+def seal(value: object) -> bytes:
+    covered = FORMAT_VERSION.to_bytes(2) + encode(value)
+    return _head(crc32(covered)) + covered
+
+
+def seal_in_pieces(parts: list[Part]) -> Iterator[bytes]:
+    """For a value that is already encoded, and too large to be held twice."""
+    covered = [FORMAT_VERSION.to_bytes(2), *parts]
+    crc = 0
+    for piece in pieces_of(covered):
+        crc = crc32(piece, crc)
+    return pieces_of([_head(crc), *covered])
+
+
+def _head(crc: int) -> bytes:
+    return _MAGIC + (crc & 0x7FFF_FFFF).to_bytes(4)  # Without the sign bit, as in a record.
+
+
+def unseal(data: bytes, shape: type[T]) -> T:
+    if len(data) <= 10 or data[:8] != _head(crc32(data[8:])):
+        raise MalformedError("it is damaged")
+    require_known_format(int.from_bytes(data[8:10]))
+    return msgspec.msgpack.decode(data[10:], type=shape)
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StartError(
+            f"The store has format {version}, and this liftmq reads up to {FORMAT_VERSION}: upgrade liftmq."
+        )

@@ -1,0 +1,83 @@
+"""How old the log's segments are, when the clock that stamped their records may have been wrong."""
+
+import logging
+
+from liftmq.clock import Clock
+from liftmq.protocol.message.record import Record
+from liftmq.store.store import Store
+
+# After a short step back, the store goes on stamping records with the later time.
+_TOLERANCE_MS = 3_600_000
+# The start of 2010. An earlier stamp is from a machine that came up without knowing the date.
+_EARLIEST_MS = 1_262_304_000_000
+_READS_PER_ROUND = 16
+
+log = logging.getLogger(__name__)
+
+
+class SegmentAges:
+    """A segment is as old as the first record after it whose stamp can be believed.
+
+    A stamp is doubted if it is in the future, or earlier than one before it that is believed. Such a record
+    is at least as old as the time for which this broker has known it. A file's time will not do:
+    it changes when the file is copied.
+    """
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        # By segment: its latest stamp, if the calendar went back after that.
+        self.set_back_from: dict[int, int] = {}
+        self._store = store
+        self._clock = clock
+        self._last_stamp_ms = 0
+        self._last_end = 0
+        self._first_stamps_ms: dict[int, int | None] = {}
+        self._doubted_since_ms: dict[int, int] = {}  # On the monotonic clock.
+
+    def watch(self) -> None:
+        """Call it often: the first records of segments do not show a step back that is shorter than one."""
+        store = self._store
+        if store.last_store_time < self._last_stamp_ms:
+            base = store.log.base_of(self._last_end - 1)
+            self.set_back_from[base] = max(self.set_back_from.get(base, 0), self._last_stamp_ms)
+        self._last_stamp_ms, self._last_end = store.last_store_time, store.log.end
+
+    def expired_end(self, limit: int, kept_ms: int) -> int:
+        """Where the segments end that are older than `kept_ms`, or `limit` if that comes first."""
+        commit_log, now_ms = self._store.log, self._clock.now_ms()
+        self._forget_before(commit_log.start)
+        end, reads = commit_log.start, 0
+        believed_ms = _EARLIEST_MS if now_ms > _EARLIEST_MS else 0
+        for base in range(commit_log.start, commit_log.written, commit_log.segment_size):
+            if end >= limit or reads == _READS_PER_ROUND:
+                break
+            if base not in self._first_stamps_ms:
+                reads += 1
+                record = commit_log.record_at(base)
+                self._first_stamps_ms[base] = None if record is None else Record(record).store_time_ms
+            stamp_ms = self._first_stamps_ms[base]
+            if stamp_ms is not None and believed_ms <= stamp_ms <= now_ms + _TOLERANCE_MS:
+                if stamp_ms + kept_ms > now_ms:
+                    break
+                end, believed_ms = base, stamp_ms
+            elif stamp_ms is not None and self._doubted_for_ms(base, stamp_ms - now_ms) >= kept_ms:
+                end = base
+            if (latest_ms := self.set_back_from.get(base, 0)) <= now_ms + _TOLERANCE_MS:
+                believed_ms = max(believed_ms, latest_ms)
+        return min(end, limit)
+
+    def _doubted_for_ms(self, base: int, ahead_ms: int) -> int:
+        now_ms = self._clock.monotonic_ms()
+        is_new_stretch = base - self._store.log.segment_size not in self._doubted_since_ms
+        if base not in self._doubted_since_ms and is_new_stretch:
+            log.warning(
+                "the log segment at offset %d began %s, so the clock was wrong or is: "
+                "retention goes by the records after it",
+                base,
+                f"{ahead_ms // 3_600_000} hours from now" if ahead_ms > 0 else "before what precedes it",
+            )
+        return now_ms - self._doubted_since_ms.setdefault(base, now_ms)
+
+    def _forget_before(self, log_start: int) -> None:
+        for table in (self.set_back_from, self._first_stamps_ms, self._doubted_since_ms):
+            for base in [each for each in table if each < log_start]:
+                del table[base]

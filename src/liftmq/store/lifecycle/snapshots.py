@@ -1,0 +1,68 @@
+"""The store's own small files: its snapshots, its identity, and how far its log is synced."""
+
+import contextlib
+from collections.abc import Iterator
+
+import msgspec
+
+from liftmq.protocol.errors import MalformedError
+from liftmq.store.index.extents import Extent
+from liftmq.store.index.key_index import IndexState
+from liftmq.store.index.schedule import RunState
+from liftmq.store.io.disk import Disk
+from liftmq.store.io.identity import Identity
+from liftmq.store.io.layout import Layout, numbered, numbers_in
+from liftmq.store.io.sealed import seal, unseal
+
+
+class Snapshot(msgspec.Struct):
+    """What the log before `log_end` amounts to."""
+
+    log_end: int
+    last_store_time: int
+    identity: Identity
+    queues: list[tuple[str, int, int, int]]
+    deleted_before: dict[str, int]
+    index: list[IndexState]
+    timer_heap: bytes
+    timer_runs: list[RunState]
+    next_timer_run: int
+    owner: bytes
+    extents: list[Extent] = []
+    unreplayed: dict[int, int] = {}  # Damaged records, which a replica may yet mend.
+    # Rows that were encoded in later turns may already hold what the log says up to here.
+    read_until: int = 0
+    set_back_from: dict[int, int] = {}  # See `SegmentAges`.
+
+    @property
+    def needs_log_until(self) -> int:
+        return max(self.log_end, self.read_until)
+
+
+def read_snapshots(disk: Disk, layout: Layout) -> Iterator[tuple[str, Snapshot | None]]:
+    """Newest first, with None for a damaged one."""
+    for number in reversed(numbers_in(disk, layout.snapshots)):
+        path = numbered(layout.snapshots, number)
+        try:
+            yield path, unseal(disk.read_file(path), Snapshot)
+        except MalformedError:
+            yield path, None
+
+
+def read_identity(disk: Disk, layout: Layout) -> Identity | None:
+    """From its own file, or else from a snapshot's copy."""
+    with contextlib.suppress(FileNotFoundError, MalformedError):
+        return unseal(disk.read_file(layout.identity), Identity)
+    return next((snapshot.identity for _, snapshot in read_snapshots(disk, layout) if snapshot), None)
+
+
+def seal_synced(log_offset: int) -> bytes:
+    return seal(log_offset.to_bytes(8))  # Of one length, so that it can be overwritten in place.
+
+
+def read_synced(disk: Disk, layout: Layout) -> int:
+    """An offset up to which the log has reached the disk. The log may well be synced further."""
+    marks = [next((each.needs_log_until for _, each in read_snapshots(disk, layout) if each), 0)]
+    with contextlib.suppress(FileNotFoundError, MalformedError):
+        marks.append(int.from_bytes(unseal(disk.read_file(layout.synced), bytes)))
+    return max(marks)

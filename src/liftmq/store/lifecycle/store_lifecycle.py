@@ -1,0 +1,227 @@
+"""Opens a store, runs its upkeep (syncs, checkpoints, the disk watch, retention) and closes it."""
+
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from liftmq.clock import Clock, Every
+from liftmq.config.settings import BrokerSettings
+from liftmq.protocol.message.record import RecordWriter
+from liftmq.store.index.checked_reader import CheckedReader
+from liftmq.store.index.consume_queue import QueueTable
+from liftmq.store.index.key_index import KeyIndex
+from liftmq.store.index.schedule import TimerSchedule
+from liftmq.store.io.identity import Identity, configured_identity, report_kept_sizes
+from liftmq.store.io.lock import StoreLock
+from liftmq.store.io.sealed import seal
+from liftmq.store.io.workers import Workers
+from liftmq.store.lifecycle.ages import SegmentAges
+from liftmq.store.lifecycle.checkpoints import Checkpoints
+from liftmq.store.lifecycle.recovery import ProgressCallback, Recovery
+from liftmq.store.lifecycle.retention import Retention
+from liftmq.store.lifecycle.state_machine import StateMachine
+from liftmq.store.log.allocator import Allocator
+from liftmq.store.log.commit_log import CommitLog
+from liftmq.store.log.tail import set_aside
+from liftmq.store.page_cache import PageCache
+from liftmq.store.store import MAX_UNSAVED_ENTRIES, Store
+
+_PAGE = 4096
+_DISK_WATCH_INTERVAL = 500
+# Whatever the settings, recovery never has much more log than this to read.
+_MAX_UNSAVED_LOG = 1024 * 1024 * 1024
+# Each queue's file costs a checkpoint the same however little it gains, so many queues wait for more.
+_ENTRIES_WORTH_A_FILE = 100
+
+log = logging.getLogger(__name__)
+
+
+class StoreLifecycle:
+    """Construct it, then `recover`. It releases the claim when it is closed."""
+
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        store_lock: StoreLock,
+        identity: Identity,
+        writer: RecordWriter,
+        clock: Clock,
+        workers: Workers,
+    ) -> None:
+        self.used_percent = 0.0
+        self._settings = settings
+        self._store_lock = store_lock
+        self._clock = clock
+        self._disk = disk = store_lock.disk
+        self._layout = layout = store_lock.layout
+        self._workers = workers
+        self.identity = identity
+        report_kept_sizes(identity, configured_identity(settings))
+        self._reader = CheckedReader(disk, layout)
+        allocator = Allocator(
+            disk,
+            layout.commit_log,
+            identity.segment_size,
+            settings.warm_mapped_file_enable,
+            settings.disk_min_free_bytes,
+            workers.allocate,
+        )
+        commit_log = CommitLog(disk, layout, identity, allocator, workers.flush)
+        self.store = Store(
+            commit_log,
+            QueueTable(layout.queues, identity.queue_file_size, self._reader),
+            KeyIndex(layout.index, identity.index_slots, identity.index_entries, self._reader),
+            TimerSchedule(layout.timers, self._reader),
+            PageCache(commit_log, self._reader, workers.read, settings.cold_data_flow_control_enable),
+            writer,
+            clock,
+            settings.flush_disk_type == "SYNC_FLUSH",
+        )
+        self.store.queues.restore_deletions(identity.deleted_before)
+        self.store.on_damage = self._report_damage
+        now = clock.monotonic_ms()
+        self._flush_check = Every(settings.flush_interval_commit_log, now)
+        self._thorough_flush = Every(settings.flush_commit_log_thorough_interval, now)
+        self._checkpoint_check = Every(settings.flush_interval_consume_queue, now)
+        self._thorough_checkpoint = Every(settings.flush_consume_queue_thorough_interval, now)
+        self._disk_watch = Every(_DISK_WATCH_INTERVAL, now)
+
+    def recover(self, owner: StateMachine, progress: ProgressCallback, known_end: int | None = None) -> None:
+        store, disk, layout, worker = self.store, self._disk, self._layout, self._workers.checkpoint
+        self._ages = ages = SegmentAges(store, self._clock)
+        self._checkpoints = Checkpoints(store, owner, layout, self.identity, ages, worker, self._clock)
+        self._retention = Retention(
+            store, owner, self._settings, self._checkpoints, ages, worker, self._clock
+        )
+        self._long_work = deque([lambda: self._retention.step(self.used_percent), self._checkpoints.proceed])
+        recovery = Recovery(store, owner, layout, self._checkpoints, progress)
+        self._store_lock.make_folders()
+        identity = seal(self.identity)
+        if not disk.exists(layout.identity) or disk.read_file(layout.identity) != identity:
+            disk.replace_file(layout.identity, identity)
+        self._store_lock.sign()
+        recovery.run(known_end)
+        ages.watch()
+        self._watch_disk()
+        store.log.on_flushed = self._checkpoints.submit_if_ready
+        store.vouches_for = self._checkpoints.vouches_for
+
+    def _report_damage(self, offset: int, size: int) -> None:
+        copy = set_aside(self.store.log, self._layout, offset, size)
+        log.error("the record at log offset %d is damaged, and is left out: %s", offset, copy)
+
+    def tick(self) -> bool:
+        """Call it often, with nothing staged. True if more work is waiting."""
+        now = self._clock.monotonic_ms()
+        commit_log = self.store.log
+        if self._flush_check.due(now):
+            is_enough = (
+                commit_log.written - commit_log.flushed >= self._settings.flush_commit_log_least_pages * _PAGE
+            )
+            if self._thorough_flush.due(now) or is_enough:
+                commit_log.flush()
+        self._ages.watch()
+        if not self._checkpoints.is_busy and self._is_checkpoint_due(now):
+            self._checkpoints.begin()
+        self._checkpoints.lend_time()
+        if self._disk_watch.due(now):
+            self._watch_disk()
+            commit_log.allocator.retry()
+            self.store.cache.forget()
+        self.store.cache.check_next_index()
+        has_more = False
+        for _ in range(len(self._long_work)):
+            if self.store.budget.is_spent():  # Then the other goes first next time.
+                return True
+            self._long_work.rotate()
+            has_more |= self._long_work[0]()
+        return has_more
+
+    def follow_retention(self, master_start: int, master_end: int) -> None:
+        self._retention.follow(master_start, master_end)
+
+    def _is_checkpoint_due(self, now: int) -> bool:
+        store = self.store
+        unsaved_log = store.log.end - self._checkpoints.log_end
+        quarter = MAX_UNSAVED_ENTRIES // 4
+        enough = quarter + min(_ENTRIES_WORTH_A_FILE * self._checkpoints.queue_count, quarter)
+        is_urgent = store.unsaved_entries > enough or unsaved_log > _MAX_UNSAVED_LOG
+        if is_urgent and self._checkpoints.problem is None:
+            return True
+        if not self._checkpoint_check.due(now) or unsaved_log == 0:
+            return False
+        if self._thorough_checkpoint.due(now) or is_urgent or store.queues.dropped_folders:
+            return True
+        # A checkpoint syncs every queue that has grown, so they must be worth it on average.
+        return store.queues.average_unsaved() >= self._settings.flush_consume_queue_least_pages * _PAGE
+
+    def _watch_disk(self) -> None:
+        floor = self._settings.disk_min_free_bytes
+        problem = None
+        self.used_percent = 0.0
+        for folder in (self._layout.commit_log, self._layout.queues, self._layout.root):
+            used, free = self._disk.usage(folder)
+            self.used_percent = max(self.used_percent, 100 * used / max(used + free, 1))
+            if folder is self._layout.commit_log:
+                is_last = free - self.identity.segment_size < floor
+                self.store.last_segment_problem = (
+                    f"the disk is full: {folder} has no room for more segments" if is_last else None
+                )
+            if free < floor:
+                problem = (
+                    f"the disk is full: {folder} has {free} bytes free, under diskMinFreeBytes ({floor})"
+                )
+        if problem and not self.store.disk_problem:
+            log.error("refusing new messages, because %s", problem)
+        elif self.store.disk_problem and not problem:
+            log.warning("the disk has room again: accepting new messages")
+        self.store.disk_problem = problem
+        if self._reader.needs_rebuild and not self._disk.exists(self._layout.rebuild_request):
+            with contextlib.suppress(OSError):
+                self._disk.replace_file(self._layout.rebuild_request, b"")
+
+    def sync(self) -> None:
+        """Make everything appended so far durable. Blocks."""
+        commit_log = self.store.log
+        while True:
+            self.store.commit()
+            commit_log.flush()
+            self._workers.drain()
+            self.store.commit()
+            if commit_log.flushed == commit_log.end or self.store.failure():
+                return
+
+    def checkpoint(self) -> None:
+        """Save everything now. Blocks, and raises OSError if it cannot."""
+        self._save(is_final=False)
+
+    def _save(self, is_final: bool) -> None:
+        self.sync()
+        if problem := self.store.failure():
+            raise OSError(problem)
+        self._checkpoints.save_now(self.store.log.end, is_final)
+
+    def close(self, last_step: Callable[[], None]) -> None:
+        """Save everything. If that fails, `abort` stays and the next start recovers."""
+        try:
+            self._watch_disk()
+            self.store.log.allocator.remove_spare()
+            if self.store.confirmed < self.store.log.end:  # No snapshot holds what may yet be cut.
+                self.sync()
+                return
+            self._save(is_final=True)
+            last_step()
+            self._disk.remove(self._layout.abort)
+        except OSError as error:
+            log.error("the store could not be saved whole, so the next start will recover it: %s", error)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Let go of the store without saving anything, as a killed process does."""
+        self.store.cache.close()
+        self._workers.close()
+        self.store.log.close()
+        self._reader.close()
+        self._store_lock.close()

@@ -1,0 +1,173 @@
+"""The append-only log of every record, in segments of one size.
+
+Three offsets advance in turn: `end` (staged in memory), `written` (with the operating system, so safe from a
+killed process) and `flushed` (synced, so safe from a power cut).
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from librt.strings import BytesWriter, write_i32_be
+
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.message.record import MAGIC_BLANK
+from liftmq.store.io.disk import Disk, File
+from liftmq.store.io.identity import Identity
+from liftmq.store.io.layout import Layout
+from liftmq.store.io.workers import Worker
+from liftmq.store.lifecycle.snapshots import seal_synced
+from liftmq.store.log.allocator import Allocator
+from liftmq.store.log.segments import BLANK_SIZE, Segments
+
+_MAX_KEPT_BUFFER: Final = 4 * 1024 * 1024
+
+log = logging.getLogger(__name__)
+
+
+class CommitLog(Segments):
+    def __init__(
+        self, disk: Disk, layout: Layout, identity: Identity, allocator: Allocator, worker: Worker
+    ) -> None:
+        super().__init__(disk, layout.commit_log, identity)
+        self.allocator = allocator
+        self.end = 0
+        self.flushed = 0
+        self.segment_end = 0
+        self.staged = BytesWriter()
+        # A failed write is tried again. After a failed sync nobody can tell what the disk holds.
+        self.write_problem: str | None = None
+        self.sync_problem: str | None = None
+        self.on_flushed: Callable[[], None] | None = None
+        self._mark_path = layout.synced
+        self._mark: File | None = None
+        self._worker = worker
+        self._unsynced: list[File] = []  # The last one is the segment being written.
+        self._flushing = False
+        self._stray = 0  # How much a failed copy may have left after the end. The next write covers it.
+
+    def open_for_append(self, file: File, end: int) -> None:
+        """Take over from recovery, which has synced everything before `end`."""
+        self.end = self.written = self.flushed = end
+        self.segment_end = self.base_of(end) + self.segment_size
+        self._unsynced = [file]
+        self._mark = self.disk.open(self._mark_path, write=True)
+        self.allocator.prepare(self.segment_end)
+
+    def check_fits(self, size: int) -> None:
+        if size + BLANK_SIZE > self.segment_size:
+            raise Refusal(
+                Status.MESSAGE_ILLEGAL,
+                f"{size} bytes do not fit a log segment of {self.segment_size} (mappedFileSizeCommitLog)",
+            )
+
+    def has_room_for(self, size: int) -> bool:
+        return self.end + size + BLANK_SIZE <= self.segment_end
+
+    def make_room(self, size: int) -> None:
+        """See that `size` more bytes fit the current segment."""
+        if self.has_room_for(size):
+            return
+        self.check_fits(size)
+        self._require_next_segment()
+        self._roll()
+
+    def _require_next_segment(self) -> None:
+        if not self.allocator.is_ready():
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.allocator.problem or "")
+
+    def _roll(self) -> None:
+        blank = BytesWriter()
+        write_i32_be(blank, self.segment_end - self.end)
+        write_i32_be(blank, MAGIC_BLANK)
+        if not self.write() or not self._write_at_end(blank.getvalue()):
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.write_problem or "")
+        file = self.allocator.take()
+        self._unsynced.append(file)
+        self.end = self.written = self.segment_end
+        self.segment_end += self.segment_size
+
+    def append_copy(self, records: bytes, ends_segment: bool) -> None:
+        """After a refusal, `end` tells whether the records were taken."""
+        if ends_segment:
+            self.allocator.retry(whatever_is_left=True)
+            self._require_next_segment()
+        if not self._write_at_end(records):
+            self._stray = max(self._stray, len(records))
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.write_problem or "")
+        self.end = self.written = self.end + len(records)
+        if ends_segment:
+            self._roll()
+
+    def write(self) -> bool:
+        """Hand what is staged to the operating system. After a failure it stays staged."""
+        if self.written == self.end and self.write_problem is None:
+            return True
+        if not self._write_at_end(self.staged.getvalue()):
+            return False
+        if len(self.staged) > _MAX_KEPT_BUFFER:
+            self.staged = BytesWriter()
+        self.staged.truncate(0)
+        self.written = self.end
+        return True
+
+    def _write_at_end(self, data: bytes) -> bool:
+        if self._stray > len(data):
+            data += bytes(self._stray - len(data))
+        try:
+            self._unsynced[-1].write(self.written % self.segment_size, data)
+        except OSError as error:
+            is_news = self.write_problem is None
+            self.write_problem = f"cannot write to the log in {self.folder}: {error}"
+            if is_news:
+                log.error("%s", self.write_problem)
+            return False
+        self.write_problem = None
+        self._stray = 0
+        return True
+
+    def flush(self) -> None:
+        """Start syncing what is written, unless a sync is under way: that is the group commit."""
+        if self._flushing or self.flushed == self.written or self.sync_problem is not None:
+            return
+        target = self.written
+        files = list(self._unsynced)
+
+        def job() -> None:
+            for file in files:
+                file.sync()
+            self._leave_mark(target)
+
+        def done(error: OSError | None) -> None:
+            self._flushing = False
+            if error is None:
+                self.flushed = target
+                for _ in range(len(files) - 1):
+                    self._unsynced.pop(0).close()
+            else:
+                remedy = "check the disk and restart the broker"
+                self.sync_problem = f"syncing the log in {self.folder} failed ({error}): {remedy}"
+                log.critical("%s", self.sync_problem)
+            if self.on_flushed is not None:
+                self.on_flushed()
+
+        self._flushing = True
+        self._worker.submit(job, done)
+
+    def _leave_mark(self, synced: int) -> None:
+        """Lets recovery tell damage from a torn end. It needs no sync: a stale one is still true."""
+        try:
+            if self._mark is not None:
+                self._mark.write(0, seal_synced(synced))
+        except OSError:
+            pass
+
+    def close(self) -> None:
+        self.unmap()
+        self.allocator.release()
+        if self._mark is not None:
+            self._mark.close()
+            self._mark = None
+        while self._unsynced:
+            self._unsynced.pop().close()

@@ -1,0 +1,19 @@
+from harness.inprocess.popping import Popper
+from liftmq.broker.core import journal
+
+
+def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
+    """A snapshot is encoded over several turns, so it can know of a setback that follows the next record."""
+    rig.client.send("orders")
+    [message] = Popper(rig).receive()
+    leases = rig.broker.pop_state
+    pop_queue = leases.pop_queue("readers", "orders", 0)
+    now_ms, until_ms = leases.clock.now_ms(), pop_queue.leases[0].until
+    earlier = [
+        leases.giving(pop_queue, [0], message.receipt.ticket, until_ms),
+        leases.moving(pop_queue, [0], until_ms),
+    ]
+    leases.apply(journal.LeasesStated("readers", "orders", 0, [], 40_000))
+    for change in earlier:
+        leases.apply(change)
+        assert (pop_queue.leases[0].until, leases.clock.latest_ms) == (until_ms, now_ms)

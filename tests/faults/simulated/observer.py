@@ -1,0 +1,138 @@
+"""The checker's own look into the simulated broker. No fault touches it, and it takes no time."""
+
+from bisect import bisect_right
+
+from liftmq.broker.deferred.parsed_message import PLANNED_DUE
+from liftmq.protocol.extensions.proxying import KNOWN_QUEUES
+from liftmq.protocol.message.record import Record, decode_records
+from tests.faults.history import require
+from tests.faults.simulated.server import RETENTION
+
+TOPICS = ("orders", "payments")
+RETRY_TOPIC = "%RETRY%readers"
+DEAD_LETTERS = "%DLQ%leasers"
+LEASE_RETRIES = "%RETRY%leasers"
+QUEUES = 2
+LIFE = KNOWN_QUEUES  # An attribute that only proxies read. Here it tells the topics of one name apart.
+# A turn stamps its records with the time at which it began, and a slow one takes this long.
+_SLOW_TURN_MS = 400
+
+
+def key_of(body):
+    return body.partition(b":")[0].decode()
+
+
+class Observer:
+    def __init__(self, server, history):
+        self.dead_letters = set()
+        self.lease_retries = {}  # By body: the log offset at which retention's copy has come back.
+        self.expired_before = 0  # The furthest that the log's start has been.
+        self._server = server
+        self._clock = server.clock
+        self._history = history
+        self._next_offsets = {}
+        self._readable = set()
+        self._polled_at = None
+        self._moments = [(0, self._clock.moment())]  # What follows each log offset was stored no earlier.
+
+    def life_of(self, name):
+        topic = self._server.broker.topics.find(name)
+        return None if topic is None or name == RETRY_TOPIC else topic.config.attributes[LIFE]
+
+    def note_time(self):
+        """Call it when the clock has been moved, and after recovery."""
+        end = self._server.store.log.end
+        self._moments = [*(each for each in self._moments if each[0] < end), (end, self._clock.moment())]
+
+    def note_log_start(self):
+        start = self._server.store.log.start
+        if start > self.expired_before:
+            for place, record in self._history.seen.items():
+                if self.expired_before <= record.log_offset < start:
+                    require(self._may_have_expired(record), place, "has expired too soon")
+            self.expired_before = start
+
+    def poll(self):
+        """Read what has become visible."""
+        store, topics = self._server.store, self._server.broker.topics
+        self.note_log_start()
+        if self._polled_at == store.high_watermark:
+            return
+        self._polled_at = store.high_watermark
+        with self._server.disk.reading_soundly():
+            for name in filter(topics.find, (*TOPICS, RETRY_TOPIC, DEAD_LETTERS, LEASE_RETRIES)):
+                for queue in topics.get(name).queues():
+                    for record in self._new_records(queue):
+                        self._saw(name, record)
+
+    def _new_records(self, queue):
+        offset = max(self._next_offsets.get(queue, 0), queue.first)
+        while offset < queue.visible:
+            found = self._server.store.read(queue, offset, 100, 2**20)
+            require(found.count == found.next_offset - offset, queue.name, "has a gap after", offset)
+            yield from decode_records(b"".join(found.runs))
+            offset = found.next_offset
+        self._next_offsets[queue] = offset
+
+    def _saw(self, name, record):
+        if name == DEAD_LETTERS:
+            self.dead_letters.add(record.body)
+            return
+        if name == LEASE_RETRIES:
+            self.lease_retries[record.body] = record.log_offset
+            return
+        life = self.life_of(name)
+        message = self._history.messages.get((name, record.body))
+        slack_ms = _SLOW_TURN_MS if self._clock.slowness else 0
+        if message is not None and message.delay_end_ms and PLANNED_DUE in record.properties():
+            # The calendar was set back, so the stopwatch decided.
+            require(self._clock.furthest_ms() >= message.delay_end_ms, message, "came early")
+            slack_ms = message.due
+        self._history.saw(life, record, slack_ms)
+        self._readable.add((name, life, record.queue_id, record.queue_offset))
+
+    def check(self, random, is_final):
+        """Read everything afresh, and hold it against the history."""
+        history, lives = self._history, {name: self.life_of(name) for name in (*TOPICS, RETRY_TOPIC)}
+        for name in TOPICS:
+            history.check_value(name, lives[name])
+            for queue_id in range(QUEUES):
+                cursor = self._server.broker.offsets.find("readers", name, queue_id)
+                committed = cursor.committed if cursor and cursor.committed >= 0 else None
+                history.check_value((name, lives[name], queue_id), committed)
+        self._next_offsets.clear()
+        self._readable.clear()
+        self._polled_at = None
+        self.poll()
+        for place, record in history.seen.items():
+            if place[1] == lives[place[0]] and place not in self._readable:
+                require(record.log_offset < self.expired_before, place, "was seen and is gone")
+        history.check_messages(lives, self._clock.now_ms() if is_final else None)
+        with self._server.disk.reading_soundly():
+            # A crash can bring back a segment that had expired, without its part of the key index.
+            kept = sorted(at for at in self._readable if history.seen[at].log_offset >= self.expired_before)
+            for place in random.sample(kept, min(len(kept), 3)):
+                record = history.seen[place]
+                found = self._server.store.search(record.topic, key_of(record.body))
+                offsets = [Record(each).log_offset for each in found]
+                require(offsets == [record.log_offset], place, "is not found by its key")
+
+    def _may_have_expired(self, record):
+        """It is old enough by the stopwatch, or by the calendar as it has stood at some time since."""
+        index = bisect_right(self._moments, record.log_offset, key=lambda each: each[0]) - 1
+        stored = self._moments[index][1]
+        by_calendar_ms = self._clock.peak_since(stored) - min(record.store_time_ms, stored.calendar_ms)
+        return max(self._clock.elapsed_ms() - stored.monotonic_ms, by_calendar_ms) >= RETENTION
+
+    def records(self, topic, life, queue_id):
+        """Those that have been seen and that retention has not taken, oldest first.
+
+        A power cut can bring back a segment that had expired, and that a group has passed.
+        """
+        self.poll()
+        line = (topic, life, queue_id)
+        return [
+            record
+            for place, record in self._history.seen.items()
+            if place[:3] == line and record.log_offset >= self.expired_before
+        ]

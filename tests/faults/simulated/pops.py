@@ -1,0 +1,200 @@
+"""The simulation's consumer on lease, and the checker of what leases promise. Bodies name the messages."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from harness.inprocess.popping import Popped, Popper, popped_in
+from liftmq.broker.deferred.timers import TIMER_TOPIC
+from liftmq.protocol.codes import Status
+from liftmq.protocol.extensions import pop
+from liftmq.protocol.message.record import Record
+from tests.faults.history import Attempt, require
+from tests.faults.simulated.group_history import GroupHistory
+from tests.faults.simulated.observer import DEAD_LETTERS, TOPICS
+
+GROUP = "leasers"
+TIMES = (1000, 30_000, 90_000)
+
+
+class Held(NamedTuple):
+    topic: str
+    message: Popped
+    receive: Attempt
+
+    @property
+    def line(self):
+        receipt = self.message.receipt
+        return self.topic, receipt.queue_id, receipt.ticket, key_of(self.message.record)
+
+
+class SimulatedLeases:
+    """Each request about a message is kept with the receive that it follows from: a reset voids those."""
+
+    topics = TOPICS
+
+    def __init__(self, simulation):
+        self.simulation = simulation
+        self.random, self.clock, self.observer = simulation.random, simulation.clock, simulation.observer
+        self.session = simulation.new_session()
+        self.group = GroupHistory(GROUP, simulation.history)
+        self.is_ordered = self.random.random() < 0.4
+        self.max_retries = self.random.choice([1, 3])
+        self.held = []  # Until the consumer is done with them.
+        self.acks = defaultdict(list)
+        self.ends = defaultdict(list)  # The requests that set when a lease ends, with that as their value.
+        self.attempts = {}  # The last delivery's request, and its count.
+        self.last_in_line = {}  # By delivery and key: the last ack or burial.
+        self.follows = {}  # The same for the message before an ack's own, in its line.
+
+    def leaser(self, topic):
+        return Popper(None, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries)
+
+    def receive(self, topic=None, count=None):
+        topic, invisible = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES)
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + invisible)
+        request = self.leaser(topic).request(count or self.random.choice([1, 4]), invisible=invisible)
+        return self.session.post(request, lambda attempt: self.received(topic, attempt), attempt)
+
+    def received(self, topic, attempt):
+        batch = popped_in(attempt.reply) if attempt.reply.code == Status.SUCCESS else []
+        for index, message in enumerate(batch):
+            # What retention has moved to the retry topic may come again whatever became of the original.
+            if message.receipt.queue_id >= 0:
+                self.check_delivery(message, attempt)
+                if self.is_ordered:
+                    self.check_order(message, attempt, batch[:index])
+                self.ends[message.body].append((attempt, attempt))
+                self.attempts[message.body] = (attempt, message.attempt)
+            self.held.append(Held(topic, message, attempt))
+            self.simulation.counts["leases: returned" if message.attempt > 1 else "leases: given"] += 1
+
+    def check_delivery(self, message, attempt):
+        body, name, reset_at = message.body, message.body[:8], self.group.last_reset_at(message.record)
+        since = range(reset_at + 1, attempt.number)  # A later receive can be answered first.
+        self.group.check_not_skipped(message.record, attempt.number)
+        acks = [each for each, receive in self.acks[body] if receive.number in since]
+        require(not any(map(self.is_firm, acks)), name, "came back after its ack")
+        ends = [each for each, receive in self.ends[body] if not each.is_refused and receive.number in since]
+        promised = [index for index, each in enumerate(ends) if each.is_promised]
+        # In order, an ack ends the lease even if a power cut has taken the one before it, so both come again.
+        if promised and not (self.is_ordered and any(not each.is_refused for each in acks)):
+            earliest = min(each.value for each in ends[promised[-1] :])
+            require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
+        if body in self.attempts and not self.is_ordered:
+            request, count = self.attempts[body]
+            is_counted = request.is_promised and request.number in since
+            require(not is_counted or message.attempt > count, name, "has lost count of its attempts")
+        require(message.attempt <= self.max_retries + 1, name, "was delivered past its limit")
+
+    def is_firm(self, ack):
+        """In order, an ack counts only if those before it in its line do."""
+        return ack is None or (ack.is_promised and self.is_firm(self.follows.get(ack)))
+
+    def check_order(self, message, attempt, before_in_batch):
+        record, excused = message.record, {each.body for each in before_in_batch}
+        line = self.group.line_of(record)
+        if line[1] != self.observer.life_of(line[0]) or attempt.number < self.group.last_reset_at(record):
+            return
+        for earlier in self.observer.records(*line):
+            if earlier.queue_offset < record.queue_offset and key_of(earlier) == key_of(record):
+                is_in_turn = earlier.body in excused or not self.is_owed(earlier)
+                require(is_in_turn or self.is_given_up(earlier), message.body[:8], "came out of order")
+
+    def is_given_up(self, record):
+        """Retention has parked it as a dead letter, which the next tick delivers."""
+        with self.simulation.disk.reading_soundly():
+            key = record.properties().get("UNIQ_KEY", record.offset_id())
+            copies = list(self.simulation.server.store.search(TIMER_TOPIC, key, past_watermark=True))
+        return any(Record(each).properties()["REAL_TOPIC"] == DEAD_LETTERS for each in copies)
+
+    def is_owed(self, record):
+        if record.body in self.observer.dead_letters:
+            return False
+        acked = [receive.answered_at for ack, receive in self.acks[record.body] if not ack.is_refused]
+        return self.group.is_owed(record, max(acked, default=0))
+
+    def settle(self):
+        if self.held:
+            action = self.random.choice(["ack"] * 5 + ["renew", "retry", "retry", "bury"])
+            self.tell(self.random.choice(self.held[-6:]), action)
+
+    def tell(self, held, action):
+        def answered(attempt):
+            if attempt.is_promised and pop.decode(attempt.reply.body, list[bool]) != [True]:
+                attempt.is_promised, attempt.is_refused = False, True
+
+        delay, is_last = self.random.choice((0, *TIMES)), action in ("ack", "bury")
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + delay)
+        if self.is_ordered and is_last:
+            held = next(each for each in self.held if each.line == held.line)
+            self.follows[attempt] = self.last_in_line.get(held.line)
+            self.last_in_line[held.line] = attempt
+        if is_last or (action == "retry" and not self.is_ordered):
+            self.held.remove(held)
+        message = held.message
+        if action == "ack":
+            self.acks[message.body].append((attempt, held.receive))
+        elif action != "bury" and message.receipt.queue_id >= 0:
+            self.ends[message.body].append((attempt, held.receive))
+        request = self.leaser(held.topic).settlement(action, [message], delay, max_retries=self.max_retries)
+        self.session.post(request, answered, attempt)
+
+    def finish(self):
+        """With no more faults, every lease runs out, and the group gets all that it has not finished."""
+        simulation, server = self.simulation, self.simulation.server
+        topics = list(filter(self.observer.life_of, TOPICS))
+        # Retention may be copying a lease as it ends, and the copy then comes a moment later.
+        for pause_ms in (max(TIMES), 1000, 1000, 1000):
+            simulation.pass_time(pause_ms)
+            server.run_ticks(1)
+            for topic in topics:
+                self.drain(topic)
+            if not (owed := self.all_owed()):
+                break
+        require(not owed, owed and owed[0].body[:8], "was skipped, or its lease never ends")
+        for queue in (queue for topic in topics for queue in server.broker.topics.get(topic).queues()):
+            committed = server.broker.offsets.find(GROUP, queue.topic, queue.queue_id).committed
+            require(max(committed, queue.first) == queue.visible, queue.name, "has its offset at", committed)
+        simulation.counts["leases: dead letters"] += len(self.observer.dead_letters)
+
+    def all_owed(self):
+        self.observer.poll()
+        return [
+            record
+            for (topic, life, _, _), record in self.simulation.history.seen.items()
+            if topic in TOPICS and life == self.observer.life_of(topic)
+            if (record.log_offset >= self.observer.expired_before or self.outlasts_retention(record))
+            and self.is_owed(record)
+        ]
+
+    def outlasts_retention(self, record):
+        """A message on lease is copied on. In the retry topic it waits no longer than any other."""
+        if (
+            self.is_ordered
+            or self.observer.lease_retries.get(record.body, math.inf) < self.observer.expired_before
+        ):
+            return False
+        receive, _ = self.attempts.get(record.body, (None, 0))
+        is_leased = receive and receive.is_promised and receive.number > self.group.last_reset_at(record)
+        return is_leased and self.simulation.has_retention_kept_all()
+
+    def drain(self, topic):
+        server, log_end = self.simulation.server, None
+        server.quiesce()
+        while log_end != server.store.log.end:  # A receive may do nothing but make dead letters.
+            self.held.clear()
+            log_end = server.store.log.end
+            attempt = self.receive(topic, 32)
+            server.quiesce()
+            require(attempt.is_promised, "a receive fails:", attempt.reply)
+            if self.held:
+                for held in self.held:
+                    self.acks[held.message.body].append((ack := self.simulation.history.note(), attempt))
+                    ack.is_promised = True
+                self.session.post(self.leaser(topic).settlement("ack", [each.message for each in self.held]))
+                server.quiesce()
+
+
+def key_of(record):
+    return record.properties().get("__SHARDINGKEY")

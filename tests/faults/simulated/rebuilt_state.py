@@ -1,0 +1,44 @@
+"""The broker's state in a form that two recoveries of one log must agree on."""
+
+from tests.faults.history import require
+
+
+def state_of(broker):
+    """Without what each start adds, or the offsets that ride on pulls, which may be ahead of the log."""
+    offsets = [cursor for cursor in broker.offsets.all() if cursor.committed >= 0]
+    return {
+        "topics": {name: (topic.config, topic.born) for name, topic in broker.topics.table.items()},
+        "groups": dict(broker.groups.table),
+        "queue ends": {
+            queue.name: queue.end for topic in broker.topics.table.values() for queue in topic.queues()
+        },
+        "offsets": {_place(each): each.committed for each in offsets if each.group in ("readers", "leasers")},
+        "resets": {_place(each): each.reset_at for each in offsets if each.reset_at},
+        "locks": {_place(each): each.client_id for each in broker.locks.state()},
+        "leases": {
+            (each.pop_topic.group, each.pop_topic.topic, each.queue_id): _book(each)
+            for each in broker.pop_state.all()
+        },
+        "halves": {
+            at: (half.group, half.queue_offset, half.checks)
+            for at, half in broker.transactions.pending.items()
+        },
+    }
+
+
+def _book(pop_queue):
+    leases = (*pop_queue.leases.values(), *pop_queue.copies.values())
+    return pop_queue.next, [
+        (each.offset, each.state, each.attempts, each.ticket, each.until, each.copy) for each in leases
+    ]
+
+
+def _place(row):
+    return row.group, row.topic, row.queue_id
+
+
+def check_same(expected, found, when):
+    for table, rows in expected.items():
+        for key in sorted(rows.keys() | found[table].keys()):
+            was, now = rows.get(key), found[table].get(key)
+            require(was == now, when, "the", table, "differ at", key, ":", was, "became", now)
