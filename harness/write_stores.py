@@ -225,8 +225,8 @@ def main(target, scratch):
     only_by_retention = {
         journal.StoreIdentified,
         journal.QueueReached,
-        journal.LeasesStated,
-        journal.LeasesCut,
+        journal.InFlightRewritten,
+        journal.InFlightCut,
     }
     assert journal_kinds(rig, snapshots[0].log_end) == kinds - only_by_retention
 

@@ -93,7 +93,7 @@ class BrokerState:
 
     def apply(self, change: journal.Change) -> None:
         match change:
-            case journal.LeaseChangeBase():
+            case journal.PopChangeBase():
                 if self._has_captured_books:
                     self._encode_book_if_captured((change.group, change.topic, change.queue_id))
                 self.pop_state.apply(change)
@@ -245,7 +245,7 @@ class BrokerState:
         return False
 
     def _restate_all(self, before: int) -> Steps:
-        self.changes.repeat([journal.StoreIdentified(self.identity), *self.pop_state.clock_state()])
+        self.changes.rewrite([journal.StoreIdentified(self.identity), *self.pop_state.clock_state()])
         offsets = self._offsets._replace(state_of=self._offset_with_books)
         for table in (
             *(offsets if each is self._offsets else each for each in self._tables),

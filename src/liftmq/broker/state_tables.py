@@ -45,7 +45,7 @@ def rewrite_table(store: Store, journal: Journal, table: Table, before: int) -> 
             stated: list[object] = []
             changes = _changes(table, itertools.chain([first], keys), stated)
             while piece := list(itertools.islice(changes, _CHANGES_PER_RECORD)):
-                journal.repeat(piece)
+                journal.rewrite(piece)
             for key in stated:
                 table.rows.note_stated(key, at)
         yield

@@ -63,9 +63,9 @@ def test_the_checker_catches_a_removed_sync(skips_sync, flush):
 @pytest.mark.parametrize(
     ("kind", "complaint"),
     [
-        (journal.LeasesSettled, "after its ack"),
-        (journal.LeasesGiven, "while it was invisible"),
-        (journal.LeasesStated, "was skipped|out of order|while it was invisible"),
+        (journal.MessagesFinished, "after its ack"),
+        (journal.MessagesPopped, "while it was invisible"),
+        (journal.InFlightRewritten, "was skipped|out of order|while it was invisible"),
     ],
 )
 def test_the_checker_catches_leases_that_recovery_forgets(monkeypatch, kind, complaint):

@@ -234,9 +234,9 @@ def test_a_large_book_is_restored_and_rebuilt_as_it_was(start):
     place, offsets = ("readers", "orders", 0), [*range(1000), *range(2**31 - 50, 2**31 + 50)]
     keys = [(-1, 127, 128, 2**31 - 1, 2**62)[each % 5] for each in offsets]
     rig.broker.journal.record(
-        journal.LeasesOpened(*place, 0, is_fresh=True),
-        journal.LeasesFound(*place, 0, 2**32, offsets, keys, [each % 200 for each in offsets]),
-        journal.LeasesGiven(*place, offsets[::2], rig.clock.now_ms() * 1000, rig.clock.now_ms() + HOUR),
+        journal.PopQueueOpened(*place, 0, is_fresh=True),
+        journal.MessagesFound(*place, 0, 2**32, offsets, keys, [each % 200 for each in offsets]),
+        journal.MessagesPopped(*place, offsets[::2], rig.clock.now_ms() * 1000, rig.clock.now_ms() + HOUR),
     )
     before = list(rig.broker.pop_state.state_of(*place))
     rig.restart("stop")
@@ -245,7 +245,7 @@ def test_a_large_book_is_restored_and_rebuilt_as_it_was(start):
     rig.broker.state.rewrite_state()
     rig.settle()
     restated = journal_since(rig, length)
-    assert [each for each in restated if isinstance(each, journal.LeaseChangeBase) and each.group] == before
+    assert [each for each in restated if isinstance(each, journal.PopChangeBase) and each.group] == before
 
 
 def test_a_restated_reset_of_a_retry_queue_leaves_its_later_leases(start):

@@ -19,27 +19,27 @@ from liftmq.store.store import INTERNAL_PREFIX, Store
 JOURNAL_TOPIC = INTERNAL_PREFIX + "journal"
 
 
-class _Change(msgspec.Struct, tag=True):
-    """The class names are the tags in the log: they cannot be renamed."""
+class _Change(msgspec.Struct):
+    """Tags and field names are stored in the log. Pin a field's old name before renaming it."""
 
 
-class StoreIdentified(_Change):
+class StoreIdentified(_Change, tag="StoreIdentified"):
     """It is also the log's first record, so that no message has offset 0, which means "no source"."""
 
     identity: Identity
 
 
-class TopicSet(_Change):
+class TopicSet(_Change, tag="TopicSet"):
     config: TopicConfig
     born: int  # Records before this log offset belong to an earlier topic of the same name.
 
 
-class TopicDeleted(_Change):
+class TopicDeleted(_Change, tag="TopicDeleted"):
     name: str
     at: int  # The log's end at that moment.
 
 
-class QueueReached(_Change):
+class QueueReached(_Change, tag="QueueReached"):
     """Keeps a queue's next offset once all its messages have expired."""
 
     topic: str
@@ -47,16 +47,16 @@ class QueueReached(_Change):
     end: int
 
 
-class GroupSet(_Change):
+class GroupSet(_Change, tag="GroupSet"):
     config: GroupConfig
 
 
-class GroupDeleted(_Change):
+class GroupDeleted(_Change, tag="GroupDeleted"):
     name: str
     with_offsets: bool
 
 
-class OffsetSet(_Change, omit_defaults=True):
+class OffsetSet(_Change, tag="OffsetSet", omit_defaults=True):
     """A group's offset in a queue, or -1 for none.
 
     Two forms have the queue id -1, and mean nothing to a build that lacks the later fields. One says that the
@@ -74,19 +74,19 @@ class OffsetSet(_Change, omit_defaults=True):
     run_id: str = ""
 
 
-class LockSet(_Change):
+class LockSet(_Change, tag="LockSet"):
     group: str
     topic: str
     queue_id: int
     client_id: str | None
 
 
-class HalfChecked(_Change):
+class HalfChecked(_Change, tag="HalfChecked"):
     log_offset: int
     checks: int
 
 
-class EpochBegan(_Change):
+class EpochBegan(_Change, tag="EpochBegan"):
     """Under failover: the log from `at` on is written by the master of this epoch."""
 
     epoch: int
@@ -94,20 +94,20 @@ class EpochBegan(_Change):
     is_doubtful: bool = False  # That master may have lacked messages that were acknowledged before.
 
 
-class LeaseChangeBase(_Change, omit_defaults=True):
+class PopChangeBase(_Change, omit_defaults=True):
     group: str
     topic: str
     queue_id: int  # Below -1 for what a queue of the group's retry topic holds of this topic.
 
 
-class LeasesOpened(LeaseChangeBase):
+class PopQueueOpened(PopChangeBase, tag="LeasesOpened"):
     next: int
     is_fresh: bool  # Otherwise it restates, and leases that are known stay.
     count: int = 0  # Of the leases that it goes on to restate.
-    after_ticket: int = 0  # Receipts up to this ticket are from before the opening.
+    after_pop_id: int = msgspec.field(name="after_ticket", default=0)  # Older receipt handles are void.
 
 
-class LeasesFound(LeaseChangeBase):
+class MessagesFound(PopChangeBase, tag="LeasesFound"):
     """Of the offsets from `start` to `end`, the group wants these."""
 
     start: int
@@ -117,17 +117,17 @@ class LeasesFound(LeaseChangeBase):
     attempts: list[int]  # That they have had before, or none.
 
 
-class LeasesGiven(LeaseChangeBase):
+class MessagesPopped(PopChangeBase, tag="LeasesGiven"):
     offsets: list[int]
-    ticket: int
-    until: int
+    pop_id: int = msgspec.field(name="ticket")
+    until_ms: int = msgspec.field(name="until")
     at_ms: int = 0  # The calendar when it was written.
     set_back_ms: int = 0  # How far the calendar had been set back in all. See `LeaseClock`.
 
 
-class LeasesMoved(LeaseChangeBase):
+class InvisibleTimeChanged(PopChangeBase, tag="LeasesMoved"):
     offsets: list[int]
-    until: int
+    until_ms: int = msgspec.field(name="until")
     is_returned: bool = False
     is_counted: bool = True
     at_ms: int = 0
@@ -137,32 +137,32 @@ class LeasesMoved(LeaseChangeBase):
 CopyRow = tuple[int, int, int, int, int, int, int]  # A `InFlightRow`, and the log offset of the parked copy.
 
 
-class LeasesSettled(LeaseChangeBase):
+class MessagesFinished(PopChangeBase, tag="LeasesSettled"):
     offsets: list[int]
     copies: list[CopyRow] = []  # Those that live on in copies that retention has made.
     set_back_ms: int = 0
 
 
-class LeasesCut(LeaseChangeBase):
+class InFlightCut(PopChangeBase, tag="LeasesCut"):
     first: int
 
 
 InFlightRow = tuple[int, int, int, int, int, int]  # Offset, key, attempts, state, ticket and end.
 
 
-class LeasesStated(LeaseChangeBase):
+class InFlightRewritten(PopChangeBase, tag="LeasesStated"):
     rows: list[InFlightRow]
     set_back_ms: int = 0
     voided: list[int] = []  # For each row, or none: deliveries that did not count as attempts.
 
 
-class RequestModeSet(_Change):
+class RequestModeSet(_Change, tag="RequestModeSet"):
     group: str
     topic: str
     is_pop: bool
 
 
-class GrowthSet(_Change):
+class GrowthSet(_Change, tag="GrowthSet"):
     """A growth's phase, and the marks that it has left in this broker's queues, by queue id."""
 
     plan: Plan
@@ -171,12 +171,20 @@ class GrowthSet(_Change):
     older_until: dict[int, int]  # Those before here are the ones that others wait for.
 
 
-class GrowthForgotten(_Change):
+class GrowthForgotten(_Change, tag="GrowthForgotten"):
     topic: str
     id: int
 
 
-PopChange = LeasesOpened | LeasesFound | LeasesGiven | LeasesMoved | LeasesSettled | LeasesCut | LeasesStated
+PopChange = (
+    PopQueueOpened
+    | MessagesFound
+    | MessagesPopped
+    | InvisibleTimeChanged
+    | MessagesFinished
+    | InFlightCut
+    | InFlightRewritten
+)
 
 Change = (
     StoreIdentified
@@ -229,9 +237,9 @@ class JournalRows:
 
     def note(self, change: Change, log_offset: int) -> None:
         """Call it once the change is applied. `log_offset` is its record's, or 0 if it has none."""
-        if isinstance(change, LeaseChangeBase):
+        if isinstance(change, PopChangeBase):
             place = (change.group, change.topic, change.queue_id)
-            if isinstance(change, LeasesOpened) and change.is_fresh:
+            if isinstance(change, PopQueueOpened) and change.is_fresh:
                 self.pop_queues.note(place, log_offset)
                 if change.queue_id >= 0:  # It sets the offset, but says nothing of the last reset.
                     self.offsets.note(place)
@@ -296,27 +304,27 @@ class Journal:
 
     def record(self, *changes: Change) -> None:
         """Append the changes, then apply them. One that the log refuses is not applied."""
-        self.rewrite_state(list(changes), then_apply=True)
+        self.append_applied(list(changes), then_apply=True)
 
-    def rewrite_state(self, changes: list[Change], then_apply: bool = False) -> None:
+    def append_applied(self, changes: list[Change], then_apply: bool = False) -> None:
         """Append what already holds."""
         if not changes:
             return
         log_offset = self._append(changes)
         if log_offset is None:
-            self.rewrite_state(changes[: len(changes) // 2], then_apply)
-            self.rewrite_state(changes[len(changes) // 2 :], then_apply)
+            self.append_applied(changes[: len(changes) // 2], then_apply)
+            self.append_applied(changes[len(changes) // 2 :], then_apply)
         elif then_apply:
             self.load(changes, log_offset)
         else:
             for change in changes:
                 self.rows.note(change, log_offset)
 
-    def repeat(self, changes: list[Change]) -> None:
+    def rewrite(self, changes: list[Change]) -> None:
         """Append what the log has said before."""
         if self._append(changes) is None:
-            self.repeat(changes[: len(changes) // 2])
-            self.repeat(changes[len(changes) // 2 :])
+            self.rewrite(changes[: len(changes) // 2])
+            self.rewrite(changes[len(changes) // 2 :])
 
     def _append(self, changes: list[Change]) -> int | None:
         """The record's log offset. None if they are too many for one."""

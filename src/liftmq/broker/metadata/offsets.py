@@ -238,7 +238,7 @@ class ConsumerOffsets:
             self._unjournalled.popitem()[0] for _ in range(min(len(self._unjournalled), _CURSORS_PER_STEP))
         ]
         try:
-            self._journal.rewrite_state([cursor.change() for cursor in cursors if self._is_saved(cursor)])
+            self._journal.append_applied([cursor.change() for cursor in cursors if self._is_saved(cursor)])
         except BaseException:
             self._unjournalled.update(dict.fromkeys(cursors))
             raise
@@ -246,7 +246,7 @@ class ConsumerOffsets:
 
     def save_one(self, cursor: Cursor) -> None:
         if cursor in self._unjournalled:
-            self._journal.rewrite_state([cursor.change()])
+            self._journal.append_applied([cursor.change()])
             del self._unjournalled[cursor]
 
     def _touch(self, cursor: Cursor) -> None:

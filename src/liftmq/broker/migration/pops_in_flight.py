@@ -156,18 +156,18 @@ def _unacknowledged(batch: apache.OrderedBatch) -> Iterator[Pop]:
 def as_journal_changes(queue: PoppedQueue, keys: list[int]) -> Iterator[journal.Change]:
     """`keys` has the message group of each pop. The group's offset goes back to the first."""
     place, pops = (queue.group, queue.topic, queue.queue_id), queue.pops
-    yield journal.LeasesOpened(*place, pops[0].offset if pops else queue.end, is_fresh=True)
+    yield journal.PopQueueOpened(*place, pops[0].offset if pops else queue.end, is_fresh=True)
     for start in range(0, len(pops), _LEASES_PER_CHANGE):
         stop = start + _LEASES_PER_CHANGE
         some, end = pops[start:stop], pops[stop].offset if stop < len(pops) else queue.end
         before = [max(pop.attempts - 1, 0) for pop in some]
-        yield journal.LeasesFound(
+        yield journal.MessagesFound(
             *place, some[0].offset, end, [pop.offset for pop in some], keys[start:stop], before
         )
         for (ticket, until, is_counted), alike in itertools.groupby(
             some, lambda pop: (pop.ticket, pop.until, pop.attempts > 0)
         ):
             offsets = [pop.offset for pop in alike]
-            yield journal.LeasesGiven(*place, offsets, ticket, until)
+            yield journal.MessagesPopped(*place, offsets, ticket, until)
             if not is_counted:
-                yield journal.LeasesMoved(*place, offsets, until, is_returned=True, is_counted=False)
+                yield journal.InvisibleTimeChanged(*place, offsets, until, is_returned=True, is_counted=False)

@@ -13,7 +13,7 @@ def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
         leases.giving(pop_queue, [0], message.receipt.ticket, until_ms),
         leases.moving(pop_queue, [0], until_ms),
     ]
-    leases.apply(journal.LeasesStated("readers", "orders", 0, [], 40_000))
+    leases.apply(journal.InFlightRewritten("readers", "orders", 0, [], 40_000))
     for change in earlier:
         leases.apply(change)
         assert (pop_queue.leases[0].until, leases.clock.latest_ms) == (until_ms, now_ms)

@@ -67,7 +67,7 @@ def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
     rig.fill_segments(1)
     send(rig, *[b"x"] * 61)
     reader.receive(60)
-    rig.broker.journal.rewrite_state([*rig.broker.offsets.state(), *rig.broker.pop_state.state()][kept])
+    rig.broker.journal.append_applied([*rig.broker.offsets.state(), *rig.broker.pop_state.state()][kept])
     reader.receive()
     rig.run_retention()
     assert rig.store.log.start > 0

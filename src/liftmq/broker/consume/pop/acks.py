@@ -19,7 +19,7 @@ from liftmq.broker.consume.pop.queues import (
 from liftmq.broker.consume.pop.retention import LeaseCopies
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core.jobs import Job
-from liftmq.broker.core.journal import Change, Journal, LeasesSettled
+from liftmq.broker.core.journal import Change, Journal, MessagesFinished
 from liftmq.broker.deferred.parsed_message import skipping_unstorable
 from liftmq.broker.deferred.retries import Retries
 from liftmq.broker.metadata.groups import Groups
@@ -142,7 +142,7 @@ class PopAcks:
 
     def _change(self, action: str, pop_queue: PopQueue, offsets: list[int], until: int) -> Change:
         if action == "ack" or action == "bury":  # Also a repeat, so that its answer waits for the first.
-            return LeasesSettled(
+            return MessagesFinished(
                 pop_queue.pop_topic.group, pop_queue.pop_topic.topic, pop_queue.queue_id, offsets
             )
         return self._leases.moving(pop_queue, offsets, until, action != "renew", action != "release")
@@ -194,7 +194,7 @@ class PopAcks:
             with skipping_unstorable(self._store, record):
                 self._retries.dead_letter(pop_queue.pop_topic.group, record, lease.attempts)
         self._journal.record(
-            LeasesSettled(
+            MessagesFinished(
                 pop_queue.pop_topic.group, pop_queue.pop_topic.topic, pop_queue.queue_id, [lease.offset]
             )
         )

@@ -4,7 +4,7 @@ from typing import Final
 
 from liftmq.broker.consume.pop.queues import PopQueue
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
-from liftmq.broker.core.journal import Change, Journal, LeasesOpened
+from liftmq.broker.core.journal import Change, Journal, PopQueueOpened
 from liftmq.broker.metadata.offsets import ConsumerOffsets
 from liftmq.broker.metadata.topics import Topic
 from liftmq.protocol.codes import Status
@@ -64,7 +64,7 @@ class QueueOpener:
 
     def _opened(self, ask: PopRequest, queue_id: int, start: int) -> Change:
         after_ticket = self._leases.pop_ids.last
-        return LeasesOpened(ask.group, ask.topic, queue_id, start, is_fresh=True, after_ticket=after_ticket)
+        return PopQueueOpened(ask.group, ask.topic, queue_id, start, is_fresh=True, after_pop_id=after_ticket)
 
     def _require_room(self, ask: PopRequest, pending: int) -> None:
         own, total = self._leases.share_of(ask.group).pop_queues, self._leases.usage.pop_queues

@@ -10,7 +10,7 @@ from mypy_extensions import i16, i32, i64, u8
 
 from liftmq.broker.consume.pop.queues import TrackedMessage, voided_of
 from liftmq.broker.consume.pop.state import PopState
-from liftmq.broker.core.journal import Change, LeasesStated
+from liftmq.broker.core.journal import Change, InFlightRewritten
 
 _LARGE: Final = 1024
 _ROWS_PER_CHANGE: Final = 48  # So that a change fits the smallest segment.
@@ -29,7 +29,7 @@ def packed_state_of(leases: PopState, group: str, topic: str, queue_id: int) -> 
         list(pop_queue.copies.values()),
         leases.clock.set_back_ms,
     )
-    stated: Any = LeasesStated  # Its rows are not the list that its type promises.
+    stated: Any = InFlightRewritten  # Its rows are not the list that its type promises.
     for start in range(0, len(held), _ROWS_PER_CHANGE):
         some = held[start : start + _ROWS_PER_CHANGE]
         rows = msgspec.Raw(_pack(some, set_back_ms))

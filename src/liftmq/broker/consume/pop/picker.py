@@ -7,7 +7,7 @@ from typing import Final
 from librt.strings import read_i64_be
 
 from liftmq.broker.consume.pop.queues import UNORDERED, PopQueue, PopTopic, TrackedMessage
-from liftmq.broker.core.journal import Change, LeasesFound
+from liftmq.broker.core.journal import Change, MessagesFound
 from liftmq.broker.filter.filters import Filter
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
@@ -114,7 +114,7 @@ class Picker:
         if self._room(pop_topic, 1) <= 0:
             self.is_at_limit = True
             return
-        change = LeasesFound(
+        change = MessagesFound(
             pop_topic.group,
             pop_topic.topic,
             pop_queue.queue_id,
@@ -137,7 +137,7 @@ class Picker:
         else:
             pop_queue.scanned_offset = change.end
 
-    def _examine(self, pop_queue: PopQueue, change: LeasesFound, limit: int, count: int, size: int) -> bool:
+    def _examine(self, pop_queue: PopQueue, change: MessagesFound, limit: int, count: int, size: int) -> bool:
         """Adds to `change`. True if there is more after it that could be examined."""
         pop_topic, wanted, start = pop_queue.pop_topic, self._wanted, change.end
         count = min(count, _STEP, self._room(pop_topic, 1))

@@ -11,7 +11,7 @@ from liftmq.broker.consume.pop.queues import IN_FLIGHT, STEP, PopQueue, PopTopic
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
 from liftmq.broker.consume.pull import MAX_BYTES
 from liftmq.broker.consume.pulls import Pulls
-from liftmq.broker.core.journal import Change, Journal, LeasesFound
+from liftmq.broker.core.journal import Change, Journal, MessagesFound
 from liftmq.broker.filter.filters import Filter, filter_for
 from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.offsets import ConsumerOffsets
@@ -247,7 +247,7 @@ class Pops:
         pop_queues = list(itertools.islice(self._skipping, STEP))
         self._journal.record(
             *[
-                LeasesFound(
+                MessagesFound(
                     pop_queue.pop_topic.group,
                     pop_queue.pop_topic.topic,
                     pop_queue.queue_id,

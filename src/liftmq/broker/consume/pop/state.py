@@ -126,7 +126,7 @@ class PopState:
     def giving(self, pop_queue: PopQueue, offsets: list[int], ticket: int, until: int) -> journal.Change:
         pop_topic, set_back_ms = pop_queue.pop_topic, self.clock.set_back_ms
         until, at_ms = until - set_back_ms, self.clock.latest_ms - set_back_ms
-        return journal.LeasesGiven(
+        return journal.MessagesPopped(
             pop_topic.group, pop_topic.topic, pop_queue.queue_id, offsets, ticket, until, at_ms, set_back_ms
         )
 
@@ -140,7 +140,7 @@ class PopState:
     ) -> journal.Change:
         pop_topic, set_back_ms = pop_queue.pop_topic, self.clock.set_back_ms
         until, at_ms = until - set_back_ms, self.clock.latest_ms - set_back_ms
-        return journal.LeasesMoved(
+        return journal.InvisibleTimeChanged(
             pop_topic.group,
             pop_topic.topic,
             pop_queue.queue_id,
@@ -158,43 +158,43 @@ class PopState:
         set_back_ms = self.clock.set_back_ms
         rows = [(*row, each.copy) for row, each in zip(rows_of(copies, set_back_ms), copies, strict=True)]
         pop_topic = pop_queue.pop_topic
-        return journal.LeasesSettled(
+        return journal.MessagesFinished(
             pop_topic.group, pop_topic.topic, pop_queue.queue_id, settled, rows, set_back_ms
         )
 
-    def cutting(self, pop_queue: PopQueue) -> journal.LeasesCut:
+    def cutting(self, pop_queue: PopQueue) -> journal.InFlightCut:
         """One step towards what retention has left of the queue."""
         first = pop_queue.queue.first
         expired = pop_queue.leases_before(first, STEP + 1)
         until = expired[STEP].offset if len(expired) > STEP else first
-        return journal.LeasesCut(
+        return journal.InFlightCut(
             pop_queue.pop_topic.group, pop_queue.pop_topic.topic, pop_queue.queue_id, until
         )
 
     def apply(self, change: journal.PopChange) -> None:
         pop_queue, clock = self.pop_queue(change.group, change.topic, change.queue_id), self.clock
-        if isinstance(change, journal.LeasesGiven):
+        if isinstance(change, journal.MessagesPopped):
             clock.follow(change.at_ms, change.set_back_ms)
-            self.pop_ids.follow(change.ticket)
+            self.pop_ids.follow(change.pop_id)
             if pop_queue is not None:
                 pop_queue.hand_out(
                     change.offsets,
-                    change.ticket,
-                    clock.from_record(change.until, change.at_ms, change.set_back_ms),
+                    change.pop_id,
+                    clock.from_record(change.until_ms, change.at_ms, change.set_back_ms),
                 )
-        elif isinstance(change, journal.LeasesOpened):
+        elif isinstance(change, journal.PopQueueOpened):
             if pop_queue is None or change.is_fresh or _is_partial(pop_queue, change):
                 self._open(change)
         elif pop_queue is None:  # Its opening has expired, and a restatement follows.
             return
-        elif isinstance(change, journal.LeasesSettled):
+        elif isinstance(change, journal.MessagesFinished):
             pop_queue.settle(change.offsets)
             for row in change.copies:
                 clock.follow(0, change.set_back_ms)
                 lease = lease_from(row[:6], change.set_back_ms)
                 lease.copy = row[6]
                 pop_queue.add_copy(lease)
-        elif isinstance(change, journal.LeasesFound):
+        elif isinstance(change, journal.MessagesFound):
             if change.start == pop_queue.next:
                 pop_queue.add_found(change.end, change.offsets, change.keys, change.attempts)
             else:
@@ -203,18 +203,18 @@ class PopState:
                     *(change.group, pop_queue.queue.name, pop_queue.first_unfinished),
                 )
                 self._close(pop_queue)
-        elif isinstance(change, journal.LeasesMoved):
+        elif isinstance(change, journal.InvisibleTimeChanged):
             clock.follow(change.at_ms, change.set_back_ms)
-            until = clock.from_record(change.until, change.at_ms, change.set_back_ms)
+            until = clock.from_record(change.until_ms, change.at_ms, change.set_back_ms)
             pop_queue.move(change.offsets, until, change.is_returned, change.is_counted)
-        elif isinstance(change, journal.LeasesCut):
+        elif isinstance(change, journal.InFlightCut):
             pop_queue.cut(change.first)
         else:
             clock.follow(0, change.set_back_ms)
             pop_queue.restore(change.rows, change.voided, change.set_back_ms)
             self.pop_ids.follow(max([row[4] for row in change.rows], default=0))
 
-    def _open(self, change: journal.LeasesOpened) -> None:
+    def _open(self, change: journal.PopQueueOpened) -> None:
         group, topic, queue_id = change.group, change.topic, change.queue_id
         pop_topic = self.pop_topic(group, topic) or self._add_desk(group, topic)
         if queue_id < 0:
@@ -229,7 +229,7 @@ class PopState:
         if queue_id in pop_topic.pop_queues:
             self._remove(pop_topic.pop_queues[queue_id])
         pop_topic.pop_queues[queue_id] = PopQueue(
-            pop_topic, queue_id, queue, cursor, change.next, change.after_ticket
+            pop_topic, queue_id, queue, cursor, change.next, change.after_pop_id
         )
         pop_topic.count_books(1)
 
@@ -317,26 +317,26 @@ class PopState:
         if ticket == 0:
             return []
         at_ms = clock.to_calendar(clock.latest_ms)
-        return [journal.LeasesGiven("", "", 0, [], ticket, 0, at_ms=at_ms, set_back_ms=clock.set_back_ms)]
+        return [journal.MessagesPopped("", "", 0, [], ticket, 0, at_ms=at_ms, set_back_ms=clock.set_back_ms)]
 
     def state_of(self, group: str, topic: str, queue_id: int) -> Iterator[journal.Change]:
         """None of it undoes anything, so a restatement that a crash cuts short does no harm."""
         pop_queue, set_back_ms = self.pop_queue(group, topic, queue_id), self.clock.set_back_ms
         if pop_queue is None:
             return
-        yield journal.LeasesOpened(
+        yield journal.PopQueueOpened(
             group,
             topic,
             queue_id,
             pop_queue.next,
             False,
             count=len(pop_queue.leases),
-            after_ticket=pop_queue.after_ticket,
+            after_pop_id=pop_queue.after_ticket,
         )
         leases, copies = iter(pop_queue.leases.values()), iter(pop_queue.copies.values())
         while some := list(itertools.islice(leases, _ROWS_PER_CHANGE)):
             rows = rows_of(some, set_back_ms)
-            yield journal.LeasesStated(group, topic, queue_id, rows, set_back_ms, voided_of(some))
+            yield journal.InFlightRewritten(group, topic, queue_id, rows, set_back_ms, voided_of(some))
         while some := list(itertools.islice(copies, _ROWS_PER_CHANGE)):
             yield self.copying(pop_queue, [], some)
 
@@ -347,6 +347,6 @@ class PopState:
         return changes
 
 
-def _is_partial(pop_queue: PopQueue, restated: journal.LeasesOpened) -> bool:
+def _is_partial(pop_queue: PopQueue, restated: journal.PopQueueOpened) -> bool:
     """It was opened by a restatement that lost its end to a crash, or its start to retention."""
     return len(pop_queue.leases) < restated.count or (pop_queue.cursor is None and pop_queue.queue_id >= 0)
