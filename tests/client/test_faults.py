@@ -46,7 +46,7 @@ def refusing(codes, status):
 @pytest.fixture
 def net(monkeypatch):
     """`direct` reaches the server itself, and `far` through the relays `names` and `broker`."""
-    monkeypatch.setattr(channel, "SILENCE", TIMEOUT / 2)
+    monkeypatch.setattr(channel, "SILENCE_S", TIMEOUT / 2)
     with EmbeddedServer() as server, contextlib.ExitStack() as cleanup:
         names, broker = Relay(server.address), Relay(server.broker_address)
         cleanup.callback(names.close)

@@ -31,7 +31,7 @@ def on_a_loop(test):
 
 @pytest.fixture(autouse=True)
 def short_intervals(monkeypatch):
-    for name in ("RETRY_INTERVAL", "PROBE_INTERVAL"):
+    for name in ("RETRY_INTERVAL_S", "PROBE_INTERVAL_S"):
         monkeypatch.setattr(module, name, 0.01)
 
 
@@ -116,7 +116,7 @@ async def test_routes_return_after_a_restart_and_each_outage_is_logged_once(tmp_
         for outage in (1, 2):
             registrar.put(f"while-down-{outage}")
             await registrar.settled()
-            await asyncio.sleep(10 * module.RETRY_INTERVAL)
+            await asyncio.sleep(10 * module.RETRY_INTERVAL_S)
             async with name_server(tmp_path, port) as namesrv:
                 await until(lambda: any(r.code == Request.QUERY_DATA_VERSION for r in namesrv.seen))
                 assert namesrv.routes.topics() == sorted(registrar.topics)
@@ -126,7 +126,7 @@ async def test_routes_return_after_a_restart_and_each_outage_is_logged_once(tmp_
 @on_a_loop
 async def test_a_broker_that_was_given_up_on_registers_again(tmp_path):
     async with name_server(tmp_path) as namesrv, registered(namesrv.address):
-        namesrv.clock.advance(module.LIVENESS_MILLIS + 1)
+        namesrv.clock.advance(module.LIVENESS_MS + 1)
         namesrv.tick()
         assert namesrv.routes.topics() == []
         await until(lambda: namesrv.routes.topics() == ["t0", "t1"])
@@ -134,7 +134,7 @@ async def test_a_broker_that_was_given_up_on_registers_again(tmp_path):
 
 @on_a_loop
 async def test_a_name_server_that_never_answers_holds_up_no_other(tmp_path, monkeypatch):
-    for name, seconds in [("REQUEST_TIMEOUT", 3600), ("START_TIMEOUT", 0.05), ("STOP_TIMEOUT", 0.05)]:
+    for name, seconds in [("REQUEST_TIMEOUT_S", 3600), ("START_TIMEOUT_S", 0.05), ("STOP_TIMEOUT_S", 0.05)]:
         monkeypatch.setattr(module, name, seconds)
     with bind("127.0.0.1", 0, "") as silent:
         addresses = [f"127.0.0.1:{silent.getsockname()[1]}"]
@@ -162,7 +162,7 @@ async def test_a_version_4_name_server_gets_single_registrations(tmp_path):
 
 
 def test_a_failure_is_logged_again_when_its_cause_changes(caplog):
-    link = module._Link("127.0.0.1:1", None)
+    link = module._NameServerLink("127.0.0.1:1", None)
     for cause in ("refused", "refused", "denied", "denied"):
         link._fail(cause)
     assert [message.rpartition(" ")[2] for message in caplog.messages] == ["refused", "denied"]

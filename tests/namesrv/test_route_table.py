@@ -41,8 +41,8 @@ def test_a_route_lists_every_broker_that_has_the_topic(routes):
 
 def test_a_slave_keeps_the_route_until_it_too_has_gone(routes):
     master, slave = object(), object()
-    register(routes, "h:1", link=master)
-    register(routes, "h:2", broker_id=1, link=slave)
+    register(routes, "h:1", connection=master)
+    register(routes, "h:2", broker_id=1, connection=slave)
     routes.disconnect(master)
     assert addresses(routes) == {"one": {1: "h:2"}}
     routes.disconnect(slave)
@@ -52,8 +52,8 @@ def test_a_slave_keeps_the_route_until_it_too_has_gone(routes):
 
 def test_an_old_connection_closing_late_leaves_the_new_registration(routes):
     old = object()
-    register(routes, "h:1", link=old)
-    register(routes, "h:1", link=object())
+    register(routes, "h:1", connection=old)
+    register(routes, "h:1", connection=object())
     routes.disconnect(old)
     assert addresses(routes) == {"one": {0: "h:1"}}
 
@@ -127,7 +127,7 @@ def test_a_silent_broker_expires_and_a_heartbeat_defers_that(tmp_path):
     namesrv = NameServer(NamesrvSettings(kv_config_path=tmp_path / "kv.json"), clock)
     register(namesrv.routes, "h:1")
     register(namesrv.routes, "h:2", name="two")
-    register(namesrv.routes, "h:3", name="brief", timeout=10_000)
+    register(namesrv.routes, "h:3", name="brief", timeout_ms=10_000)
     clock.advance(120_000)
     namesrv.tick()
     assert list(addresses(namesrv.routes)) == ["one", "two"]

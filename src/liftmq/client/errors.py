@@ -2,20 +2,11 @@
 
 from collections.abc import Sequence
 
-from liftmq.errors import LiftmqError
-from liftmq.protocol.errors import quoted
-
-
-class ClientError(LiftmqError):
-    """The base of the SDK's errors."""
-
-
-class UsageError(ClientError, ValueError):
-    """An argument is wrong, or the call makes no sense now. Nothing was sent."""
-
-
-class UnreachableError(ClientError, ConnectionError):
-    """The request never left this process, so it is safe to make again."""
+from liftmq.net.errors import ClientError as ClientError
+from liftmq.net.errors import NoReplyError as NoReplyError
+from liftmq.net.errors import ServerError as ServerError
+from liftmq.net.errors import UnreachableError as UnreachableError
+from liftmq.net.errors import UsageError as UsageError
 
 
 class MissedBrokersError(UnreachableError):
@@ -24,24 +15,6 @@ class MissedBrokersError(UnreachableError):
     def __init__(self, text: str, missed: Sequence[str] = ()) -> None:
         super().__init__(text)
         self.missed = list(missed)
-
-
-class NoReplyError(ClientError, TimeoutError):
-    """The request left, and then time ran out or the connection broke. It may have been carried out."""
-
-
-class ServerError(ClientError):
-    """A server answered with an error. `status` is RocketMQ's response code."""
-
-    def __init__(self, address: str, status: int, remark: str) -> None:
-        super().__init__(address, status, remark)
-        self.address = address
-        self.status = status
-        self.remark = remark
-
-    def __str__(self) -> str:
-        remark = self.remark if self.remark.isprintable() else quoted(self.remark)
-        return f"{self.address} answered: {remark or 'no reason given'} (code {self.status})"
 
 
 class NotFoundError(ClientError, LookupError):

@@ -1,0 +1,5 @@
+"""What a broker does together with the name servers and with the masters of other broker names.
+
+Read `registrar` first: it keeps the broker in the routes. `growth_coordinator` takes a growing topic through
+its phases, by the rules in `broker.growth`. A master and its own slaves are in `replication`.
+"""

@@ -4,10 +4,10 @@ import asyncio
 import time
 from typing import Final
 
-from liftmq.client.errors import ClientError, ServerError, UnreachableError
 from liftmq.config.settings import BrokerSettings
 from liftmq.net.channel import ChannelPool
-from liftmq.net.dialing import cluster_credentials, unverified_tls_context
+from liftmq.net.dialing import cluster_credentials, cluster_tls
+from liftmq.net.errors import ClientError, ServerError, UnreachableError
 from liftmq.net.routes import NameServers, read_body, reading_address
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.routes import ORDER_NAMESPACE, BrokerData, TopicRoute
@@ -16,23 +16,22 @@ from liftmq.protocol.extensions.growth import Inquiry, Plan, Report
 from liftmq.protocol.extensions.ordering import pin_text, pinned_counts
 from liftmq.protocol.remoting.command import Command
 
-_TIMEOUT: Final = 2.0
-_ADDRESSES_LAST: Final = 0.5
+_TIMEOUT_S: Final = 2.0
+_ADDRESS_CACHE_S: Final = 0.5
 
 
 class GrowthPeers:
+    """Finds the other brokers by name, asks for their reports, and publishes the grown route."""
+
     def __init__(self, settings: BrokerSettings) -> None:
-        self.pool = ChannelPool(
-            credentials=cluster_credentials(settings),
-            tls=unverified_tls_context() if settings.tls_mode == "enforcing" else None,
-        )
+        self.pool = ChannelPool(credentials=cluster_credentials(settings), tls=cluster_tls(settings))
         self._name_servers = NameServers(list(dict.fromkeys(settings.namesrv_addr)), self.pool)
         self._brokers: dict[str, BrokerData] = {}
-        self._fetched_at = 0.0
+        self._fetched_at_s = 0.0
         self._fetching = asyncio.Lock()
 
     async def master(self, name: str) -> str:
-        """The last one known. `ask` keeps that fresh."""
+        """The last known address of a broker name's master. `ask` keeps it fresh."""
         if name not in self._brokers:
             await self._fetch_addresses()
         broker = self._brokers.get(name)
@@ -41,33 +40,33 @@ class GrowthPeers:
         return broker.master
 
     async def ask(self, name: str, inquiry: Inquiry) -> Report:
-        """A slave may answer for its master: what it knows is only ever behind."""
+        """A slave may answer for its master. That is safe, because its report can only be behind."""
         await self._fetch_addresses()
         address = reading_address(self._brokers[name]) if name in self._brokers else None
         if address is None:
             raise UnreachableError(f"the broker {name} is not registered")
         request = Command(Request.QUERY_TOPIC_GROWTH, body=fastjson.encode(inquiry))
-        return read_body(await self.pool.call(address, request, _TIMEOUT), Report)
+        return read_body(await self.pool.call(address, request, _TIMEOUT_S), Report)
 
     async def _fetch_addresses(self) -> None:
         async with self._fetching:
-            if time.monotonic() - self._fetched_at < _ADDRESSES_LAST:
+            if time.monotonic() - self._fetched_at_s < _ADDRESS_CACHE_S:
                 return
             try:
-                self._brokers |= (await self._name_servers.cluster(_TIMEOUT)).broker_addr_table
+                self._brokers |= (await self._name_servers.cluster(_TIMEOUT_S)).broker_addr_table
             except ClientError:
-                pass  # The last addresses stand.
-            self._fetched_at = time.monotonic()
+                pass  # Keep using the last addresses.
+            self._fetched_at_s = time.monotonic()
 
     async def publish_route(self, plan: Plan) -> str | None:
-        """See that every name server has the whole new route. Returns what is amiss, if anything."""
+        """Check that every name server has the whole new route. Returns what is wrong, or None."""
         addresses = self._name_servers.addresses
         outcomes = await asyncio.gather(*(self._publish(each, plan) for each in addresses))
-        # One that is down learns the route from the brokers when it is back. But it keeps an old pin.
-        heard = [each for each in outcomes if plan.is_pinned or not isinstance(each, UnreachableError)]
-        if not heard:
+        # One that is down learns the route from the brokers later. But it would bring back an old pin.
+        counted = [each for each in outcomes if plan.is_pinned or not isinstance(each, UnreachableError)]
+        if not counted:
             return "no name server answers"
-        return next((str(each) for each in heard if each is not None), None)
+        return next((str(each) for each in counted if each is not None), None)
 
     async def _publish(self, address: str, plan: Plan) -> ClientError | None:
         name_server = NameServers([address], self.pool)
@@ -75,7 +74,7 @@ class GrowthPeers:
         try:
             if plan.is_pinned:
                 await _pin(name_server, plan.topic, pin_text(counts))
-            route = await name_server.route(plan.topic, _TIMEOUT) or TopicRoute()
+            route = await name_server.route(plan.topic, _TIMEOUT_S) or TopicRoute()
         except UnreachableError:
             return UnreachableError(f"the name server {address} does not answer")
         except ClientError as error:
@@ -97,9 +96,9 @@ class GrowthPeers:
 async def _pin(name_server: NameServers, topic: str, text: str) -> None:
     key = {"namespace": ORDER_NAMESPACE, "key": topic}
     try:
-        if (await name_server.call(Request.GET_KV_CONFIG, key, _TIMEOUT)).fields.get("value") == text:
+        if (await name_server.call(Request.GET_KV_CONFIG, key, _TIMEOUT_S)).fields.get("value") == text:
             return
     except ServerError as error:
         if error.status != Status.QUERY_NOT_FOUND:
             raise
-    await name_server.call(Request.PUT_KV_CONFIG, {**key, "value": text}, _TIMEOUT)
+    await name_server.call(Request.PUT_KV_CONFIG, {**key, "value": text}, _TIMEOUT_S)

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Final
 
 from liftmq.broker.growth.router import Diverted
-from liftmq.client.errors import ClientError, UnreachableError
 from liftmq.cluster.growth_peers import GrowthPeers
+from liftmq.net.errors import ClientError, UnreachableError
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError, Refusal
 from liftmq.protocol.extensions.growth import STORED_ON_FIELD

@@ -40,27 +40,31 @@ from liftmq.protocol.remoting.command import Command
 
 log = logging.getLogger(__name__)
 
-# In seconds.
-REQUEST_TIMEOUT: Final = 3.0
-START_TIMEOUT: Final = 1.0
-STOP_TIMEOUT: Final = 1.0
-RETRY_INTERVAL: Final = 0.5
-PROBE_INTERVAL: Final = 1.0
+REQUEST_TIMEOUT_S: Final = 3.0
+START_TIMEOUT_S: Final = 1.0
+STOP_TIMEOUT_S: Final = 1.0
+RETRY_INTERVAL_S: Final = 0.5
+PROBE_INTERVAL_S: Final = 1.0
 
 # Probes are frequent, so a name server may give up on us well before its usual two minutes.
-LIVENESS_MILLIS: Final = 30_000
+LIVENESS_MS: Final = 30_000
 # More changes than this at once go as one whole table.
 MAX_SINGLE_CHANGES: Final = 256
 # Above this many topics the JSON form could outgrow a frame.
 MAX_JSON_TOPICS: Final = 5000
-# A name server reads a large table in steps, by turns with those of other brokers.
+# Extends the timeout for a large table, which a name server reads in steps.
 _TOPICS_PER_SECOND: Final = 10_000
 
 Topics = Callable[[], Mapping[str, TopicConfig]]
 
 
 class Registrar:
-    """Each name server has its own task and connection, so a dead one holds up no other."""
+    """Publishes this broker's id, epoch and topics, and fetches the pins in return.
+
+    Each name server has its own task and connection, so a dead one holds up no other. A new connection, or a
+    name server that has forgotten the broker, gets the whole topic table. Otherwise only changes are sent,
+    with the whole table again every registerNameServerPeriod.
+    """
 
     def __init__(
         self,
@@ -70,29 +74,31 @@ class Registrar:
         pins: Pins | None = None,
         store_id: str = "",
     ) -> None:
-        """It keeps `pins` as the name servers have them."""
-        self._broker = _Broker(settings, address, topics, pins or Pins(), store_id)
-        self._links = [_Link(namesrv, self._broker) for namesrv in dict.fromkeys(settings.namesrv_addr)]
+        """`pins` is kept up to date with what the name servers have."""
+        self._own = _Announcement(settings, address, topics, pins or Pins(), store_id)
+        self._links = [
+            _NameServerLink(namesrv, self._own) for namesrv in dict.fromkeys(settings.namesrv_addr)
+        ]
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Returns once every name server has been tried, or is slow to answer."""
         self._tasks = [asyncio.create_task(link.run()) for link in self._links]
         try:
-            await asyncio.wait_for(self.settled(), START_TIMEOUT)
+            await asyncio.wait_for(self.settled(), START_TIMEOUT_S)
         except TimeoutError:
             pass
 
     def changed(self, topic: str | None = None) -> None:
         """A topic was made, changed or deleted. Without its name, the whole table is sent again."""
-        self._broker.changes += 1
+        self._own.changes += 1
         for link in self._links:
             link.note(topic)
 
     def announce(self, broker_id: int, epoch: int) -> None:
-        """Under failover a broker registers only once it has an id. A later epoch's claim to it wins."""
-        if (broker_id, epoch) != (self._broker.broker_id, self._broker.epoch):
-            self._broker.broker_id, self._broker.epoch = broker_id, epoch
+        """Under failover, a broker registers once it has an id. The later epoch's claim to an id wins."""
+        if (broker_id, epoch) != (self._own.broker_id, self._own.epoch):
+            self._own.broker_id, self._own.epoch = broker_id, epoch
             self.changed()
 
     async def find_master(self) -> str:
@@ -116,7 +122,7 @@ class Registrar:
 
     async def settled(self) -> None:
         """Wait until the changes so far have reached each name server that is not known to be down."""
-        changes = self._broker.changes
+        changes = self._own.changes
         for link in self._links if self._tasks else ():
             await link.wait_for(changes)
 
@@ -135,8 +141,8 @@ class Registrar:
         await asyncio.gather(*(link.leave() for link in self._links))
 
 
-class _Broker:
-    """What a broker says about itself."""
+class _Announcement:
+    """What this broker says about itself, which is the same for every name server."""
 
     def __init__(
         self, settings: BrokerSettings, address: str, topics: Topics, pins: Pins, store_id: str
@@ -145,11 +151,11 @@ class _Broker:
         self.pins = pins
         self._store_id = store_id
         self.topics = topics
-        self.changes = 0
+        self.changes = 0  # How often its topics, id or epoch have changed.
         self.broker_id = None if settings.etcd_endpoints else settings.broker_id
         self.epoch = 0
         self._link_address = settings.link_address
-        self._started = time.time_ns() // 1_000_000
+        self._started_ms = time.time_ns() // 1_000_000
         self._identity = {
             "brokerName": settings.broker_name,
             "brokerAddr": address,
@@ -157,13 +163,13 @@ class _Broker:
         }
 
     def version(self) -> DataVersion:
-        return DataVersion(counter=self.changes, state_version=self.epoch, timestamp=self._started)
+        return DataVersion(counter=self.changes, state_version=self.epoch, timestamp=self._started_ms)
 
     def request(self, code: int, body: bytes = b"") -> Command:
         return Command(code, self._identity | {"brokerId": str(self.broker_id)}, body)
 
     def known_as(self) -> KnownBroker:
-        """A new slave has yet to take over its master's store id."""
+        """Only a master gives its store id, since a new slave has yet to adopt its master's."""
         store_id = self._store_id if self.broker_id == MASTER_ID else ""
         return KnownBroker(self.settings.broker_cluster_name, store_id)
 
@@ -175,7 +181,7 @@ class _Broker:
             "haServerAddr": self._link_address,
             "compressed": "true" if packed else "false",
             "bodyCrc32": str(body_checksum(body)),
-            "heartbeatTimeoutMillis": str(LIVENESS_MILLIS),
+            "heartbeatTimeoutMillis": str(LIVENESS_MS),
             ALL_TOPICS_FIELD: "true" if complete else "false",
             STORE_ID_FIELD: self.known_as().store_id,
         }
@@ -199,28 +205,28 @@ async def _pack(table: TopicTable) -> bytes:
 
 async def _list(channel: Channel, namespace: str) -> dict[str, str]:
     request = Command(Request.GET_KVLIST_BY_NAMESPACE, {"namespace": namespace})
-    return _table_in(await channel.request(request, REQUEST_TIMEOUT))
+    return _table_in(await channel.request(request, REQUEST_TIMEOUT_S))
 
 
 def _table_in(reply: Command) -> dict[str, str]:
     return read_body(reply, KeyValues).table if reply.body else {}
 
 
-class _Link:
+class _NameServerLink:
     """The registration with one name server."""
 
-    def __init__(self, namesrv: str, broker: _Broker) -> None:
-        self.master: tuple[str, str] | None = None  # A slave's master: its address for clients, and for it.
+    def __init__(self, namesrv: str, own: _Announcement) -> None:
+        self.master: tuple[str, str] | None = None  # On a slave: the master's client and link addresses.
         self._namesrv = namesrv
-        self._broker = broker
+        self._own = own
         self._channel: Channel | None = None
         self._dirty: set[str] = set()
-        self._whole_table_due = 0.0  # by time.monotonic(), or 0 when the name server's is out of date
+        self._whole_table_due_s = 0.0  # By time.monotonic(). 0 while the name server's copy is out of date.
         self._kv_version: str | None = None
         self._is_remembered = False
-        self._unpinned: str | None = None  # The broker's list there, or None if the lists are to be read.
-        self._version = DataVersion()  # the one that the name server holds
-        self._singles = 0  # registrations of one topic, each of which needs a version of its own
+        self._unpinned: str | None = None  # Our list as it is there. None: read all lists again.
+        self._version = DataVersion()  # The one that the name server holds.
+        self._singles = 0  # Counts one-topic registrations, since each needs a version of its own.
         self._takes_topic_changes = False
         self._sent_changes = -1
         self._failure: str | None = None
@@ -229,11 +235,11 @@ class _Link:
         self._progress = asyncio.Event()
 
     def note(self, topic: str | None) -> None:
-        is_master = self._broker.broker_id == MASTER_ID
+        is_master = self._own.broker_id == MASTER_ID
         if topic is not None and is_master and len(self._dirty) < MAX_SINGLE_CHANGES:
             self._dirty.add(topic)
         else:
-            self._whole_table_due = 0.0
+            self._whole_table_due_s = 0.0
         self._wake.set()
 
     async def wait_for(self, changes: int) -> None:
@@ -248,13 +254,13 @@ class _Link:
                 await self._update()
             except LiftmqError as error:
                 self._fail(cause_of(error))
-                await asyncio.sleep(RETRY_INTERVAL)
+                await asyncio.sleep(RETRY_INTERVAL_S)
                 continue
             if self._failure is not None:
                 log.info("Registered with the name server %s", self._namesrv)
                 self._failure = None
             self._progress.set()
-            timer = asyncio.get_running_loop().call_later(PROBE_INTERVAL, self._wake.set)
+            timer = asyncio.get_running_loop().call_later(PROBE_INTERVAL_S, self._wake.set)
             try:
                 await self._wake.wait()
             finally:
@@ -265,7 +271,7 @@ class _Link:
             return None
         try:
             request = Command(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})
-            return fastjson.decode((await self._channel.call(request, REQUEST_TIMEOUT)).body, TopicRoute)
+            return fastjson.decode((await self._channel.call(request, REQUEST_TIMEOUT_S)).body, TopicRoute)
         except LiftmqError:
             return None
 
@@ -275,9 +281,9 @@ class _Link:
         channel, self._channel = self._channel, None
         if channel is not None:
             try:
-                await channel.request(self._broker.request(Request.UNREGISTER_BROKER), STOP_TIMEOUT)
+                await channel.request(self._own.request(Request.UNREGISTER_BROKER), STOP_TIMEOUT_S)
             except LiftmqError:
-                pass  # closing the connection takes the broker out of the routes too
+                pass  # Closing the connection takes the broker out of the routes too.
             await channel.close()
 
     def _fail(self, cause: str) -> None:
@@ -286,65 +292,66 @@ class _Link:
                 "Cannot register with the name server %s, and will keep trying: %s", self._namesrv, cause
             )
         self._failure, self.master = cause, None
-        self._whole_table_due = 0.0
+        self._whole_table_due_s = 0.0
         self._progress.set()
 
     async def _update(self) -> None:
-        if self._broker.broker_id is None:
-            self._sent_changes = self._broker.changes
+        if self._own.broker_id is None:
+            self._sent_changes = self._own.changes
             return
         if self._channel is None or self._channel.closed:
-            self._channel = await dial(self._broker.settings, self._namesrv, lambda _: self._wake.set())
-            self._whole_table_due = 0.0
+            self._channel = await dial(self._own.settings, self._namesrv, lambda _: self._wake.set())
+            self._whole_table_due_s = 0.0
             self._is_remembered, self._unpinned = False, None
         channel = self._channel
-        changes, dirty, self._dirty = self._broker.changes, self._dirty, set()
-        if self._whole_table_due == 0.0:
-            await self._send_whole_table(channel, self._broker.version())
+        changes, dirty, self._dirty = self._own.changes, self._dirty, set()
+        if self._whole_table_due_s == 0.0:
+            await self._send_whole_table(channel, self._own.version())
         elif dirty:
             for topic in dirty:
                 await self._send_topic(channel, topic)
         elif await self._is_forgotten(channel):
-            await self._send_whole_table(channel, self._broker.version())
+            await self._send_whole_table(channel, self._own.version())
         await self._exchange_unpinned(channel)
         self._sent_changes = changes
-        if 0.0 < self._whole_table_due <= time.monotonic():
+        if 0.0 < self._whole_table_due_s <= time.monotonic():
             # Under a new version, Apache's name server would undo wipeWritePerm.
             await self._send_whole_table(channel, self._version)
 
     async def _send_whole_table(self, channel: Channel, version: DataVersion) -> None:
-        self._whole_table_due = time.monotonic() + self._broker.settings.register_name_server_period / 1000
-        await self._register(channel, TopicTable(dict(self._broker.topics()), version), complete=True)
-        # Apache's name server, and an earlier liftmq's, neither note a broker name nor tell of a change.
+        self._whole_table_due_s = time.monotonic() + self._own.settings.register_name_server_period / 1000
+        await self._register(channel, TopicTable(dict(self._own.topics()), version), complete=True)
+        # Apache's name server, like an older liftmq's, neither saves broker names nor reports KV changes.
         if self._kv_version is None:
             self._unpinned = None
             if not self._is_remembered:
-                await self._save(channel, BROKER_NAMES_NAMESPACE, self._broker.known_as().text())
+                await self._save(channel, BROKER_NAMES_NAMESPACE, self._own.known_as().text())
                 self._is_remembered = True
 
     async def _exchange_unpinned(self, channel: Channel) -> None:
-        pins = self._broker.pins
+        """Read the other brokers' lists of unpinned ordered topics, and publish ours. See `Pins`."""
+        pins = self._own.pins
         if self._unpinned is None:
             lists = await _list(channel, UNPINNED_NAMESPACE)
-            self._unpinned = lists.pop(self._broker.settings.broker_name, "")
+            self._unpinned = lists.pop(self._own.settings.broker_name, "")
             pins.replace_unpinned(self._namesrv, lists)
-        if self._broker.broker_id == MASTER_ID and (own := pins.own_unpinned()) != self._unpinned:
+        if self._own.broker_id == MASTER_ID and (own := pins.own_unpinned()) != self._unpinned:
             await self._save(channel, UNPINNED_NAMESPACE, own)
             self._unpinned = own
 
     async def _save(self, channel: Channel, namespace: str, value: str) -> None:
-        """In the KV config, under the broker's name. An empty value removes it."""
-        fields = {"namespace": namespace, "key": self._broker.settings.broker_name, "value": value}
+        """Put a value in the KV config, under the broker's name. An empty value removes the key."""
+        fields = {"namespace": namespace, "key": self._own.settings.broker_name, "value": value}
         code = Request.PUT_KV_CONFIG if value else Request.DELETE_KV_CONFIG
-        reply = await channel.request(Command(code, fields), REQUEST_TIMEOUT)
+        reply = await channel.request(Command(code, fields), REQUEST_TIMEOUT_S)
         if reply.code != Status.SUCCESS:
             log.warning("The name server %s does not save %s: %r", self._namesrv, namespace, reply.remark)
 
     async def _register(self, channel: Channel, table: TopicTable, complete: bool) -> None:
         self._version = table.data_version
-        request = await self._broker.registration(table, complete)
+        request = await self._own.registration(table, complete)
         reply = await channel.call(
-            request, REQUEST_TIMEOUT + len(table.topic_config_table) / _TOPICS_PER_SECOND
+            request, REQUEST_TIMEOUT_S + len(table.topic_config_table) / _TOPICS_PER_SECOND
         )
         self._take_pins(reply.fields.get(KV_VERSION_FIELD), _table_in(reply))
         # Apache 4.x would leave request 217 unanswered. It takes a registration with one topic instead.
@@ -354,22 +361,22 @@ class _Link:
 
     async def _send_topic(self, channel: Channel, name: str) -> None:
         if self._takes_topic_changes:
-            await channel.call(self._broker.topic_change(name), REQUEST_TIMEOUT)
-        elif topic := self._broker.topics().get(name):
-            version = self._broker.version()
+            await channel.call(self._own.topic_change(name), REQUEST_TIMEOUT_S)
+        elif topic := self._own.topics().get(name):
+            version = self._own.version()
             self._singles += 1
             version.timestamp += self._singles
             await self._register(channel, TopicTable({name: topic}, version), complete=False)
 
     def _take_pins(self, kv_version: str | None, table: dict[str, str]) -> None:
-        self._broker.pins.replace(self._namesrv, table)
+        self._own.pins.replace(self._namesrv, table)
         if kv_version != self._kv_version:
             self._kv_version, self._unpinned = kv_version, None
 
     async def _is_forgotten(self, channel: Channel) -> bool:
-        """Also the heartbeat, and what finds a connection whose other end has gone without a word."""
-        probe = self._broker.request(Request.QUERY_DATA_VERSION, fastjson.encode(self._version))
-        reply = await channel.call(probe, REQUEST_TIMEOUT)
+        """Whether the name server lacks our table. Asking is also the heartbeat, and finds a dead peer."""
+        probe = self._own.request(Request.QUERY_DATA_VERSION, fastjson.encode(self._version))
+        reply = await channel.call(probe, REQUEST_TIMEOUT_S)
         if (kv_version := reply.fields.get(KV_VERSION_FIELD)) != self._kv_version:
             self._take_pins(kv_version, await _list(channel, ORDER_NAMESPACE))
         return reply.boolean("changed")

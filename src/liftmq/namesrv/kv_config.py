@@ -22,12 +22,12 @@ class _File(Body):
 
 
 class KvConfig:
-    """A change is on disk before it is visible, and one that cannot be saved is refused."""
+    """Values by namespace and key. A change is on disk before it is visible, or else it is refused."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._table = self._saved = self._load()
-        self.version = 0  # Counts the changes since the start.
+        self.version = 0  # Counts saves since the start. Brokers compare it to notice a change.
 
     def namespace(self, namespace: str) -> Mapping[str, str]:
         return self._table.get(namespace, {})
@@ -41,7 +41,7 @@ class KvConfig:
         self._save(table)
 
     def put_unsaved(self, namespace: str, key: str, value: str) -> None:
-        """For what is better kept in memory than not at all. It reaches the disk with the next change."""
+        """For a value that is better kept in memory than lost. It reaches the disk with the next save."""
         self._table = {**self._table, namespace: {**self.namespace(namespace), key: value}}
 
     def delete(self, namespace: str, key: str) -> None:
@@ -66,14 +66,14 @@ class KvConfig:
         raise StartError(f"Cannot read the KV config {self._path} {problem}.")
 
     def _save(self, table: _Table) -> None:
-        draft = self._path.with_name(self._path.name + ".tmp")
+        temporary = self._path.with_name(self._path.name + ".tmp")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(msgspec.json.encode(_File(table)))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self._path)
+            temporary.replace(self._path)
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
                 os.fsync(folder)

@@ -1,4 +1,4 @@
-"""A name server's state, with no socket in sight. Name servers never talk to each other."""
+"""A name server's state and rules, with no sockets."""
 
 import logging
 
@@ -16,13 +16,19 @@ log = logging.getLogger(__name__)
 
 
 class NameServer:
+    """Owns the routes, which are in memory, and the KV config, which is on disk.
+
+    Name servers never talk to each other. Every broker registers with all of them, so they agree once each
+    has heard from every broker.
+    """
+
     def __init__(self, settings: NamesrvSettings, clock: Clock) -> None:
         self.settings = settings
         self.routes = RouteTable(clock)
         self.kv = KvConfig(settings.kv_config_path)
         self._clock = clock
         self._scan = Every(1000, clock.monotonic_ms())
-        self._renamed: set[str] = set()  # Names whose store has come back under another.
+        self._renamed: set[str] = set()  # Broker names whose store has registered under a new name.
 
     def tick(self) -> None:
         if self._scan.due(self._clock.monotonic_ms()):
@@ -30,10 +36,10 @@ class NameServer:
             self._forget_renamed()
 
     def remember(self, name: str, broker: KnownBroker) -> None:
-        """Note a broker name that has registered, so that admin tools miss it while it is away."""
+        """Save a broker name that has registered, so that admin tools notice when it is away."""
         known = self.kv.namespace(BROKER_NAMES_NAMESPACE)
         if broker.store_id:
-            self._renamed.discard(name)  # Its master runs, so the other store is a copy.
+            self._renamed.discard(name)  # Its own master is running, so it was copied and not renamed.
         elif name in known:
             broker = broker._replace(store_id=KnownBroker.parse(known[name]).store_id)
         if known.get(name) == broker.text():
@@ -51,7 +57,7 @@ class NameServer:
         self._forget_renamed()
 
     def _forget_renamed(self) -> None:
-        """An old name stays in the routes for a while if its host has died, or its slaves still run."""
+        """Forget each old name once it has left the routes, where a dead host or a slave may keep it."""
         for name in [each for each in self._renamed if not self.routes.is_registered(each)]:
             self._renamed.remove(name)
             try:
@@ -61,7 +67,10 @@ class NameServer:
                 log.warning("The former broker name %s stays: %s", quoted(name), refusal.remark)
 
     def delete_topic(self, topic: str, cluster: str) -> None:
-        """Its pin goes too, or it would bind the next topic of that name. Not while a broker may have it."""
+        """Remove a topic's route, and its pin, which would otherwise bind the next topic of that name.
+
+        The pin stays while any broker that it names has the topic, or is away and so may have it.
+        """
         self.routes.delete_topic(topic, cluster)
         pin = pinned_counts(self.kv.namespace(ORDER_NAMESPACE).get(topic))
         if pin and all(map(self.routes.master, pin)) and self.routes.route(topic) is None:

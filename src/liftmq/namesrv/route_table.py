@@ -33,106 +33,112 @@ MAX_NAME_LENGTH: Final = 255
 
 @dataclass
 class LiveBroker:
-    """One broker process. `link` stands for the connection that it registered on."""
+    """One registered broker process, master or slave."""
 
     cluster: str
     name: str
     broker_id: int
     address: str
     ha_address: str = ""
-    timeout: int = DEFAULT_TIMEOUT_MS
-    link: object = None
+    timeout_ms: int = DEFAULT_TIMEOUT_MS
+    connection: object = None  # The one that it registered on.
     version: DataVersion | None = None
-    state_version: int = 0
-    last_seen: int = 0
+    epoch: int = 0  # RocketMQ's stateVersion.
+    last_seen_ms: int = 0
 
 
 @dataclass
 class _ReplicaSet:
     """The brokers of one name."""
 
-    members: dict[str, LiveBroker] = field(default_factory=dict)  # by address, the latest to register last
-    topics: dict[str, QueueData] = field(default_factory=dict)  # Like topics share one: never change it.
-    is_wiped: bool = False
+    brokers: dict[str, LiveBroker] = field(default_factory=dict)  # By address, in order of registration.
+    topics: dict[str, QueueData] = field(default_factory=dict)  # Equal values are shared: never change one.
+    is_wiped: bool = False  # An operator has taken away its write permission (wipeWritePerm).
 
     def queues(self, topic: str) -> QueueData:
         queues = self.topics[topic]
         return replace(queues, perm=queues.perm & ~Perm.WRITE) if self.is_wiped else queues
 
     def holders(self) -> dict[int, LiveBroker]:
-        """Who holds each id. Of rivals, the later epoch wins, and then the later registration."""
-        ranked = sorted(self.members.values(), key=lambda member: (member.broker_id, member.state_version))
-        return {member.broker_id: member for member in ranked}
+        """The broker of each id. If several claim one, the later epoch wins, then the later registration."""
+        ranked = sorted(self.brokers.values(), key=lambda broker: (broker.broker_id, broker.epoch))
+        return {broker.broker_id: broker for broker in ranked}
 
-    def leader(self) -> LiveBroker:
-        """Whose topics count: the master, or the first slave while there is none."""
+    def topic_source(self) -> LiveBroker:
+        """The broker whose topics count: the master, or the first slave while there is none."""
         return next(iter(self.holders().values()))
 
     def describe(self) -> BrokerData:
-        leader = self.leader()
-        addresses = {broker_id: member.address for broker_id, member in self.holders().items()}
-        return BrokerData(leader.name, addresses, leader.cluster)
+        source = self.topic_source()
+        addresses = {broker_id: broker.address for broker_id, broker in self.holders().items()}
+        return BrokerData(source.name, addresses, source.cluster)
 
 
 class RouteTable:
+    """Owns the replica set and the topics of each broker name.
+
+    A broker stays until it unregisters, its connection closes or it falls silent. A broker name, with its
+    topics, stays for as long as any of its brokers does.
+    """
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._sets: dict[str, _ReplicaSet] = {}
 
-    def register(self, member: LiveBroker, table: TopicTable, complete: bool) -> None:
+    def register(self, broker: LiveBroker, table: TopicTable, complete: bool) -> None:
         for _ in self.register_in_steps(
-            member, table.data_version, table.topic_config_table.items(), complete
+            broker, table.data_version, table.topic_config_table.items(), complete
         ):
             pass
 
     def register_in_steps(
-        self, member: LiveBroker, version: DataVersion, listed: NamedTopics, complete: bool
+        self, broker: LiveBroker, version: DataVersion, listed: NamedTopics, complete: bool
     ) -> Generator[None, None, None]:
         """Add or refresh a broker. Topics that it leaves out stay, unless its table is `complete`.
 
         It yields while it reads a large table, and changes nothing before its last step.
         """
-        _check_lengths(member.cluster, member.name, member.address, member.ha_address)
-        known = self._sets.get(member.name, _ReplicaSet()).topics
+        _check_lengths(broker.cluster, broker.name, broker.address, broker.ha_address)
+        known = self._sets.get(broker.name, _ReplicaSet()).topics
         topics: dict[str, QueueData] = {}
         shared: dict[tuple[object, ...], QueueData] = {}
         new_routes = 0
         for count, (name, topic) in enumerate(listed, 1):
             _check_lengths(name)
-            queues = QueueData.of(member.name, topic)
+            queues = QueueData.of(broker.name, topic)
             topics[name] = shared.setdefault(astuple(queues), queues)
             new_routes += name not in known
             if count % TOPICS_PER_STEP == 0:
                 yield
 
-        replicas = self._sets.get(member.name, _ReplicaSet())
-        previous = replicas.members.get(member.address)
+        replicas = self._sets.get(broker.name, _ReplicaSet())
+        previous = replicas.brokers.get(broker.address)
         if previous is None:
-            self._check_newcomer(member, replicas, partial=len(topics) == 1 and not complete)
+            self._check_newcomer(broker, replicas, partial=len(topics) == 1 and not complete)
         self._check_room(new_routes if replicas.topics is known else len(topics))
-        member.version = version
-        member.state_version = version.state_version
-        member.last_seen = self._clock.monotonic_ms()
-        if previous is None or previous.broker_id != member.broker_id:
-            _log_arrival(member, replicas.holders().get(member.broker_id))
-        replicas.members.pop(member.address, None)
-        replicas.members[member.address] = member
-        self._sets[member.name] = replicas
-        if replicas.leader() is not member:
+        broker.version = version
+        broker.epoch = version.state_version
+        broker.last_seen_ms = self._clock.monotonic_ms()
+        if previous is None or previous.broker_id != broker.broker_id:
+            _log_arrival(broker, replicas.holders().get(broker.broker_id))
+        replicas.brokers.pop(broker.address, None)
+        replicas.brokers[broker.address] = broker
+        self._sets[broker.name] = replicas
+        if replicas.topic_source() is not broker:
             return
-        if member.broker_id == MASTER_ID and (previous is None or previous.broker_id != MASTER_ID):
+        if broker.broker_id == MASTER_ID and (previous is None or previous.broker_id != MASTER_ID):
             replicas.is_wiped = False
         if complete or not replicas.topics:
             replicas.topics = topics
         else:
             replicas.topics.update(topics)
 
-    def _check_newcomer(self, member: LiveBroker, replicas: _ReplicaSet, partial: bool) -> None:
+    def _check_newcomer(self, broker: LiveBroker, replicas: _ReplicaSet, partial: bool) -> None:
         if partial:
             raise Refusal(Status.SYSTEM_ERROR, "a broker must register all its topics before a single one")
-        if len(replicas.members) >= MAX_REPLICAS:
-            raise Refusal(Status.SYSTEM_ERROR, f"{quoted(member.name)} already has {MAX_REPLICAS} brokers")
-        if not replicas.members and len(self._sets) >= MAX_BROKER_NAMES:
+        if len(replicas.brokers) >= MAX_REPLICAS:
+            raise Refusal(Status.SYSTEM_ERROR, f"{quoted(broker.name)} already has {MAX_REPLICAS} brokers")
+        if not replicas.brokers and len(self._sets) >= MAX_BROKER_NAMES:
             raise Refusal(Status.SYSTEM_ERROR, f"the name server already has {MAX_BROKER_NAMES} broker names")
 
     def _check_room(self, new_routes: int) -> None:
@@ -141,33 +147,33 @@ class RouteTable:
 
     def heartbeat(self, name: str, address: str) -> LiveBroker | None:
         """Note that a broker is alive. None if it is not registered."""
-        member = self._sets[name].members.get(address) if name in self._sets else None
-        if member is not None:
-            member.last_seen = self._clock.monotonic_ms()
-        return member
+        broker = self._sets[name].brokers.get(address) if name in self._sets else None
+        if broker is not None:
+            broker.last_seen_ms = self._clock.monotonic_ms()
+        return broker
 
     def unregister(self, name: str, address: str) -> None:
-        self._remove(lambda member: member.name == name and member.address == address, "it unregistered")
+        self._remove(lambda broker: broker.name == name and broker.address == address, "it unregistered")
 
-    def disconnect(self, link: object) -> None:
-        self._remove(lambda member: member.link is link, "its connection closed")
+    def disconnect(self, connection: object) -> None:
+        self._remove(lambda broker: broker.connection is connection, "its connection closed")
 
     def expire(self) -> None:
-        now = self._clock.monotonic_ms()
-        self._remove(lambda member: now - member.last_seen > member.timeout, "it went silent")
+        now_ms = self._clock.monotonic_ms()
+        self._remove(lambda broker: now_ms - broker.last_seen_ms > broker.timeout_ms, "it went silent")
 
     def _remove(self, gone: Callable[[LiveBroker], bool], reason: str) -> None:
-        for member in [each for replicas in self._sets.values() for each in replicas.members.values()]:
-            if not gone(member):
+        for broker in [each for replicas in self._sets.values() for each in replicas.brokers.values()]:
+            if not gone(broker):
                 continue
-            log.info("Broker %s at %s left: %s", quoted(member.name), quoted(member.address), reason)
-            replicas = self._sets[member.name]
-            led = replicas.leader() is member
-            del replicas.members[member.address]
-            if not replicas.members:
-                del self._sets[member.name]
-            elif led and replicas.leader().broker_id == member.broker_id:
-                replicas.leader().version = None  # a rival takes over, and is asked for its own topics
+            log.info("Broker %s at %s left: %s", quoted(broker.name), quoted(broker.address), reason)
+            replicas = self._sets[broker.name]
+            was_source = replicas.topic_source() is broker
+            del replicas.brokers[broker.address]
+            if not replicas.brokers:
+                del self._sets[broker.name]
+            elif was_source and replicas.topic_source().broker_id == broker.broker_id:
+                replicas.topic_source().version = None  # So the rival that takes over sends its topics again.
 
     def put_topic(self, topic: str, queues: list[QueueData]) -> None:
         _check_lengths(topic)
@@ -178,7 +184,7 @@ class RouteTable:
     def delete_topic(self, topic: str, cluster: str = "", broker_name: str = "") -> None:
         """From every broker, or only from those of a cluster or a name."""
         for name, replicas in self._sets.items():
-            if broker_name in ("", name) and cluster in ("", replicas.leader().cluster):
+            if broker_name in ("", name) and cluster in ("", replicas.topic_source().cluster):
                 replicas.topics.pop(topic, None)
 
     def set_writable(self, broker_name: str, writable: bool) -> int:
@@ -223,7 +229,9 @@ class RouteTable:
         seen: set[str] = set()
         batch: list[str] = []
         looked_at = 0
-        for replicas in [each for each in self._sets.values() if cluster in (None, each.leader().cluster)]:
+        for replicas in [
+            each for each in self._sets.values() if cluster in (None, each.topic_source().cluster)
+        ]:
             for name in list(replicas.topics):
                 if name not in seen:
                     seen.add(name)
@@ -243,12 +251,12 @@ def _check_lengths(*names: str) -> None:
         )
 
 
-def _log_arrival(member: LiveBroker, rival: LiveBroker | None) -> None:
-    name, address = quoted(member.name), quoted(member.address)
-    if rival is None or rival.state_version < member.state_version:  # A failover is no conflict.
-        log.info("Broker %s (id %d) registered at %s", name, member.broker_id, address)
+def _log_arrival(broker: LiveBroker, rival: LiveBroker | None) -> None:
+    name, address = quoted(broker.name), quoted(broker.address)
+    if rival is None or rival.epoch < broker.epoch:  # A failover is no conflict.
+        log.info("Broker %s (id %d) registered at %s", name, broker.broker_id, address)
     else:
         log.warning(
             "The brokers at %s and %s both claim brokerName %s and brokerId %d: give each its own",
-            *(quoted(rival.address), address, name, member.broker_id),
+            *(quoted(rival.address), address, name, broker.broker_id),
         )

@@ -1,0 +1,6 @@
+"""Sockets and TLS, for every role. Nothing here knows what a queue is.
+
+- Incoming, for servers only: `listener` (read it first), `tls_server`, `certificates`, `sockets`.
+- Outgoing, shared with the SDK: `channel` (read it first), `routes`, `errors`, `tls_client`, `forks`.
+- `dialing` has the credentials and TLS with which one server calls another.
+"""

@@ -10,8 +10,8 @@ from typing import Final, cast
 
 from librt.strings import BytesWriter
 
-from liftmq.client.errors import NoReplyError, ServerError, UnreachableError, UsageError
 from liftmq.net import forks
+from liftmq.net.errors import NoReplyError, ServerError, UnreachableError, UsageError
 from liftmq.net.tls_client import explain_distrust
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import MalformedError, Refusal
@@ -26,8 +26,8 @@ CONNECT_TIMEOUT_S: Final = 3.0
 MAX_IN_FLIGHT: Final = 16_384
 MAX_WRITE_BUFFER: Final = 4 * 1024 * 1024
 MAX_SERVER_REQUESTS: Final = 4096
-# A connection that lets a request expire, and has said nothing for this long, is taken for dead.
-SILENCE: Final = 1.0
+# A connection that lets a request expire, and has received nothing for this long, is taken for dead.
+SILENCE_S: Final = 1.0
 
 _TOO_LATE: Final = "the call's time has run out"
 
@@ -38,13 +38,21 @@ CloseHandler = Callable[["Channel"], None]
 
 @dataclass(frozen=True)
 class Credentials:
+    """An account's keys, with which every request is signed for a server that has access control on."""
+
     access_key: str
     secret_key: str = field(repr=False)
     security_token: str | None = field(default=None, repr=False)
 
 
 class Channel(asyncio.Protocol):
-    """Make one with `connect`. Once closed it stays closed: `ChannelPool` is what reconnects."""
+    """One outgoing connection, which matches replies to requests by their `opaque` number.
+
+    Make one with `connect`. Requests leave in the order in which they were written, in one write for each
+    pass of the event loop. A failure says what became of the request: UnreachableError if it never left,
+    NoReplyError if it may have been carried out. Once closed, a channel stays closed: `ChannelPool` is what
+    reconnects.
+    """
 
     _transport: asyncio.Transport
 
@@ -71,7 +79,7 @@ class Channel(asyncio.Protocol):
         self._room = asyncio.Event()
         self._lost = asyncio.Event()
         self._reads = 0
-        self._silent_since: float | None = None
+        self._silent_since_s: float | None = None
         self._close_reason = "the server closed the connection"
 
     @classmethod
@@ -79,7 +87,7 @@ class Channel(asyncio.Protocol):
         cls,
         address: str,
         *,
-        timeout: float = CONNECT_TIMEOUT_S,
+        timeout_s: float = CONNECT_TIMEOUT_S,
         credentials: Credentials | None = None,
         tls: ssl.SSLContext | None = None,
         on_request: RequestHandler | None = None,
@@ -91,12 +99,12 @@ class Channel(asyncio.Protocol):
         except MalformedError as error:
             raise UsageError(str(error)) from None
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout_s):
                 _, channel = await asyncio.get_running_loop().create_connection(
                     lambda: cls(address, credentials, on_request, on_close, max_frame), host, port, ssl=tls
                 )
         except (OSError, UnicodeError) as error:
-            cause = _no_answer(timeout) if isinstance(error, TimeoutError) else _cause(error)
+            cause = _no_answer(timeout_s) if isinstance(error, TimeoutError) else _cause(error)
             raise UnreachableError(f"cannot connect to {address}: {cause}") from None
         return channel
 
@@ -105,17 +113,17 @@ class Channel(asyncio.Protocol):
         """This machine's address on the way to the server."""
         return str(self._transport.get_extra_info("sockname")[0])
 
-    async def request(self, command: Command, timeout: float) -> Command:
+    async def request(self, command: Command, timeout_s: float) -> Command:
         """The server's reply, whatever its code. Raises UnreachableError or NoReplyError."""
-        if timeout <= 0:  # Sending it now would only leave its outcome in doubt.
+        if timeout_s <= 0:  # Sending it now would only leave its outcome in doubt.
             raise UnreachableError(f"cannot send to {self.address}: {_TOO_LATE}")
-        deadline = self._loop.time() + timeout
+        deadline_s = self._loop.time() + timeout_s
         if not self._has_room():
-            await self._wait_for_room(deadline)
+            await self._wait_for_room(deadline_s)
         opaque = self._write_request(command)
         reply: asyncio.Future[Command] = self._loop.create_future()
         self._replies[opaque] = reply
-        timer = self._loop.call_at(deadline, self._expire, reply, timeout, self._reads)
+        timer = self._loop.call_at(deadline_s, self._expire, reply, timeout_s, self._reads)
         try:
             return await reply
         finally:
@@ -123,17 +131,17 @@ class Channel(asyncio.Protocol):
             del self._replies[opaque]
             self._room.set()
 
-    async def call(self, command: Command, timeout: float) -> Command:
+    async def call(self, command: Command, timeout_s: float) -> Command:
         """As `request`, but any code other than success raises ServerError."""
-        reply = await self.request(command, timeout)
+        reply = await self.request(command, timeout_s)
         if reply.code != Status.SUCCESS:
             raise ServerError(self.address, reply.code, reply.remark)
         return reply
 
-    async def send_one_way(self, command: Command, timeout: float) -> None:
+    async def send_one_way(self, command: Command, timeout_s: float) -> None:
         """Queue a request that gets no reply, waiting only if the write buffer is full."""
         if not self._has_room():
-            await self._wait_for_room(self._loop.time() + timeout)
+            await self._wait_for_room(self._loop.time() + timeout_s)
         self.post(command)
 
     def post(self, command: Command) -> None:
@@ -147,14 +155,14 @@ class Channel(asyncio.Protocol):
             self._close_reason = reason
         self._transport.abort()
 
-    async def close(self, timeout: float = 1.0) -> None:
-        """Write out what is queued, for at most `timeout`, and disconnect."""
+    async def close(self, timeout_s: float = 1.0) -> None:
+        """Write out what is queued, for at most `timeout_s`, and disconnect."""
         if not self.closed:
             self._flush()
             self.closed = True
             self._close_reason = "the client was closed"
             self._transport.close()
-        timer = self._loop.call_later(timeout, self.abort)
+        timer = self._loop.call_later(timeout_s, self.abort)
         await self._lost.wait()
         timer.cancel()
 
@@ -165,7 +173,7 @@ class Channel(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reads += 1
-        self._silent_since = None
+        self._silent_since_s = None
         self._reader.feed(data)
         try:
             while (command := self._reader.next()) is not None:
@@ -201,16 +209,16 @@ class Channel(asyncio.Protocol):
     def _has_room(self) -> bool:
         return not (self.closed or self._paused) and len(self._replies) < MAX_IN_FLIGHT
 
-    async def _wait_for_room(self, deadline: float) -> None:
+    async def _wait_for_room(self, deadline_s: float) -> None:
         reads = self._reads
-        started = self._loop.time()
+        started_s = self._loop.time()
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(deadline_s):
                 while not self.closed and not self._has_room():
                     self._room.clear()
                     await self._room.wait()
         except TimeoutError:
-            self._note_silence(started, reads)
+            self._note_silence(started_s, reads)
             raise UnreachableError(f"{self.address} is not keeping up with earlier requests") from None
         if self.closed:
             raise UnreachableError(f"cannot send to {self.address}: {self._close_reason}")
@@ -236,16 +244,17 @@ class Channel(asyncio.Protocol):
             if not self._transport.is_closing():
                 self._transport.write(data)
 
-    def _expire(self, reply: asyncio.Future[Command], timeout: float, reads: int) -> None:
+    def _expire(self, reply: asyncio.Future[Command], timeout_s: float, reads: int) -> None:
         if not reply.done():
-            reply.set_exception(NoReplyError(f"no reply from {self.address} within {timeout:.3g} s"))
-            self._note_silence(self._loop.time() - timeout, reads)
+            reply.set_exception(NoReplyError(f"no reply from {self.address} within {timeout_s:.3g} s"))
+            self._note_silence(self._loop.time() - timeout_s, reads)
 
-    def _note_silence(self, since: float, reads: int) -> None:
+    def _note_silence(self, since_s: float, reads: int) -> None:
+        """`reads` is the count of reads at `since_s`. If it has not moved, the server has sent nothing."""
         if reads != self._reads:
             return
-        self._silent_since = min(since, self._silent_since or since)
-        if self._loop.time() - self._silent_since >= SILENCE:
+        self._silent_since_s = min(since_s, self._silent_since_s or since_s)
+        if self._loop.time() - self._silent_since_s >= SILENCE_S:
             self.abort("the connection fell silent")
 
     def _serve(self, request: Command) -> None:
@@ -279,8 +288,8 @@ def _cause(error: BaseException) -> str:
     return str(error) or "the server closed the connection"
 
 
-def _no_answer(timeout: float) -> str:
-    return f"no answer within {timeout:.3g} s" if timeout > 0 else _TOO_LATE
+def _no_answer(timeout_s: float) -> str:
+    return f"no answer within {timeout_s:.3g} s" if timeout_s > 0 else _TOO_LATE
 
 
 class ChannelPool:
@@ -308,33 +317,33 @@ class ChannelPool:
         channel = self._channels.get(address)
         return None if channel is None or channel.closed else channel
 
-    async def get(self, address: str, timeout: float = CONNECT_TIMEOUT_S) -> Channel:
+    async def get(self, address: str, timeout_s: float = CONNECT_TIMEOUT_S) -> Channel:
         if (channel := self.connected(address)) is not None:
             return channel
         if not self._closed:
             if (task := self._connecting.get(address)) is None:
-                task = self._connecting[address] = asyncio.create_task(self._connect(address, timeout))
+                task = self._connecting[address] = asyncio.create_task(self._connect(address, timeout_s))
                 # Every caller may have given up by the time that it fails.
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await asyncio.wait([task], timeout=timeout)
+            await asyncio.wait([task], timeout=timeout_s)
             if not task.done():
-                raise UnreachableError(f"cannot connect to {address}: {_no_answer(timeout)}")
+                raise UnreachableError(f"cannot connect to {address}: {_no_answer(timeout_s)}")
             if not task.cancelled():
                 return task.result()
         raise UnreachableError(f"cannot connect to {address}: the client was closed")
 
-    async def request(self, address: str, command: Command, timeout: float) -> Command:
-        """Connecting counts towards `timeout`."""
-        channel, left = await self._get_within(address, timeout)
-        return await channel.request(command, left)
+    async def request(self, address: str, command: Command, timeout_s: float) -> Command:
+        """Connecting counts towards `timeout_s`."""
+        channel, left_s = await self._get_within(address, timeout_s)
+        return await channel.request(command, left_s)
 
-    async def call(self, address: str, command: Command, timeout: float) -> Command:
-        channel, left = await self._get_within(address, timeout)
-        return await channel.call(command, left)
+    async def call(self, address: str, command: Command, timeout_s: float) -> Command:
+        channel, left_s = await self._get_within(address, timeout_s)
+        return await channel.call(command, left_s)
 
-    async def send_one_way(self, address: str, command: Command, timeout: float) -> None:
-        channel, left = await self._get_within(address, timeout)
-        await channel.send_one_way(command, left)
+    async def send_one_way(self, address: str, command: Command, timeout_s: float) -> None:
+        channel, left_s = await self._get_within(address, timeout_s)
+        await channel.send_one_way(command, left_s)
 
     async def close(self) -> None:
         self._closed = True
@@ -344,19 +353,19 @@ class ChannelPool:
         await asyncio.gather(*connecting, return_exceptions=True)
         await asyncio.gather(*(channel.close() for channel in list(self._channels.values())))
 
-    async def _get_within(self, address: str, timeout: float) -> tuple[Channel, float]:
+    async def _get_within(self, address: str, timeout_s: float) -> tuple[Channel, float]:
         if (channel := self.connected(address)) is not None:
-            return channel, timeout
+            return channel, timeout_s
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + timeout
-        channel = await self.get(address, timeout)
-        return channel, deadline - loop.time()
+        deadline_s = loop.time() + timeout_s
+        channel = await self.get(address, timeout_s)
+        return channel, deadline_s - loop.time()
 
-    async def _connect(self, address: str, timeout: float) -> Channel:
+    async def _connect(self, address: str, timeout_s: float) -> Channel:
         try:
             channel = self._channels[address] = await Channel.connect(
                 address,
-                timeout=max(timeout, CONNECT_TIMEOUT_S),
+                timeout_s=max(timeout_s, CONNECT_TIMEOUT_S),
                 credentials=self._credentials,
                 tls=self._tls,
                 on_request=self._on_request,

@@ -1,11 +1,11 @@
-"""How a broker calls its name servers and other brokers."""
+"""How a server calls name servers and brokers: with the cluster's credentials, and TLS if it is enforced."""
 
 import ssl
 
-from liftmq.client.errors import ServerError
 from liftmq.config.settings import GIB, MIB, BrokerSettings, RoleSettings
 from liftmq.errors import LiftmqError
 from liftmq.net.channel import Channel, CloseHandler, Credentials
+from liftmq.net.errors import ServerError
 from liftmq.protocol.codes import Status
 
 # The largest record that any maxMessageSize allows, with the records that a batch may hold before it.
@@ -16,7 +16,7 @@ async def dial(settings: BrokerSettings, address: str, on_close: CloseHandler | 
     return await Channel.connect(
         address,
         credentials=cluster_credentials(settings),
-        tls=unverified_tls_context() if settings.tls_mode == "enforcing" else None,
+        tls=cluster_tls(settings),
         on_close=on_close,
         max_frame=_MAX_FRAME,
     )
@@ -27,7 +27,12 @@ def cluster_credentials(settings: RoleSettings) -> Credentials | None:
     return Credentials(key, settings.cluster_secret_key) if key else None
 
 
+def cluster_tls(settings: RoleSettings) -> ssl.SSLContext | None:
+    return unverified_tls_context() if settings.tls_mode == "enforcing" else None
+
+
 def cause_of(error: LiftmqError) -> str:
+    """The error's text, with the remedy if the other server denied access."""
     if isinstance(error, ServerError) and error.status == Status.NO_PERMISSION:
         return f"{error}. Set clusterAccessKey and clusterSecretKey to a pair that it takes as an admin's"
     return str(error)

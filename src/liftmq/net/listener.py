@@ -1,15 +1,16 @@
-"""Listening sockets, and the glue between the event loop and a front."""
+"""Listening sockets, and the one adapter between the event loop and a front, Remoting or gRPC.
+
+The fronts' connections are compiled, and a compiled class cannot inherit from `asyncio.Protocol`.
+"""
 
 import asyncio
 import errno
 import logging
 import socket
 import weakref
-from typing import cast
+from typing import Generic, Protocol, TypeVar, cast
 
 from liftmq.errors import StartError
-from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection
-from liftmq.remoting.front import Front
 from liftmq.store.io.descriptors import descriptor_shares
 
 _VIP_DISTANCE = 2
@@ -17,11 +18,36 @@ BACKLOG = 4096
 
 log = logging.getLogger(__name__)
 
-# Of every front, because they draw on one process's descriptors.
+# The connections of every front share one limit, because they draw on one process's descriptors.
 open_links: "weakref.WeakSet[asyncio.Protocol]" = weakref.WeakSet()
 
 
+class Connection(Protocol):
+    """What a front keeps for one socket."""
+
+    def receive(self, data: bytes) -> None: ...
+
+    def end_input(self) -> None:
+        """The peer will send no more. The socket stays open until the connection closes it."""
+
+    def set_write_paused(self, is_paused: bool) -> None: ...
+
+    def drop(self, reason: str) -> None: ...
+
+
+C = TypeVar("C", bound=Connection)
+
+
+class Front(Protocol[C]):
+    """What serves the connections of one protocol."""
+
+    def accept(self, transport: asyncio.Transport) -> C: ...
+
+    def closed(self, connection: C) -> None: ...
+
+
 def bind(address: str, port: int, remedy: str) -> socket.socket:
+    """`remedy` ends the error's sentence, and names the setting to change."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         return socket.create_server(
@@ -40,7 +66,7 @@ def bind(address: str, port: int, remedy: str) -> socket.socket:
 
 
 def bind_with_vip(address: str, port: int) -> list[socket.socket]:
-    """The broker's port, and the one two below it that older clients send to."""
+    """The broker's port, and RocketMQ's VIP port, two below it, which older clients send to."""
     if 0 < port <= _VIP_DISTANCE:
         raise StartError(f"Port {port} leaves no VIP port below it: set listenPort to another.")
     attempts = 1 if port else 50
@@ -63,16 +89,13 @@ def connection_limit() -> int:
     return descriptor_shares().connections
 
 
-class _Link(asyncio.Protocol):
-    def __init__(self, front: Front, limit: int) -> None:
+class _SocketAdapter(asyncio.Protocol, Generic[C]):
+    def __init__(self, front: Front[C], limit: int) -> None:
         self._front = front
         self._limit = limit
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        stream = cast(asyncio.Transport, transport)
-        stream.set_write_buffer_limits(WRITE_HIGH_WATER)
-        self._connection = Connection(self._front, stream)
-        self._front.connections.add(self._connection)
+        self._connection: C = self._front.accept(cast(asyncio.Transport, transport))
         open_links.add(self)
         if len(open_links) > self._limit:
             self._connection.drop(f"there are already {self._limit} connections")
@@ -95,9 +118,10 @@ class _Link(asyncio.Protocol):
         self._front.closed(self._connection)
 
 
-async def listen(front: Front, sockets: list[socket.socket]) -> list[asyncio.Server]:
+async def listen(front: Front[C], sockets: list[socket.socket]) -> list[asyncio.Server]:
     loop = asyncio.get_running_loop()
     limit = connection_limit()
     return [
-        await loop.create_server(lambda: _Link(front, limit), sock=each, backlog=BACKLOG) for each in sockets
+        await loop.create_server(lambda: _SocketAdapter(front, limit), sock=each, backlog=BACKLOG)
+        for each in sockets
     ]

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Final, TypeVar
 
-from liftmq.client.errors import ClientError, NoReplyError, ServerError, UnreachableError, UsageError
 from liftmq.net.channel import ChannelPool
+from liftmq.net.errors import ClientError, NoReplyError, ServerError, UnreachableError, UsageError
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.bodies.routes import BrokerData, ClusterInfo, TopicRoute
@@ -61,9 +61,9 @@ class NameServers:
         self._pool = pool
         self._preferred = 0
 
-    async def call(self, code: int, fields: dict[str, str], timeout: float) -> Command:
+    async def call(self, code: int, fields: dict[str, str], timeout_s: float) -> Command:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + timeout
+        deadline_s = loop.time() + timeout_s
         count = len(self.addresses)
         first = self._preferred
         failures: list[str] = []
@@ -71,9 +71,9 @@ class NameServers:
             index = (first + tried) % count
             address = self.addresses[index]
             # A silent server must leave time for the others.
-            share = (deadline - loop.time()) / (count - tried)
+            share_s = (deadline_s - loop.time()) / (count - tried)
             try:
-                reply = await self._pool.request(address, Command(code, dict(fields)), share)
+                reply = await self._pool.request(address, Command(code, dict(fields)), share_s)
             except (UnreachableError, NoReplyError) as error:
                 failures.append(str(error))
                 continue
@@ -90,25 +90,25 @@ class NameServers:
             failures.append(str(refusal))
         raise UnreachableError("no name server answers: " + "; ".join(failures))
 
-    async def route(self, topic: str, timeout: float) -> TopicRoute | None:
+    async def route(self, topic: str, timeout_s: float) -> TopicRoute | None:
         """None if no broker has the topic."""
         try:
-            reply = await self.call(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic}, timeout)
+            reply = await self.call(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic}, timeout_s)
         except ServerError as error:
             if error.status == Status.TOPIC_NOT_EXIST:
                 return None
             raise
         return read_body(reply, TopicRoute)
 
-    async def cluster(self, timeout: float) -> ClusterInfo:
-        return read_body(await self.call(Request.GET_BROKER_CLUSTER_INFO, {}, timeout), ClusterInfo)
+    async def cluster(self, timeout_s: float) -> ClusterInfo:
+        return read_body(await self.call(Request.GET_BROKER_CLUSTER_INFO, {}, timeout_s), ClusterInfo)
 
-    async def local_ip(self, timeout: float) -> str:
+    async def local_ip(self, timeout_s: float) -> str:
         """The address that a connection to a name server leaves from. Raises if there can be none."""
         failures: list[str] = []
         for index, address in enumerate(self.addresses):
             try:
-                channel = await self._pool.get(address, timeout / len(self.addresses))
+                channel = await self._pool.get(address, timeout_s / len(self.addresses))
             except UnreachableError as error:
                 failures.append(str(error))
             else:

@@ -1,4 +1,4 @@
-"""What a transport does not tell."""
+"""What the kernel knows about a socket and asyncio does not tell."""
 
 import fcntl
 import sys

@@ -1,4 +1,4 @@
-"""How a client verifies a server's certificate: alike on every version of Python."""
+"""How a client verifies a server's certificate, in the same way on every version of Python."""
 
 import os
 import ssl
@@ -24,5 +24,5 @@ def explain_distrust(error: ssl.SSLCertVerificationError) -> str:
         return str(error)
     return (
         f"{error}. The context has VERIFY_X509_STRICT, as Python's default one does from 3.13: "
-        "use liftmq.tls_context(cafile), or issue the certificates anew with that mended"
+        "use liftmq.tls_context(cafile), or issue the certificates anew with that fixed"
     )

@@ -1,4 +1,4 @@
-"""TLS on a port that may also take plain connections. The connection moves the bytes."""
+"""The server's side of TLS. It works on bytes in memory, so that one port can take plain connections too."""
 
 import functools
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class TlsStream:
-    """One connection's session."""
+    """One connection's TLS session. The connection itself reads and writes the socket."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
         self._incoming = ssl.MemoryBIO()
@@ -40,7 +40,7 @@ class TlsStream:
             while piece := self._session.read(_SLICE):
                 pieces.append(piece)
             self._is_over = True
-            self._session.unwrap()  # The client has said goodbye, and may wait to hear the same.
+            self._session.unwrap()  # The client has sent close_notify, and may wait for ours.
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:
@@ -48,6 +48,7 @@ class TlsStream:
             raise MalformedError(f"TLS failed ({error.reason})") from None
 
     def encrypt(self, data: bytes) -> bytes:
+        """The bytes to write: any handshake messages that are waiting, and then `data`."""
         pieces = [self._outgoing.read()]
         if not self._is_over:
             for start in range(0, len(data), _SLICE):
@@ -57,18 +58,18 @@ class TlsStream:
 
 
 class ServerTls:
-    """A configured certificate is checked at start, and read again for new connections once it changes."""
+    """A port's certificate. It is checked at start, and reloaded for new connections when it changes."""
 
     def __init__(self, settings: RoleSettings) -> None:
         self.is_required = settings.tls_mode == "enforcing"
         certificate = settings.tls_cert_file
         self._files = (certificate, settings.tls_key_file or certificate) if certificate else None
-        self._loaded = self._stamp()
+        self._loaded_ns = self._change_times_ns()
         self._context = load_certificate(*self._files) if self._files else None
 
     def accept(self) -> TlsStream:
-        if self._files and (stamp := self._stamp()) != self._loaded:
-            self._loaded = stamp
+        if self._files and (changed_ns := self._change_times_ns()) != self._loaded_ns:
+            self._loaded_ns = changed_ns
             try:
                 self._context = load_certificate(*self._files)
             except StartError as error:
@@ -80,7 +81,7 @@ class ServerTls:
         except (OSError, StartError) as error:
             raise MalformedError(f"no certificate could be made ({error}): set tlsCertFile") from None
 
-    def _stamp(self) -> list[int]:
+    def _change_times_ns(self) -> list[int]:
         try:
             return [path.stat().st_ctime_ns for path in self._files or ()]
         except OSError:
@@ -92,7 +93,7 @@ def server_tls(settings: RoleSettings) -> ServerTls | None:
 
 
 def load_certificate(certificate: Path, key: Path, prefix: str = "tls") -> ssl.SSLContext:
-    """`prefix` begins the keys that name the two files."""
+    """`prefix` begins the two config keys that an error names, as in tlsCertFile and tlsKeyFile."""
 
     def refuse_passphrase() -> NoReturn:  # Otherwise OpenSSL would ask at the terminal.
         raise StartError(f"The key in {key} has a passphrase: remove it with `openssl pkey`.")

@@ -1,6 +1,7 @@
 """Serves a table of handlers. All that one turn of the loop reads is committed and answered together."""
 
 import logging
+from asyncio import Transport
 from collections import deque
 from collections.abc import Callable
 from typing import Final
@@ -15,7 +16,15 @@ from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.protocol.remoting.pull_header import PullScanner
 from liftmq.protocol.remoting.send_header import SendScanner
-from liftmq.remoting.connection import Connection, Dispatcher, Guard, Handler, Tls, WaitingCommand
+from liftmq.remoting.connection import (
+    WRITE_HIGH_WATER,
+    Connection,
+    Dispatcher,
+    Guard,
+    Handler,
+    Tls,
+    WaitingCommand,
+)
 
 IDLE_LIMIT_MS: Final = 120_000
 # Unfinished requests and unread replies, over all connections.
@@ -190,6 +199,12 @@ class Front(Dispatcher):
             if self.is_short_of_memory or self.budget.is_spent():
                 break
             deferred.popleft().resume()
+
+    def accept(self, transport: Transport) -> Connection:
+        transport.set_write_buffer_limits(WRITE_HIGH_WATER)
+        connection = Connection(self, transport)
+        self.connections.add(connection)
+        return connection
 
     def closed(self, connection: Connection) -> None:
         connection.closed = connection.is_ending = True

@@ -4,11 +4,17 @@ from liftmq.broker.core.journal import EpochBegan
 
 MAX_EPOCHS = 10_000
 
-# An epoch, and the log offset at which it began. Epoch 0 is all that was written without failover.
+# Each epoch with the log offset at which it began. Epoch 0 is all that was written without failover.
 History = list[tuple[int, int]]
 
 
 class Epochs:
+    """Where in the log each epoch began. It is journalled, so a slave learns it by replay.
+
+    An epoch is *doubtful* if its master may have lacked acknowledged messages: it was forced, or had lost the
+    end of its log. No replica truncates its own log on the word of such a master.
+    """
+
     def __init__(self) -> None:
         self._began = {0: EpochBegan(0, 0)}
 

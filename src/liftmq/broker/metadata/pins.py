@@ -1,4 +1,9 @@
-"""The ordered topics of the cluster, so that a broker does not take a share of one by accident."""
+"""The cluster's ordered topics, so that a broker does not create queues for one by accident.
+
+A further broker with queues of an ordered topic would change which queue each key is sent to. A *pin*
+prevents that: it is the topic's list of brokers and queue counts in the name servers' KV config (RocketMQ's
+orderTopicConf).
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,21 +13,24 @@ from liftmq.protocol.extensions.membership import holders_of
 from liftmq.protocol.extensions.ordering import pinned_counts
 
 MAX_UNPINNED: Final = 2000  # The lists of all brokers share the KV config with the pins.
-_TOPICS_PER_LOOK: Final = 200
+_TOPICS_PER_CHECK: Final = 200
 
 
 class Pins:
-    """What each name server last said. It outlasts a name server that is down, and is not in the log.
+    """A cache of what each name server last said. It outlasts a name server's outage, and is not in the log.
 
-    An ordered topic need not have a pin, so each master also lists its own that have none. It does so only
-    once they have messages, because a tool creates a topic on one broker after another.
+    An ordered topic need not have a pin, so each master also publishes a list of its own that have none. A
+    topic enters that list only once it has messages, because tools create a topic on one broker after
+    another.
     """
 
     def __init__(self, has_messages: Callable[[str], bool] = lambda topic: False) -> None:
         self._has_messages = has_messages
-        self._tables: dict[str, dict[str, str]] = {}
-        self._unpinned: dict[str, dict[str, str]] = {}  # Likewise by name server: the other brokers' lists.
-        self._ordered: OrderedDict[str, None] = OrderedDict()  # This broker's, the next to look at first.
+        self._tables: dict[str, dict[str, str]] = {}  # The pins, by name server and then by topic.
+        self._unpinned: dict[str, dict[str, str]] = {}  # The other brokers' lists, by name server.
+        self._ordered: OrderedDict[str, None] = (
+            OrderedDict()
+        )  # This broker's ordered topics, in checking order.
         self._listed: set[str] = set()
 
     def replace(self, name_server: str, table: dict[str, str]) -> None:
@@ -54,8 +62,8 @@ class Pins:
             self._listed.discard(topic)
 
     def own_unpinned(self) -> str:
-        """This broker's list. Each call looks at some more of its ordered topics."""
-        for _ in range(min(len(self._ordered), _TOPICS_PER_LOOK)):
+        """This broker's list. Each call checks a few more of its ordered topics, to bound the work."""
+        for _ in range(min(len(self._ordered), _TOPICS_PER_CHECK)):
             topic = next(iter(self._ordered))
             self._ordered.move_to_end(topic)
             if self.of(topic):

@@ -8,9 +8,9 @@ from typing import Final
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.core.jobs import Job
-from liftmq.client.errors import ClientError
 from liftmq.cluster.growth_peers import GrowthPeers
 from liftmq.cluster.growth_relay import GrowthRelay
+from liftmq.net.errors import ClientError
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal

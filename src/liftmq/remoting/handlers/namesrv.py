@@ -42,6 +42,8 @@ _MAX_STORE_ID: Final = 64
 
 
 class NamesrvRequests:
+    """Translates requests for a `NameServer`. Large tables are read and listed in steps."""
+
     def __init__(self, namesrv: NameServer) -> None:
         self._namesrv = namesrv
         self._routes = namesrv.routes
@@ -73,7 +75,7 @@ class NamesrvRequests:
         self._routes.disconnect(connection)
 
     def _in_steps(self, connection: Connection, request: Command, job: Job[Command]) -> Command | None:
-        """The reply, if the first step makes it. Otherwise the job goes on between other requests."""
+        """Return the reply if the job's first step makes it. Otherwise go on between other requests."""
         try:
             next(job)
         except StopIteration as finished:
@@ -106,24 +108,24 @@ class NamesrvRequests:
         return self._in_steps(connection, request, self._registration(connection, request))
 
     def _registration(self, connection: Connection, request: Command) -> Job[Command]:
-        member = LiveBroker(
+        broker = LiveBroker(
             cluster=request.text("clusterName"),
             name=request.text("brokerName"),
             broker_id=request.int64("brokerId"),
             address=request.text("brokerAddr"),
             ha_address=request.fields.get("haServerAddr", ""),
-            timeout=request.int64("heartbeatTimeoutMillis", DEFAULT_TIMEOUT_MS),
-            link=connection,
+            timeout_ms=request.int64("heartbeatTimeoutMillis", DEFAULT_TIMEOUT_MS),
+            connection=connection,
         )
-        if member.broker_id < MASTER_ID:
-            raise Refusal(Status.INVALID_PARAMETER, f"brokerId must be 0 or more, not {member.broker_id}")
+        if broker.broker_id < MASTER_ID:
+            raise Refusal(Status.INVALID_PARAMETER, f"brokerId must be 0 or more, not {broker.broker_id}")
         version, topics = _registered_topics(request)
-        yield from self._routes.register_in_steps(member, version, topics, request.boolean(ALL_TOPICS_FIELD))
+        yield from self._routes.register_in_steps(broker, version, topics, request.boolean(ALL_TOPICS_FIELD))
         store_id = request.fields.get(STORE_ID_FIELD, "")[:_MAX_STORE_ID]
-        self._namesrv.remember(member.name, KnownBroker(member.cluster, store_id))
-        master = self._routes.master(member.name)
+        self._namesrv.remember(broker.name, KnownBroker(broker.cluster, store_id))
+        master = self._routes.master(broker.name)
         fields = {KV_VERSION_FIELD: str(self._kv.version)}
-        if master is not None and member.broker_id != MASTER_ID:
+        if master is not None and broker.broker_id != MASTER_ID:
             fields |= {"masterAddr": master.address, "haServerAddr": master.ha_address}
         order_config = self._kv.namespace(ORDER_NAMESPACE)
         return request.reply(fields, _key_values(order_config) if order_config else b"")
@@ -134,8 +136,8 @@ class NamesrvRequests:
 
     def _compare_version(self, connection: Connection, request: Command) -> Command:
         theirs = fastjson.decode_small(request.body, DataVersion)
-        member = self._routes.heartbeat(request.text("brokerName"), request.text("brokerAddr"))
-        ours = member.version if member else None
+        broker = self._routes.heartbeat(request.text("brokerName"), request.text("brokerAddr"))
+        ours = broker.version if broker else None
         fields = {"changed": "false" if ours == theirs else "true", KV_VERSION_FIELD: str(self._kv.version)}
         return request.reply(fields, fastjson.encode(ours) if ours else b"")
 
