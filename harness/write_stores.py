@@ -127,18 +127,18 @@ def halves(rig, name):
 
 def leases(rig, name):
     client = rig.client
-    plain = Popper(rig, f"jobs-{name}", f"workers-{name}", invisible=HOUR)
+    plain = Popper(rig, f"jobs-{name}", f"workers-{name}", invisible_ms=HOUR)
     rig.create_topic(plain.topic)
     for body in (b"to ack", b"acked", b"to lapse", b"renewed", b"retried", b"released", b"buried", b"unseen"):
         client.send(plain.topic, body)
     held = {each.body: each for each in plain.receive(7)}
     plain.ack(held[b"acked"])
-    assert plain.settle("renew", held[b"renewed"], delay=3 * HOUR) == [True]
-    assert plain.settle("retry", held[b"retried"], delay=5 * HOUR) == [True]
-    assert plain.settle("release", held[b"released"], delay=7 * HOUR) == [True]
+    assert plain.settle("renew", held[b"renewed"], delay_ms=3 * HOUR) == [True]
+    assert plain.settle("retry", held[b"retried"], delay_ms=5 * HOUR) == [True]
+    assert plain.settle("release", held[b"released"], delay_ms=7 * HOUR) == [True]
     assert plain.settle("bury", held[b"buried"]) == [True]
 
-    ordered = Popper(rig, f"steps-{name}", f"steppers-{name}", invisible=HOUR, ordered=True)
+    ordered = Popper(rig, f"steps-{name}", f"steppers-{name}", invisible_ms=HOUR, ordered=True)
     rig.create_topic(ordered.topic)
     for body in ("a1", "b1", "a2", "b2"):
         client.send(ordered.topic, body.encode(), __SHARDINGKEY=body[0])

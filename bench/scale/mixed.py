@@ -83,7 +83,7 @@ class _Load:
 
     def _lease(self, link):
         """One of each receive fails, and comes back."""
-        ask = pop.PopRequest("workers", "leased", 32, invisible=30_000, start=pop.EARLIEST)
+        ask = pop.PopRequest("workers", "leased", 32, invisible_ms=30_000, start=pop.EARLIEST)
         while messages := popped_in(link.ask(pop.pop_command(ask))):
             failed = [each for each in messages[:1] if each.attempt == 1]
             for action, some, delay in (("retry", failed, 1000), ("ack", messages[len(failed) :], 0)):

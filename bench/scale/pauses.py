@@ -50,7 +50,7 @@ def _terms(count):
 
 
 def _pop(link, group, topic, **options):
-    ask = PopRequest(group, topic, **{"start": leases.EARLIEST, "invisible": 12 * _HOURS} | options)
+    ask = PopRequest(group, topic, **{"start": leases.EARLIEST, "invisible_ms": 12 * _HOURS} | options)
     return popped_in(link.ask(leases.pop_command(ask)))
 
 
@@ -74,7 +74,9 @@ def _filters(scaled):
         link.send("filtered", queue=scaled(256) - 1, n=1)
 
         def pop():
-            found = _pop(link, "g", "filtered", expression=_terms(20), expression_type="SQL92", wait=60_000)
+            found = _pop(
+                link, "g", "filtered", expression=_terms(20), expression_type="SQL92", wait_ms=60_000
+            )
             _require(len(found) == 1, "pop the one message that matches")
 
         def pull(terms):

@@ -25,7 +25,7 @@ def popped_in(reply):
     found = []
     for queue_id, offset, attempt, data in received.deliveries:
         record = Record(data)
-        found.append(Popped(record.body, attempt, ReceiptHandle(queue_id, offset, received.ticket), record))
+        found.append(Popped(record.body, attempt, ReceiptHandle(queue_id, offset, received.pop_id), record))
     return found
 
 
@@ -40,7 +40,7 @@ def attempts(messages):
 class Popper:
     def __init__(self, rig, topic="orders", group="readers", **defaults):
         self.rig, self.topic, self.group = rig, topic, group
-        self._defaults = {"invisible": INVISIBLE, "start": pop.EARLIEST} | defaults
+        self._defaults = {"invisible_ms": INVISIBLE, "start": pop.EARLIEST} | defaults
 
     def request(self, max_count=32, **options):
         return pop.pop_command(PopRequest(self.group, self.topic, max_count, **(self._defaults | options)))
@@ -48,17 +48,17 @@ class Popper:
     def receive(self, max_count=32, **options):
         return popped_in(self.rig.client.ask(self.request(max_count, **options)))
 
-    def hold(self, max_count=32, wait=20_000, **options):
+    def hold(self, max_count=32, wait_ms=20_000, **options):
         """Starts a receive that has to wait. The result gives its reply, or None while there is none."""
         client = self.rig.connect()
-        opaque = client.post(self.request(max_count, wait=wait, **options))
+        opaque = client.post(self.request(max_count, wait_ms=wait_ms, **options))
         self.rig.settle()
         assert client.reply_to(opaque) is None
         return lambda: client.reply_to(opaque)
 
-    def settlement(self, action, messages, delay=0, **options):
+    def settlement(self, action, messages, delay_ms=0, **options):
         receipts = [each.receipt if isinstance(each, Popped) else each for each in messages]
-        return pop.ack_command(AckRequest(self.group, self.topic, action, receipts, delay, **options))
+        return pop.ack_command(AckRequest(self.group, self.topic, action, receipts, delay_ms, **options))
 
     def settle(self, action, *messages, **options):
         reply = self.rig.client.ask(self.settlement(action, messages, **options))

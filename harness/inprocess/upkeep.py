@@ -42,7 +42,7 @@ class Traffic:
         topic, group, queue = random.choice(["a", "b", "c"]), random.choice(["g", "h"]), random.randrange(3)
         if broker.topics.find(topic) is None:
             return self.rig.create_topic(topic, 3)
-        reader = Popper(self.rig, topic, group, invisible=HOUR, ordered=topic == "c")
+        reader = Popper(self.rig, topic, group, invisible_ms=HOUR, ordered=topic == "c")
         kinds = {"send": 8, "receive": 6, "settle": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
         kinds |= {"mode": 1, "reset": 0.7, "delete topic": 0.3, "delete group": 0.3}
         match random.choices(list(kinds), list(kinds.values()))[0]:

@@ -35,7 +35,7 @@ def table(rig):
     clients = [Online(), Online()]
     fill(rig, 10)
     for client in clients * 5:
-        table.add(client, client, PLACE, [Popper(rig).receive(1, invisible=LEASE)[0].receipt])
+        table.add(client, client, PLACE, [Popper(rig).receive(1, invisible_ms=LEASE)[0].receipt])
 
     def run():
         while spawned:

@@ -32,10 +32,12 @@ def test_receives_that_filter_every_queue_for_three_leases_do_not_depose_it(tmp_
         for reply in link.ask_all([batch_request("orders", entries, queue) for queue in range(QUEUES)], 8):
             succeeded(reply)
         for group in "abc":
-            ask = PopRequest(group, "orders", wait=60_000, expression=TERMS, expression_type="SQL92", start=0)
+            ask = PopRequest(
+                group, "orders", wait_ms=60_000, expression=TERMS, expression_type="SQL92", start=0
+            )
             undo.enter_context(Link(master.address)).post(pop.pop_command(ask))
         end = time.monotonic() + 3 * LEASE_SECONDS
         while time.monotonic() < end:
             link.send("payments")
-            assert popped_in(link.ask(pop.pop_command(PopRequest("d", "payments", wait=5000, start=0))))
+            assert popped_in(link.ask(pop.pop_command(PopRequest("d", "payments", wait_ms=5000, start=0))))
         assert replicas.settled() is master and master.status()["epoch"] == epoch

@@ -166,7 +166,7 @@ def test_pages_that_were_evicted_are_noticed_again(cold):
 @pytest.mark.parametrize("wait", [0, 20_000])
 def test_a_receive_waits_for_the_disk(cold, wait):
     cold.advance()  # The watch's first round would read the age of the group's oldest message.
-    finish = post_to_slow_disk(cold, Popper(cold).request(4, wait=wait))
+    finish = post_to_slow_disk(cold, Popper(cold).request(4, wait_ms=wait))
     assert [each.body for each in popped_in(finish())] == SENT[:4]
     assert cold.disk.stalls == []
 

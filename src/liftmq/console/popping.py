@@ -30,7 +30,7 @@ class PoppingAdmin(Admin):
     async def receive(self, ask: pop.PopRequest, is_wanted: Callable[[], bool]) -> list[InFlightMessage]:
         """It waits without taking, so that nothing is leased to a caller who has gone."""
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + ask.wait / 1000
+        deadline = loop.time() + ask.wait_ms / 1000
         brokers = (await self._route(ask.topic)).broker_datas
         masters = {each.broker_name: each.master for each in brokers if each.master is not None}
         if not masters:
@@ -39,7 +39,7 @@ class PoppingAdmin(Admin):
             failures: dict[str, ClientError] = {}
             for name in random.sample(list(masters), len(masters)):
                 try:
-                    received = await self._lease(masters[name], msgspec.structs.replace(ask, wait=0))
+                    received = await self._lease(masters[name], msgspec.structs.replace(ask, wait_ms=0))
                 except ClientError as error:
                     failures[name] = error
                     continue
@@ -50,9 +50,7 @@ class PoppingAdmin(Admin):
                 raise failures.popitem()[1]
             if (left := int((deadline - loop.time()) * 1000)) <= 0:
                 break
-            await self._wait_for_any(
-                list(masters.values()), msgspec.structs.replace(ask, max_count=0, wait=left)
-            )
+            await self._wait_for_any(list(masters.values()), ask.as_probe(left))
         return []
 
     async def _unpack(
@@ -63,7 +61,7 @@ class PoppingAdmin(Admin):
         surplus: list[str] = []
         size = 0
         for queue_id, offset, attempt, record in received.deliveries:
-            receipt = (broker, ask.topic, pop.ReceiptHandle(queue_id, offset, received.ticket))
+            receipt = (broker, ask.topic, pop.ReceiptHandle(queue_id, offset, received.pop_id))
             text = base64.urlsafe_b64encode(pop.encode(receipt)).decode()
             if size >= MAX_UNPACKED:
                 surplus.append(text)
@@ -87,7 +85,7 @@ class PoppingAdmin(Admin):
             await asyncio.sleep(0.1)
 
     async def _lease(self, address: str, ask: pop.PopRequest) -> pop.PopResult:
-        reply = await self._pool.call(address, pop.pop_command(ask), self._timeout + ask.wait / 1000)
+        reply = await self._pool.call(address, pop.pop_command(ask), self._timeout + ask.wait_ms / 1000)
         return pop.decode(reply.body, pop.PopResult)
 
     async def settle(self, group: str, receipts: list[str], action: pop.AckAction, delay: int) -> list[bool]:

@@ -10,7 +10,7 @@ MINUTE = 60 * SECOND
 
 
 def copy_a_lease(rig):
-    Popper(rig, invisible=10 * MINUTE).receive()
+    Popper(rig, invisible_ms=10 * MINUTE).receive()
     end = rig.store.log.end
     while not rig.broker.state.rewrite_pending(end):
         rig.settle()

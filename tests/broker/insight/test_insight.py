@@ -175,7 +175,7 @@ def test_a_timeline_of_a_message_on_lease(rig):
     leaser = Popper(rig, expression="paid")
     (first,) = leaser.receive()
     assert [story(rig, each)[1]["readers"] for each in (sent, other)] == ["in_flight", "filtered"]
-    leaser.settle("retry", first, delay=SECOND)
+    leaser.settle("retry", first, delay_ms=SECOND)
     (fate,) = ask(rig, Request.GET_TIMELINE, position=log_offset_of(sent))["groups"]
     assert (fate["state"], fate["failures"]) == ("retrying", 1)
     rig.advance(2 * SECOND)
@@ -229,7 +229,7 @@ def test_the_backlog_of_a_group_on_lease(rig):
     leaser = Popper(rig)
     held = leaser.receive(6)
     leaser.ack(*held[3:])
-    leaser.settle("retry", held[0], delay=INVISIBLE)
+    leaser.settle("retry", held[0], delay_ms=INVISIBLE)
     leaser.settle("bury", held[1])
     assert queues(rig) == [("orders", 0, 4, 1, 1, 1)]
 
@@ -329,7 +329,7 @@ def test_a_group_on_lease_has_not_stalled_while_only_one_message_holds_its_offse
     rig.create_topic("orders")
     leaser = Popper(rig)
     rig.client.send("orders")
-    leaser.settle("retry", *leaser.receive(), delay=3600 * SECOND)
+    leaser.settle("retry", *leaser.receive(), delay_ms=3600 * SECOND)
     for _ in range(4):
         leaser.drain()
         rig.client.send("orders")

@@ -25,7 +25,7 @@ class Held(NamedTuple):
     @property
     def line(self):
         receipt = self.message.receipt
-        return self.topic, receipt.queue_id, receipt.ticket, key_of(self.message.record)
+        return self.topic, receipt.queue_id, receipt.pop_id, key_of(self.message.record)
 
 
 class SimulatedLeases:
@@ -53,7 +53,7 @@ class SimulatedLeases:
     def receive(self, topic=None, count=None):
         topic, invisible = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES)
         attempt = self.simulation.history.note(self.clock.furthest_ms() + invisible)
-        request = self.leaser(topic).request(count or self.random.choice([1, 4]), invisible=invisible)
+        request = self.leaser(topic).request(count or self.random.choice([1, 4]), invisible_ms=invisible)
         return self.session.post(request, lambda attempt: self.received(topic, attempt), attempt)
 
     def received(self, topic, attempt):

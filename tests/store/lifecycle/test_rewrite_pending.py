@@ -13,7 +13,7 @@ def test_the_lease_books_are_not_gone_through_again_for_each_few_timers(rig, mon
     monkeypatch.setattr(rig.broker.pop_state, "all", lambda: passes.append(1) or pop_queues())
     end = rig.store.log.end
     assert not rig.broker.state.rewrite_pending(end)
-    Popper(rig, invisible=HOUR).receive()
+    Popper(rig, invisible_ms=HOUR).receive()
     while not rig.broker.state.rewrite_pending(end):
         rig.settle()
     assert len(passes) == 2

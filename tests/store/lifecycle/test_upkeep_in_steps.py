@@ -63,7 +63,7 @@ def populate(rig, count):
         rig.create_topic(topic)
         rig.client.send(topic)
         rig.client.lock("member", topic, group=group)
-        Popper(rig, topic, group, invisible=12 * HOUR).receive()
+        Popper(rig, topic, group, invisible_ms=12 * HOUR).receive()
         rig.client.prepare(topic)
 
 

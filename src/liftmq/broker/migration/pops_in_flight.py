@@ -14,7 +14,7 @@ from liftmq.broker.core import journal
 from liftmq.broker.migration import apache_files as apache
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.extensions.pop import TICKETS_PER_MS
+from liftmq.protocol.extensions.pop import POP_IDS_PER_MS
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record
 
@@ -115,7 +115,7 @@ class PopCheckpoints:
             entry = each.entry
             if each.log_offset < deleted_before.get(entry.topic, 0):
                 continue
-            ticket = entry.pop_time * TICKETS_PER_MS + each.revive_queue
+            ticket = entry.pop_time * POP_IDS_PER_MS + each.revive_queue
             until, attempts = entry.pop_time + entry.invisible, int(not entry.is_uncounted)
             for offset in each.offsets:
                 pop = Pop(offset, attempts, ticket, until, due_from=each.due_from)
@@ -146,7 +146,7 @@ def popped_queues(
 
 
 def _unacknowledged(batch: apache.OrderedBatch) -> Iterator[Pop]:
-    ticket = batch.pop_time * TICKETS_PER_MS + _ORDERED_REVIVE_QUEUE
+    ticket = batch.pop_time * POP_IDS_PER_MS + _ORDERED_REVIVE_QUEUE
     for bit, offset in enumerate(batch.offsets()):
         if not batch.acked_bits >> bit & 1:
             until = (batch.visible_at or {}).get(offset, batch.pop_time + (batch.invisible or 0))

@@ -1,8 +1,12 @@
-"""Receiving on lease: what is asked and answered, as values and as liftmq's own Remoting requests."""
+"""liftmq's own pop and ack requests, whose bodies are MessagePack. The broker takes the same values.
+
+RocketMQ's POP_MESSAGE and ACK_MESSAGE are translated into these too. Field names on the wire are pinned.
+"""
 
 from typing import Annotated, Final, Literal, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import field
 
 from liftmq.protocol.codes import Request
 from liftmq.protocol.errors import MalformedError
@@ -11,20 +15,20 @@ from liftmq.protocol.remoting.command import Command
 T = TypeVar("T")
 
 ALL_QUEUES: Final = -1
-MAX_POPPED: Final = 256  # Messages in one receive, and receipts in one settlement.
+MAX_POPPED: Final = 256  # Messages in one pop, and receipt handles in one ack request.
 MAX_INVISIBLE_MS: Final = 12 * 3_600_000
-# A ticket tells one delivery of a message from another. It is the time of the receive, in these units.
-TICKETS_PER_MS: Final = 512
+# A pop id tells one delivery of a message from another. It is the time of the pop, in these units.
+POP_IDS_PER_MS: Final = 512
 
 # Where a group that is new to a topic starts. Any other number is a time in milliseconds.
 EARLIEST: Final = 0
 LATEST: Final = -1
 EARLIEST_IF_YOUNG: Final = -2  # RocketMQ's rule: the start of a young queue, and the end of an old one.
 
-# ack:     the message is done with.
-# renew:   it stays with the holder for `delay` from now.
-# retry:   it failed, and returns after `delay`, or is a dead letter if that was its last attempt.
-# release: it returns after `delay`, and this attempt does not count.
+# ack:     the message is finished.
+# renew:   it stays with its consumer, invisible for `delay_ms` from now.
+# retry:   it failed. It is redelivered after `delay_ms`, or is a dead letter if that was its last attempt.
+# release: it is redelivered after `delay_ms`, and this attempt does not count.
 # bury:    it is a dead letter.
 AckAction = Literal["ack", "renew", "retry", "release", "bury"]
 
@@ -34,29 +38,45 @@ class ReceiptHandle(NamedTuple):
 
     queue_id: int  # Below -1 for a queue of the group's retry topic.
     offset: int
-    ticket: int
-    # With 0 it holds until the message is handed out again. With a time, only until the lease runs out.
-    expires: int = 0
+    pop_id: int
+    # With 0 it holds until the message is popped again. With a time, only while the message is invisible.
+    expires_ms: int = 0
 
 
 class PopRequest(msgspec.Struct, rename="camel", omit_defaults=True):
+    """Asks for up to `max_count` messages, which the rest of the group will not see for `invisible_ms`."""
+
     group: str
     topic: str
-    max_count: int = 32  # 0 takes nothing, and only finds out whether there is something to take.
-    invisible: int = 60_000
-    wait: int = 0
+    max_count: int = 32
+    invisible_ms: int = field(default=60_000, name="invisible")
+    wait_ms: int = field(default=0, name="wait")  # How long the broker may hold it while there is nothing.
     expression: str = "*"
     expression_type: str = "TAG"
     queue_id: int = ALL_QUEUES
     start: int = EARLIEST_IF_YOUNG
     ordered: bool = False  # The group's consumeMessageOrderly has the same effect.
-    attempt_id: str = ""  # An ask that repeats the id gets the same messages, while their leases last.
+    attempt_id: str = ""  # A pop that repeats the id gets the same messages, while they are invisible.
     max_retries: int = -1  # In place of the group's retryMaxTimes.
     max_bytes: int = 0
     with_retry_topic: bool = True  # Also what the group's retry topic holds of this topic.
 
+    def as_probe(self, wait_ms: int = 0) -> "PopRequest":
+        """A probe takes nothing. It only asks whether this pop would get anywhere: see `PopResult.has_more`.
+
+        So a caller can wait on several brokers at once, or give up, without leaving messages in flight.
+        On the wire it is a pop of no messages, which only this method and `is_probe` need to know.
+        """
+        return msgspec.structs.replace(self, max_count=0, wait_ms=wait_ms)
+
+    @property
+    def is_probe(self) -> bool:
+        return self.max_count == 0
+
 
 class PoppedMessage(NamedTuple):
+    """One message of a `PopResult`. With the result's pop id, its queue id and offset make its handle."""
+
     queue_id: int
     offset: int
     attempt: int  # From 1.
@@ -64,28 +84,32 @@ class PoppedMessage(NamedTuple):
 
 
 class PopResult(msgspec.Struct, rename="camel"):
+    """The answer to a pop or a probe."""
+
     deliveries: list[PoppedMessage]
-    ticket: int = 0
-    until: int = 0  # When the leases run out.
-    has_more: bool = False  # For an ask with `max_count` 0: a receive has something to take or pass over.
+    pop_id: int = field(default=0, name="ticket")
+    invisible_until_ms: int = field(default=0, name="until")
+    has_more: bool = False  # For a probe: a pop has something to take, or to pass over.
 
 
 class AckRequest(msgspec.Struct, rename="camel", omit_defaults=True):
+    """Acks in-flight messages, or changes their invisible time."""
+
     group: str
     topic: str
     action: AckAction
-    receipts: Annotated[list[ReceiptHandle], msgspec.Meta(max_length=MAX_POPPED)]
-    delay: int = 0
+    handles: Annotated[list[ReceiptHandle], msgspec.Meta(max_length=MAX_POPPED)] = field(name="receipts")
+    delay_ms: int = field(default=0, name="delay")
     max_retries: int = -1
 
 
-def pop_command(ask: PopRequest) -> Command:
-    return Command(Request.RECEIVE_ON_LEASE, body=encode(ask))
+def pop_command(request: PopRequest) -> Command:
+    return Command(Request.RECEIVE_ON_LEASE, body=encode(request))
 
 
-def ack_command(settlement: AckRequest) -> Command:
-    """The reply's body says of each receipt whether it still held: a `list[bool]`."""
-    return Command(Request.SETTLE_LEASES, body=encode(settlement))
+def ack_command(request: AckRequest) -> Command:
+    """The reply's body says of each handle whether it still held its message: a `list[bool]`."""
+    return Command(Request.SETTLE_LEASES, body=encode(request))
 
 
 encode: Final = msgspec.msgpack.Encoder().encode

@@ -117,7 +117,7 @@ class RemoteLink:
         )
 
     async def receive(self, ask: PopRequest) -> PopResult:
-        reply = await self._call(pop.pop_command(ask), ask.wait / 1000 + TIMEOUT)
+        reply = await self._call(pop.pop_command(ask), ask.wait_ms / 1000 + TIMEOUT)
         return pop.decode(reply.body, PopResult)
 
     async def settle(self, settlement: AckRequest) -> list[bool]:
@@ -194,7 +194,7 @@ class LocalLink:
         return Stored(self.name, receipt.queue_offset, receipt.log_offset, receipt.recall_handle)
 
     async def receive(self, ask: PopRequest) -> PopResult:
-        if ask.max_count > 0 and self._unsettled > MAX_UNSETTLED:
+        if not ask.is_probe and self._unsettled > MAX_UNSETTLED:
             raise Refusal(Status.SYSTEM_BUSY, "too many received messages are waiting for the log")
         receiver = _Receiver(self._loop.create_future())
         try:

@@ -70,7 +70,7 @@ class Renewals:
     def add(
         self, client: Client, connection: Http2Connection, place: Place, receipts: list[ReceiptHandle]
     ) -> None:
-        ticket, now = receipts[0].ticket, self._clock.monotonic_ms()
+        ticket, now = receipts[0].pop_id, self._clock.monotonic_ms()
         if (repeated := self._holdings.get((place, ticket))) is not None:
             self._drop(repeated)
         holding = _Holding(client, connection, place, ticket, set(receipts), now, now)
@@ -88,7 +88,7 @@ class Renewals:
         if self.count == 0:
             return
         for receipt in receipts:
-            holding = self._holdings.get((place, receipt.ticket))
+            holding = self._holdings.get((place, receipt.pop_id))
             if holding is not None and receipt in holding.receipts:
                 if len(holding.receipts) == 1:
                     self._drop(holding)

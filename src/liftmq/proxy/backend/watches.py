@@ -54,7 +54,7 @@ class Watch:
                 self._watches.spawn(self._probe(name))
 
     async def _probe(self, name: str) -> None:
-        ask, pause = ask_about(self._subject, 0), PAUSE
+        ask, pause = ask_about(self._subject, 1).as_probe(), PAUSE
         try:
             while self.users > 0 and name in self.names and name not in self.ready:
                 self._watches.directory.topics.peek(ask.topic)  # Keeps it fresh.
@@ -62,7 +62,7 @@ class Watch:
                 if trouble is not None:
                     await asyncio.sleep(pause)
                 pause = PAUSE if trouble is None else min(2 * pause, _LONGEST_PAUSE)
-                ask.wait = _HOLD if trouble is None else 0
+                ask.wait_ms = _HOLD if trouble is None else 0
                 try:
                     received = await self._watches.brokers.link(name).receive(ask)
                 except Refusal as refusal:

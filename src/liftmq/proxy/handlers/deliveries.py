@@ -38,9 +38,9 @@ class Deliveries:
     async def hand_over(
         self, call: Call, client: Client, place: Place, topic: wire.Name, received: PopResult, renews: bool
     ) -> None:
-        expires = 0 if renews else received.until
+        expires = 0 if renews else received.invisible_until_ms
         receipts = [
-            ReceiptHandle(each.queue_id, each.offset, received.ticket, expires)
+            ReceiptHandle(each.queue_id, each.offset, received.pop_id, expires)
             for each in received.deliveries
         ]
         async with contextlib.AsyncExitStack() as held:

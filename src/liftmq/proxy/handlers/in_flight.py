@@ -42,11 +42,11 @@ class InFlightCalls:
         group, topic = self.names(client, request)
         delay = invisible_time(request.invisible, least=0)
         name, receipt = decode_handle(request.handle)
-        action: AckAction = "release" if request.is_uncounted else "renew" if receipt.expires else "retry"
+        action: AckAction = "release" if request.is_uncounted else "renew" if receipt.expires_ms else "retry"
         if not (await self.settle(call, (name, group, topic), action, [receipt], delay))[0]:
             raise Failure(wire.INVALID_RECEIPT_HANDLE, STALE_TEXT)
-        if receipt.expires:
-            receipt = receipt._replace(expires=self._clock.now_ms() + delay)
+        if receipt.expires_ms:
+            receipt = receipt._replace(expires_ms=self._clock.now_ms() + delay)
         return wire.ChangeReply(status=OK, handle=encode_handle(name, receipt))
 
     async def give_up(self, call: Call, client: Client, request: wire.GiveUp) -> wire.Reply:

@@ -122,7 +122,7 @@ class Receives:
 
         subject = (group, name, wish, config.consume_message_orderly)
         ask = ask_about(subject, min(request.count, MAX_COUNT))
-        ask.invisible, ask.attempt_id = invisible, request.attempt_id
+        ask.invisible_ms, ask.attempt_id = invisible, request.attempt_id
         watch = self._watches.join(subject, _readable(topic))
         try:
             self._suggest_brokers(watch, client, ask, is_hurried=wait <= 0)

@@ -18,7 +18,7 @@ from liftmq.protocol.extensions.pop import (
     EARLIEST,
     EARLIEST_IF_YOUNG,
     MAX_POPPED,
-    TICKETS_PER_MS,
+    POP_IDS_PER_MS,
     AckAction,
     AckRequest,
     PoppedMessage,
@@ -61,8 +61,8 @@ class JavaPopRequests:
             request.text("consumerGroup"),
             request.text("topic"),
             max_count=max(request.int32("maxMsgNums"), 1),
-            invisible=request.int64("invisibleTime"),
-            wait=request.int64("pollTime", 0),
+            invisible_ms=request.int64("invisibleTime"),
+            wait_ms=request.int64("pollTime", 0),
             expression=request.fields.get("exp") or "*",
             expression_type=request.fields.get("expType") or "TAG",
             queue_id=max(request.int32("queueId"), ALL_QUEUES),
@@ -84,7 +84,7 @@ class JavaPopRequests:
             if pop_topic
             else 0
         )
-        fields = _handle_fields(received.ticket, received.until, self._broker.clock.now_ms())
+        fields = _handle_fields(received.pop_id, received.invisible_until_ms, self._broker.clock.now_ms())
         fields["restNum"] = str(rest)
         if pop_topic is None or not received.deliveries:
             return reply.reply(fields, status=Status.POLLING_TIMEOUT)
@@ -163,11 +163,11 @@ def _counted(pop_topic: PopTopic, delivery: PoppedMessage) -> bytes:
 
 def _ticket(pop_time: int, revive_queue: int) -> int:
     hours, rest = divmod(revive_queue, _PER_HOUR)
-    return (pop_time + hours * _HOUR_MS) * TICKETS_PER_MS + rest
+    return (pop_time + hours * _HOUR_MS) * POP_IDS_PER_MS + rest
 
 
 def _handle_fields(ticket: int, until: int, now: int) -> dict[str, str]:
-    pop_time, revive_queue = divmod(ticket, TICKETS_PER_MS)
+    pop_time, revive_queue = divmod(ticket, POP_IDS_PER_MS)
     if pop_time > now + _TOLERATED_MS:
         hours = -((now - pop_time) // _HOUR_MS)
         pop_time, revive_queue = pop_time - hours * _HOUR_MS, revive_queue + hours * _PER_HOUR

@@ -53,7 +53,7 @@ def receive(
 ) -> Command | None:
     if request.is_one_way:  # Nobody would get the messages.
         return None
-    if ask.wait > 0 and connection.held_pulls >= MAX_HELD_PER_CONNECTION:
+    if ask.wait_ms > 0 and connection.held_pulls >= MAX_HELD_PER_CONNECTION:
         raise Refusal(
             Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} requests waiting"
         )

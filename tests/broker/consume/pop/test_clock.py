@@ -27,7 +27,7 @@ def reader(rig):
 @pytest.mark.parametrize("restart", [lambda rig: None, *RESTARTS.values()], ids=["running", *RESTARTS])
 def test_a_lease_taken_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, reader, restart, ordered):
     step_calendar(rig, DAY)
-    reader.receive(invisible=SECOND, ordered=ordered)
+    reader.receive(invisible_ms=SECOND, ordered=ordered)
     step_calendar(rig, -DAY)
     restart(rig)
     assert_back_after(rig, reader, SECOND)
@@ -35,9 +35,9 @@ def test_a_lease_taken_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig,
 
 @pytest.mark.parametrize("action", ["renew", "retry"])
 def test_so_does_a_renewal_or_a_retry(rig, reader, action):
-    (held,) = reader.receive(invisible=12 * HOUR)
+    (held,) = reader.receive(invisible_ms=12 * HOUR)
     step_calendar(rig, 6 * HOUR)
-    reader.settle(action, held, delay=SECOND)
+    reader.settle(action, held, delay_ms=SECOND)
     step_calendar(rig, -6 * HOUR)
     rig.restart()
     assert_back_after(rig, reader, SECOND)
@@ -45,7 +45,7 @@ def test_so_does_a_renewal_or_a_retry(rig, reader, action):
 
 def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
     step_calendar(rig, DAY)
-    reader.receive(invisible=SECOND)
+    reader.receive(invisible_ms=SECOND)
     reply = reader.hold()
     step_calendar(rig, -DAY)
     rig.advance()
@@ -56,7 +56,7 @@ def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
 def test_a_lease_taken_after_the_correction_is_not_cut_short_by_a_restart(rig, reader, restart):
     step_calendar(rig, DAY)
-    reader.receive(invisible=SECOND)
+    reader.receive(invisible_ms=SECOND)
     rig.advance(SECOND)
     step_calendar(rig, -DAY)
     assert len(reader.receive()) == 1

@@ -10,7 +10,7 @@ def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
     pop_queue = leases.pop_queue("readers", "orders", 0)
     now_ms, until_ms = leases.clock.now_ms(), pop_queue.leases[0].until
     earlier = [
-        leases.giving(pop_queue, [0], message.receipt.ticket, until_ms),
+        leases.giving(pop_queue, [0], message.receipt.pop_id, until_ms),
         leases.moving(pop_queue, [0], until_ms),
     ]
     leases.apply(journal.InFlightRewritten("readers", "orders", 0, [], 40_000))

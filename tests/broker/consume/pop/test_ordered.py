@@ -28,7 +28,7 @@ def test_a_stuck_group_holds_up_only_itself(rig, reader):
     (stuck,) = reader.receive(1)
     assert words(reader.drain(max_count=1)) == "b1 c1 b2"
     send(rig, " ".join(f"a{number}" for number in range(4, 300)) + " b3")
-    assert words(reader.receive(wait=SECOND)) == "b3"
+    assert words(reader.receive(wait_ms=SECOND)) == "b3"
     reader.ack(stuck)
     assert words(reader.drain()) == " ".join(f"a{number}" for number in range(2, 300))
 
@@ -48,7 +48,7 @@ def test_delivery_restarts_at_the_first_that_is_unacknowledged(rig, reader):
     rig.advance(INVISIBLE)
     (again,) = reader.receive(1)
     assert attempts([again]) == [(b"a2", 2)]
-    assert reader.settle("ack", a4) + reader.settle("renew", a4, delay=HOUR) == [False, False]
+    assert reader.settle("ack", a4) + reader.settle("renew", a4, delay_ms=HOUR) == [False, False]
     assert reader.receive() == []
     reader.ack(again)
     assert attempts(reader.drain()) == [(b"a3", 1), (b"a4", 1), (b"a5", 1)]
@@ -76,7 +76,7 @@ def test_only_the_message_that_fails_becomes_a_dead_letter(rig, reader):
     for attempt in (1, 2, 3):
         assert [each.attempt for each in reader.receive()] == [attempt, 1, 1]
         rig.advance(INVISIBLE)
-    assert attempts(reader.receive(wait=SECOND)) == [(b"a2", 1), (b"a3", 1)]
+    assert attempts(reader.receive(wait_ms=SECOND)) == [(b"a2", 1), (b"a3", 1)]
     assert rig.client.bodies("%DLQ%readers") == [b"a1"]
 
 

@@ -64,7 +64,7 @@ def test_acknowledging_a_random_half_of_each_batch_ends_with_all_acknowledged(ri
 def test_a_message_acknowledged_after_a_change_of_its_time_never_returns(rig, reader):
     send(rig, b"a")
     (message,) = reader.receive()
-    assert reader.settle("renew", message, delay=2 * INVISIBLE) == [True]
+    assert reader.settle("renew", message, delay_ms=2 * INVISIBLE) == [True]
     rig.advance(INVISIBLE + SECOND)
     assert reader.receive() == []
     reader.ack(message)
@@ -101,13 +101,13 @@ def test_a_receipt_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
     for action in ("ack", "renew", "retry", "release", "bury"):
         assert reader.settle(action, first) == [False]
     assert reader.settle("ack", second, second) == [True, True]
-    assert reader.settle("renew", second, delay=SECOND) == [False]
+    assert reader.settle("renew", second, delay_ms=SECOND) == [False]
 
 
 def test_a_late_ack_counts_unless_the_receipt_names_its_end(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
-    strict = a.receipt._replace(expires=rig.clock.now_ms() + INVISIBLE)
+    strict = a.receipt._replace(expires_ms=rig.clock.now_ms() + INVISIBLE)
     rig.advance(INVISIBLE)
     assert reader.settle("ack", strict, b) == [False, True]
     assert bodies(reader.drain()) == [b"a"]
@@ -117,10 +117,10 @@ def test_a_late_ack_counts_unless_the_receipt_names_its_end(rig, reader):
 def test_a_renewal_does_not_undo_a_retry_and_a_release_costs_no_attempt(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
-    reader.settle("retry", a, delay=5 * SECOND)
+    reader.settle("retry", a, delay_ms=5 * SECOND)
     reader.settle("release", b)
     reader.settle("release", b)
-    assert reader.settle("renew", a, b, delay=HOUR) == [False, False]
+    assert reader.settle("renew", a, b, delay_ms=HOUR) == [False, False]
     assert attempts(reader.drain()) == [(b"b", 1)]
     rig.advance(5 * SECOND)
     assert attempts(reader.receive()) == [(b"a", 2)]
@@ -135,7 +135,7 @@ def test_a_message_is_a_dead_letter_at_the_groups_limit(rig, reader, how):
         assert message.attempt == attempt
         assert rig.client.bodies("%DLQ%readers") == []
         if how == "retry":
-            assert reader.settle("retry", message, delay=INVISIBLE) == [True]
+            assert reader.settle("retry", message, delay_ms=INVISIBLE) == [True]
         rig.advance(INVISIBLE)
     assert reader.receive() == []
     (dead,) = rig.client.drain("%DLQ%readers")
@@ -197,14 +197,14 @@ def test_filters_pass_over_messages_and_the_offset_follows(rig, reader, kind, ex
 def test_a_waiting_receive_looks_through_a_long_stretch_that_the_filter_rules_out(rig, reader):
     send(rig, *[b"no"] * 1700, size=1)
     send(rig, b"yes", size=9)
-    assert bodies(reader.receive(wait=SECOND, expression_type="SQL92", expression="size > 5")) == [b"yes"]
+    assert bodies(reader.receive(wait_ms=SECOND, expression_type="SQL92", expression="size > 5")) == [b"yes"]
 
 
 def test_a_waiting_receive_wakes_for_new_due_expired_and_retried_messages(rig, reader):
     reply = reader.hold()
     send(rig, b"new", queue=3)
     assert attempts(popped_in(reply())) == [(b"new", 1)]
-    reply = reader.hold(wait=60 * SECOND)
+    reply = reader.hold(wait_ms=60 * SECOND)
     rig.advance(INVISIBLE)
     (again,) = popped_in(reply())
     reply = reader.hold()
@@ -220,7 +220,7 @@ def test_a_waiting_receive_wakes_for_new_due_expired_and_retried_messages(rig, r
 
 def test_waiting_receives_take_turns_and_end_empty(rig, reader):
     gone = rig.connect()
-    gone.post(reader.request(wait=20 * SECOND))
+    gone.post(reader.request(wait_ms=20 * SECOND))
     first, second = reader.hold(), reader.hold()
     gone.close()
     send(rig, b"a")
@@ -251,7 +251,7 @@ def test_renewals_take_no_more_memory_than_their_leases(rig, reader):
     send(rig, *[b"x"] * 64)
     held = reader.receive(64)
     for step in range(100):
-        reader.settle("renew", *held, delay=HOUR + step)
+        reader.settle("renew", *held, delay_ms=HOUR + step)
     assert rig.broker.pop_state.expiries.size < 8 * len(held)
     rig.advance(HOUR + 100)
     assert len(reader.receive(64)) == 64
@@ -338,7 +338,7 @@ def test_progress_counts_what_is_truly_left(rig, reader):
     send(rig, *[b"x"] * 10)
     failed, _, *done = reader.receive(7)
     reader.ack(*done)
-    reader.settle("retry", failed, delay=HOUR)
+    reader.settle("retry", failed, delay_ms=HOUR)
     standing = rig.broker.progress.of_queues("readers", "orders")[0]
     assert (standing.committed, standing.pulled, standing.lag, standing.oldest_stored) == (0, 7, 5, stored)
     assert (standing.leases.in_flight, standing.leases.retrying) == (1, 1)
@@ -348,8 +348,8 @@ def test_progress_counts_what_is_truly_left(rig, reader):
     ("options", "status", "words"),
     [
         ({"max_count": 257}, Status.INVALID_PARAMETER, "256"),
-        ({"invisible": 0}, Status.INVALID_PARAMETER, "invisible"),
-        ({"invisible": 13 * HOUR}, Status.INVALID_PARAMETER, "12 hours"),
+        ({"invisible_ms": 0}, Status.INVALID_PARAMETER, "invisible"),
+        ({"invisible_ms": 13 * HOUR}, Status.INVALID_PARAMETER, "12 hours"),
         ({"queue_id": 4}, Status.INVALID_PARAMETER, "no queue 4"),
         ({"queue_id": -2}, Status.INVALID_PARAMETER, "no queue -2"),
         ({"attempt_id": "x" * 129}, Status.INVALID_PARAMETER, "128"),
@@ -365,8 +365,8 @@ def test_a_settlement_out_of_bounds_is_refused(rig, reader):
     held = reader.receive()
     for request in (
         reader.settlement("ack", held * 257),
-        reader.settlement("renew", held, delay=13 * HOUR),
-        reader.settlement("retry", held, delay=-1),
+        reader.settlement("renew", held, delay_ms=13 * HOUR),
+        reader.settlement("retry", held, delay_ms=-1),
         reader.settlement("forget", held),
         Command(Request.SETTLE_LEASES, body=b"\xc1"),
     ):
@@ -382,7 +382,7 @@ def test_unacknowledged_messages_and_waiting_receives_are_bounded(rig, reader, m
     monkeypatch.setattr(picker, "MAX_LEASES_PER_DESK", 3)
     monkeypatch.setattr(held_pops, "MAX_HELD", 1)
     reader.hold(queue_id=1)
-    refused(rig.client.ask(reader.request(wait=SECOND)), Status.FLOW_CONTROL, "wait")
+    refused(rig.client.ask(reader.request(wait_ms=SECOND)), Status.FLOW_CONTROL, "wait")
     send(rig, *[b"x"] * 5)
     held = reader.receive()
     assert len(held) == 3

@@ -27,13 +27,13 @@ def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
     send(rig, b"acked", b"held", b"failed", b"timed out")
     acked, held, failed, _ = reader.receive()
     reader.ack(acked)
-    reader.settle("renew", held, delay=HOUR)
-    reader.settle("retry", failed, delay=2 * INVISIBLE)
+    reader.settle("renew", held, delay_ms=HOUR)
+    reader.settle("retry", failed, delay_ms=2 * INVISIBLE)
     restart(rig)
     assert reader.receive() == []
     rig.advance(INVISIBLE)
     assert attempts(reader.drain()) == [(b"timed out", 2)]
-    assert reader.settle("renew", held, failed, delay=HOUR) == [True, False]
+    assert reader.settle("renew", held, failed, delay_ms=HOUR) == [True, False]
     rig.advance(INVISIBLE)
     assert attempts(reader.drain()) == [(b"failed", 2)]
     reader.ack(held)
@@ -43,7 +43,7 @@ def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
 
 
 def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig):
-    reader = Popper(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible_ms=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
     rig.advance(2 * HOUR, ticks=0)
@@ -60,7 +60,7 @@ def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig
 
 @pytest.mark.parametrize("kept", [slice(-1), slice(-3, None)], ids=["no end", "no start"])
 def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
-    reader = Popper(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible_ms=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
     rig.advance(2 * HOUR, ticks=0)
@@ -92,7 +92,7 @@ def test_a_damaged_record_of_a_receive_costs_repeats_and_no_message(rig):
 
 
 def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog):
-    reader = Popper(rig, invisible=6 * HOUR)
+    reader = Popper(rig, invisible_ms=6 * HOUR)
     send(rig, b"held", b"acked", b"never received")
     reader.ack(reader.receive(2)[1])
     rig.fill_segments(2)
@@ -108,7 +108,7 @@ def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog)
 @pytest.mark.parametrize(("ending", "dead"), [("ack", []), ("retry", [b"a1"]), ("timeout", [b"a1"])])
 def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails(rig, ending, dead):
     rig.broker.groups.update(GroupConfig("readers", consume_message_orderly=True))
-    reader = Popper(rig, invisible=12 * HOUR)
+    reader = Popper(rig, invisible_ms=12 * HOUR)
     send(rig, b"a1", b"a2")
     (held,) = reader.receive(1)
     assert reader.receive() == []

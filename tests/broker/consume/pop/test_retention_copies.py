@@ -25,7 +25,7 @@ def expire_all(rig):
 
 @pytest.fixture
 def reader(rig):
-    return Popper(rig, invisible=LEASE)
+    return Popper(rig, invisible_ms=LEASE)
 
 
 @pytest.fixture
@@ -46,14 +46,14 @@ def after(rig, reader, millis):
 )
 def test_an_ack_in_time_counts(rig, reader, held, then):
     then(rig)
-    assert reader.settle("ack", held.receipt._replace(ticket=held.receipt.ticket - 1)) == [False]
+    assert reader.settle("ack", held.receipt._replace(pop_id=held.receipt.pop_id - 1)) == [False]
     reader.ack(held)
     then(rig)
     assert after(rig, reader, DAY) == [] and rig.broker.pop_state.usage.leases == 0
 
 
 def test_a_renewal_keeps_it_hidden(rig, reader, held):
-    assert reader.settle("renew", held, delay=LEASE) == [True]
+    assert reader.settle("renew", held, delay_ms=LEASE) == [True]
     assert after(rig, reader, LEASE - 1) == []
     reader.ack(held)
     assert after(rig, reader, DAY) == []
@@ -61,7 +61,7 @@ def test_a_renewal_keeps_it_hidden(rig, reader, held):
 
 @pytest.mark.parametrize(("action", "attempt"), [("renew", 2), ("retry", 2), ("release", 1)])
 def test_it_returns_once_and_on_time_with_its_attempts_and_id(rig, reader, held, action, attempt):
-    assert reader.settle(action, held, delay=5 * SECOND) == [True]
+    assert reader.settle(action, held, delay_ms=5 * SECOND) == [True]
     assert after(rig, reader, 5 * SECOND - 1) == []
     (again,) = after(rig, reader, 1)
     assert (again.body, again.attempt, again.record.properties()["UNIQ_KEY"]) == (b"a", attempt, "ID1")

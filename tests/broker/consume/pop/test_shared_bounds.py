@@ -38,7 +38,7 @@ def test_waiting_receives(rig, other, monkeypatch):
     monkeypatch.setattr(held_pops, "MAX_HELD", 4)
     greedy = Popper(rig)
     greedy.hold(), greedy.hold()
-    refused(rig.client.ask(greedy.request(wait=SECOND)), Status.FLOW_CONTROL, "half")
+    refused(rig.client.ask(greedy.request(wait_ms=SECOND)), Status.FLOW_CONTROL, "half")
     other.hold()
     rig.advance(20 * SECOND)
     greedy.hold()
@@ -48,7 +48,7 @@ def test_the_filters_of_waiting_receives(rig, other, monkeypatch):
     monkeypatch.setattr(held_pops, "MAX_HELD_FILTERS_SIZE", 20)
     greedy = Popper(rig)
     greedy.hold(expression="a" * 10), greedy.hold(expression="a" * 10)
-    refused(rig.client.ask(greedy.request(wait=SECOND, expression="b")), Status.FLOW_CONTROL, "half")
+    refused(rig.client.ask(greedy.request(wait_ms=SECOND, expression="b")), Status.FLOW_CONTROL, "half")
     other.hold(expression="c" * 10)
 
 

@@ -62,7 +62,7 @@ def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeyp
     make_work_take_time(rig, monkeypatch)
 
     twenty_terms = " or ".join([SQL["expression"]] * 20)
-    request = reader.request(wait=wait, **SQL | {"expression": twenty_terms})
+    request = reader.request(wait_ms=wait, **SQL | {"expression": twenty_terms})
     reply, largest = answer_and_largest_step(
         rig, request, lambda: sum(each.scanned_offset for each in pop_queues)
     )
@@ -130,7 +130,9 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     rig.create_topic("orders")
     waits, answers = rig.broker.held_pops, []
     for number in range(MANY):
-        assert waits.receive(PopRequest(f"g{number % 2}", "orders", 0, wait=SECOND), Waiter(answers)) is None
+        assert (
+            waits.receive(PopRequest(f"g{number % 2}", "orders", 0, wait_ms=SECOND), Waiter(answers)) is None
+        )
     rig.clock.advance(SECOND)
     rig.store.budget.renew()
     assert waits.end_expired() and len(answers) == STEP
@@ -138,7 +140,7 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     assert (len(answers), waits.held_count) == (MANY, 0)
 
     for number in range(MANY):
-        waits.receive(PopRequest(f"g{number}", "orders", 0, wait=SECOND), Waiter(answers))
+        waits.receive(PopRequest(f"g{number}", "orders", 0, wait_ms=SECOND), Waiter(answers))
     rig.client.post(send_request("orders"))
     rig.broker.finish_turn()
     assert len(answers) <= MANY + STEP
@@ -152,7 +154,7 @@ def test_a_receive_whose_consumer_is_not_reading_lets_the_next_go_first(rig):
     waiters = [Waiter(slow), Waiter(quick)]
     waiters[0].can_be_answered = lambda: False
     for each in waiters:
-        rig.broker.held_pops.receive(PopRequest("readers", "orders", 1, wait=20 * SECOND), each)
+        rig.broker.held_pops.receive(PopRequest("readers", "orders", 1, wait_ms=20 * SECOND), each)
     fill(rig, 2)
     assert (len(slow), len(quick)) == (0, 1)
     waiters[0].can_be_answered = lambda: True
@@ -209,7 +211,7 @@ def test_retention_goes_through_many_books_once_and_in_steps(rig):
 def test_expired_messages_that_wait_behind_another_are_cut_in_steps(make_rig, monkeypatch):
     rig = make_rig(delete_when=EVERY_HOUR, file_reserved_time=1)
     fill(rig, MANY, __SHARDINGKEY="one")
-    reader = Popper(rig, ordered=True, invisible=12 * HOUR)
+    reader = Popper(rig, ordered=True, invisible_ms=12 * HOUR)
     reader.receive(1)
     assert reader.receive() == [] and rig.broker.pop_state.usage.leases == MANY
     rig.fill_segments(2)

@@ -61,12 +61,12 @@ class PopAcks:
         """Says of each receipt whether it still held. An ack or a burial may be repeated."""
         results, left = self._settle_in_place(settlement)
         for index in left:
-            results[index] = self._settle_by_copying(settlement, settlement.receipts[index])
+            results[index] = self._settle_by_copying(settlement, settlement.handles[index])
         return results
 
     def may_take_long(self, settlement: AckRequest) -> bool:
         """Whether it could copy several messages, and so should go through `settle_in_steps`."""
-        if len(settlement.receipts) < 2:
+        if len(settlement.handles) < 2:
             return False
         pop_topic = self._leases.pop_topic(settlement.group, settlement.topic)
         return settlement.action in ("retry", "bury") or (pop_topic is not None and pop_topic.copy_count > 0)
@@ -75,15 +75,15 @@ class PopAcks:
         results, left = self._settle_in_place(settlement)
         for index in left:
             yield
-            results[index] = self._settle_by_copying(settlement, settlement.receipts[index])
+            results[index] = self._settle_by_copying(settlement, settlement.handles[index])
         return results
 
     def _settle_in_place(self, settlement: AckRequest) -> tuple[list[bool], list[int]]:
         """Also returns the indexes of the receipts that it leaves, because their messages must be read."""
         self._journal.require_writable()
-        if len(settlement.receipts) > MAX_POPPED:
+        if len(settlement.handles) > MAX_POPPED:
             raise Refusal(Status.INVALID_PARAMETER, f"a request settles at most {MAX_POPPED} messages")
-        if not 0 <= settlement.delay <= MAX_INVISIBLE_MS:
+        if not 0 <= settlement.delay_ms <= MAX_INVISIBLE_MS:
             raise Refusal(Status.INVALID_PARAMETER, "the invisible time is from 0 to 12 hours")
         pop_topic, now = (
             self._leases.pop_topic(settlement.group, settlement.topic),
@@ -91,10 +91,10 @@ class PopAcks:
         )
         action = settlement.action
         limit = self._limit(settlement) if action == "retry" else 0
-        results = [False] * len(settlement.receipts)
+        results = [False] * len(settlement.handles)
         left: list[int] = []
         held: dict[PopQueue, list[int]] = {}
-        for index, receipt in enumerate(settlement.receipts):
+        for index, receipt in enumerate(settlement.handles):
             pop_queue = None if pop_topic is None else pop_topic.pop_queues.get(receipt.queue_id)
             if pop_queue is None:
                 continue
@@ -106,7 +106,7 @@ class PopAcks:
             else:
                 held.setdefault(pop_queue, []).append(receipt.offset)
                 results[index] = True
-        until = now + settlement.delay
+        until = now + settlement.delay_ms
         self._journal.record(
             *[self._change(action, pop_queue, offsets, until) for pop_queue, offsets in held.items()]
         )
@@ -122,20 +122,20 @@ class PopAcks:
     def _holds(
         self, pop_queue: PopQueue, lease: TrackedMessage | None, receipt: ReceiptHandle, action: str, now: int
     ) -> bool:
-        if lease is None or (lease.state == ACKED and lease.ticket == receipt.ticket):
+        if lease is None or (lease.state == ACKED and lease.ticket == receipt.pop_id):
             return (action == "ack" or action == "bury") and self._is_repeat(pop_queue, receipt)
-        if lease.ticket != receipt.ticket or lease.state == WAITING:
+        if lease.ticket != receipt.pop_id or lease.state == WAITING:
             return False
-        if receipt.expires != 0 and lease.until <= now:
+        if receipt.expires_ms != 0 and lease.until <= now:
             return False
         return lease.state == IN_FLIGHT or action != "renew"
 
     def _is_repeat(self, pop_queue: PopQueue, receipt: ReceiptHandle) -> bool:
         """Whether this book gave the receipt, and has finished its message and not left it to a timer."""
-        if receipt.expires != 0 and receipt.expires <= self._clock.now_ms():
+        if receipt.expires_ms != 0 and receipt.expires_ms <= self._clock.now_ms():
             return False
-        if receipt.ticket <= pop_queue.after_ticket or not self._leases.pop_ids.may_have_given(
-            receipt.ticket
+        if receipt.pop_id <= pop_queue.after_ticket or not self._leases.pop_ids.may_have_given(
+            receipt.pop_id
         ):
             return False
         return max(pop_queue.copied_before, pop_queue.queue.first) <= receipt.offset < pop_queue.next
@@ -168,7 +168,7 @@ class PopAcks:
         elif action == "ack":
             self._copies.end(pop_queue, lease, parked)
         else:
-            state, until = IN_FLIGHT if action == "renew" else RETURNED, now + settlement.delay
+            state, until = IN_FLIGHT if action == "renew" else RETURNED, now + settlement.delay_ms
             attempts = lease.attempts - (action == "release" and lease.state == IN_FLIGHT)
             limit = -1 if action == "bury" else self._limit(settlement)
             self._copies.park(pop_queue, lease, parked, state, attempts, until, limit)

@@ -3,7 +3,7 @@
 from typing import Final
 
 from liftmq.clock import Clock
-from liftmq.protocol.extensions.pop import TICKETS_PER_MS
+from liftmq.protocol.extensions.pop import POP_IDS_PER_MS
 from liftmq.store.store import Store
 
 # A master's tickets are congruent to its epoch modulo this.
@@ -64,7 +64,7 @@ class PopIds:
         self._epoch, self._inherited = epoch, self.last
 
     def next(self, now_ms: int) -> int:
-        ticket = max(now_ms * TICKETS_PER_MS, self.last + 1)
+        ticket = max(now_ms * POP_IDS_PER_MS, self.last + 1)
         return ticket + (self._epoch - ticket) % _EPOCH_CLASSES
 
     def follow(self, ticket: int) -> None:

@@ -124,7 +124,11 @@ class HeldPops:
         """None means that it is held, and that `receiver` gets the answer."""
         wanted, scan = self._pops.filter_of(ask), Scan()
         received, is_unfinished, is_cold = self._pops.look(ask, wanted, scan)
-        if received.deliveries or received.has_more or (ask.wait <= 0 and not is_cold and not is_unfinished):
+        if (
+            received.deliveries
+            or received.has_more
+            or (ask.wait_ms <= 0 and not is_cold and not is_unfinished)
+        ):
             return received
         held = self._hold(ask, wanted, receiver)
         held.is_scanning = is_unfinished
@@ -170,7 +174,7 @@ class HeldPops:
 
     def _set_deadline(self, held: _Held, at_least_ms: int) -> None:
         self._clear_deadline(held)
-        deadline = held.arrived + min(max(held.ask.wait, at_least_ms), MAX_HOLD_MS)
+        deadline = held.arrived + min(max(held.ask.wait_ms, at_least_ms), MAX_HOLD_MS)
         held.ends_at = -(-deadline // _DEADLINE_GRAIN_MS)
         self._ending.setdefault(held.ends_at, OrderedDict())[held] = None
 
@@ -282,7 +286,7 @@ class HeldPops:
             if not outcome.deliveries and not outcome.has_more:
                 if is_unfinished:
                     return True
-                if is_cold or self._clock.monotonic_ms() < held.arrived + held.ask.wait:
+                if is_cold or self._clock.monotonic_ms() < held.arrived + held.ask.wait_ms:
                     return self._go_on_waiting(held, is_cold)
         except Refusal as refusal:
             outcome = refusal
@@ -340,6 +344,6 @@ def _rotate(line: _Line) -> Iterator[_Held]:
 
 def _timed_out(held: _Held) -> PopResult | Refusal:
     """To a consumer that does not wait, no message would mean that there is none."""
-    if held.ask.wait <= 0 or (held.is_scanning and held.ask.wait < _SCAN_WAIT_MS):
+    if held.ask.wait_ms <= 0 or (held.is_scanning and held.ask.wait_ms < _SCAN_WAIT_MS):
         return Refusal(Status.SYSTEM_BUSY, "the broker is still looking through the queues: ask again")
     return PopResult([])

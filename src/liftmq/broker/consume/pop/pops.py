@@ -89,7 +89,7 @@ class Pops:
         """Refuses an ask that is out of bounds."""
         if not 0 <= ask.max_count <= MAX_POPPED:
             raise Refusal(Status.INVALID_PARAMETER, f"a receive takes at most {MAX_POPPED} messages")
-        if not 0 < ask.invisible <= MAX_INVISIBLE_MS:
+        if not 0 < ask.invisible_ms <= MAX_INVISIBLE_MS:
             raise Refusal(Status.INVALID_PARAMETER, "the invisible time is from 1 ms to 12 hours")
         if len(ask.attempt_id) > MAX_ATTEMPT_ID:
             raise Refusal(Status.INVALID_PARAMETER, f"an attempt id has at most {MAX_ATTEMPT_ID} characters")
@@ -190,11 +190,11 @@ class Pops:
                 self._skipping[pop_queue] = None
 
     def _lease(self, ask: PopRequest, picking: Picker, now: int) -> PopResult:
-        if ask.max_count == 0 or len(picking.deliveries) == 0:
+        if ask.is_probe or len(picking.deliveries) == 0:
             self._journal.record(*picking.found)
             return PopResult([], has_more=len(picking.deliveries) > 0 or picking.has_news)
         leases = self._leases
-        ticket, until = leases.pop_ids.next(now), now + ask.invisible
+        ticket, until = leases.pop_ids.next(now), now + ask.invisible_ms
         given = [
             leases.giving(pop_queue, offsets, ticket, until) for pop_queue, offsets in picking.chosen.items()
         ]
@@ -210,7 +210,7 @@ class Pops:
         attempt = self._attempts.find(ask)
         if attempt is None:
             return None
-        until = now + ask.invisible
+        until = now + ask.invisible_ms
         deliveries: list[PoppedMessage] = []
         changes: list[Change] = []
         for queue_id, offsets in attempt.offsets.items():
@@ -234,7 +234,7 @@ class Pops:
                 changes.append(self._leases.moving(pop_queue, held, until))
         if len(deliveries) == 0:
             return None
-        if ask.max_count == 0:
+        if ask.is_probe:
             return PopResult([], has_more=True)
         self._journal.record(*changes)
         return PopResult(deliveries, attempt.ticket, self._leases.clock.to_calendar(until))

@@ -135,7 +135,7 @@ class PopSource:
         settings, now = self._shared.settings, time.monotonic()
         lots: dict[object, PoppedBatch] = {}
         for queue_id, offset, attempt, record in received.deliveries:
-            receipt = ReceiptHandle(queue_id, offset, received.ticket)
+            receipt = ReceiptHandle(queue_id, offset, received.pop_id)
             if self._inbox.stopped_at is not None:
                 self.tell("release", receipt)
                 continue
