@@ -7,7 +7,7 @@ from typing import Final
 
 from liftmq.acl.addresses import WhiteList
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.errors import Reason, Refusal, quoted
 from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX
 
 
@@ -60,7 +60,11 @@ class Account:
         return self.admin or Right.SUB in self.group_rights.get(group, self.default_group_right)
 
     def _refusal(self, action: str) -> Refusal:
-        return Refusal(Status.NO_PERMISSION, f"the AccessKey {quoted(self.access_key)} may not {action}")
+        return denial(f"the AccessKey {quoted(self.access_key)} may not {action}")
+
+
+def denial(remark: str) -> Refusal:
+    return Refusal(Status.NO_PERMISSION, remark, Reason.ACCESS_DENIED)
 
 
 WHITE_LISTED: Final = Account(access_key="(white list)", admin=True)
@@ -82,9 +86,9 @@ class AccessRules:
         if ip in self.white_list:
             return WHITE_LISTED
         if not access_key:
-            raise Refusal(Status.NO_PERMISSION, "access control is on, and the request has no AccessKey")
+            raise denial("access control is on, and the request has no AccessKey")
         account = self.accounts.get(access_key)
         if account is not None and (ip in account.white_list or proves(account.secret_key)):
             return account
         # The key is not repeated: someone who swapped the two would find their secret in a log.
-        raise Refusal(Status.NO_PERMISSION, "the AccessKey is unknown, or the SecretKey does not match it")
+        raise denial("the AccessKey is unknown, or the SecretKey does not match it")

@@ -1,15 +1,32 @@
 """What can go wrong with a request or with bytes."""
 
+import enum
+
 from liftmq.errors import LiftmqError
 
 
-class Refusal(LiftmqError):
-    """A request was not carried out. `status` and the text go back to the client."""
+class Reason(enum.StrEnum):
+    """Why a request was refused, where code needs to know more than the status says.
 
-    def __init__(self, status: int, remark: str) -> None:
+    The values travel in replies, so they never change. Add one when a caller has to branch on it.
+    """
+
+    # Access control refused the caller. NO_PERMISSION alone may also mean a setting, such as a topic's perm.
+    ACCESS_DENIED = "accessDenied"
+    # The delay is over timerMaxDelaySec.
+    DELAY_TOO_LONG = "delayTooLong"
+    # The broker has no such topic, and the remark says how to create it.
+    TOPIC_NOT_CREATED = "topicNotCreated"
+
+
+class Refusal(LiftmqError):
+    """A request was not carried out. Code branches on `status` and `reason`. `remark` is for people."""
+
+    def __init__(self, status: int, remark: str, reason: Reason | None = None) -> None:
         super().__init__(remark)
         self.status = status
         self.remark = remark
+        self.reason = reason
 
 
 class Unfinished(Refusal):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from liftmq.acl.control import AccessControl
-from liftmq.acl.rules import Account, Right
+from liftmq.acl.rules import Account, Right, denial
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import Heartbeat, LockRequest
@@ -250,9 +250,7 @@ class BrokerGuard(_Guard):
         """The stored message decides. A topic in the header is only the caller's word."""
         topic = self._topic_at(offset)
         if topic is None or not account.may_use_topic(topic, right):
-            raise Refusal(
-                Status.NO_PERMISSION, f"there is no message at offset {offset} that this AccessKey may use"
-            )
+            raise denial(f"there is no message at offset {offset} that this AccessKey may use")
 
 
 def _needs(group: str | None = None, topic: Right | None = None) -> Check:

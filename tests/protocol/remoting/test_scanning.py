@@ -27,7 +27,10 @@ JAVA_PULL = (
 READERS = {
     ScannedSend: (
         read_send_header,
-        ("topic", "queue_id", "sys_flag", "born_time", "flag", "reconsume_times", "is_batch", "properties"),
+        (
+            *("topic", "queue_id", "sys_flag", "born_time_ms", "flag"),
+            *("reconsume_times", "is_batch", "properties"),
+        ),
     ),
     ScannedPull: (
         read_pull_header,

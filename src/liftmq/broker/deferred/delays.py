@@ -6,7 +6,7 @@ from typing import Final
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.errors import Reason, Refusal, quoted
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX
 
@@ -67,6 +67,7 @@ class Delays:
             raise Refusal(
                 Status.MESSAGE_ILLEGAL,
                 f"a delay of {-(-delay // 1000)} s is over the limit of {limit} s (timerMaxDelaySec)",
+                Reason.DELAY_TOO_LONG,
             )
         return due if delay > 0 else None
 

@@ -10,7 +10,7 @@ from liftmq.broker.metadata.pins import Pins
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Perm, Status
-from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.errors import Reason, Refusal, quoted
 from liftmq.protocol.extensions.ordering import is_ordered, pin_text, why_keys_stay
 from liftmq.protocol.names import (
     ABANDONED_TOPIC,
@@ -126,6 +126,7 @@ class Topics:
                 Status.TOPIC_NOT_EXIST,
                 f"the topic {name} does not exist on {self._settings.broker_name}: "
                 f"create it with `liftmq topic create {name}`",
+                Reason.TOPIC_NOT_CREATED,
             )
         return topic
 

@@ -162,7 +162,8 @@ class Sending:
                 body_bytes += len(message.body)
                 index += 1
         except Refusal as refusal:
-            raise Refusal(refusal.status, f"entry {index + 1} of the batch: {refusal.remark}") from None
+            remark = f"entry {index + 1} of the batch: {refusal.remark}"
+            raise Refusal(refusal.status, remark, refusal.reason) from None
         return body_bytes
 
     def _store_batch(

@@ -5,10 +5,13 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from liftmq.protocol.codes import PROTOCOL_VERSION, Status
-from liftmq.protocol.errors import Refusal, quoted
+from liftmq.protocol.errors import Reason, Refusal, quoted
 
 RESPONSE: Final = 1
 ONE_WAY: Final = 2
+# liftmq's own field in an error reply, which other clients ignore.
+REASON_FIELD: Final = "refusalReason"
+_REASONS: Final = {reason.value: reason for reason in Reason}
 
 
 @mypyc_attr(acyclic=True)
@@ -53,7 +56,25 @@ class Command:
         return Command(status, fields, body, remark, self.opaque, RESPONSE, binary=self.binary)
 
     def refuse(self, refusal: Refusal) -> "Command":
-        return self.reply(status=refusal.status, remark=refusal.remark)
+        fields = None if refusal.reason is None else {REASON_FIELD: refusal.reason.value}
+        return self.reply(fields, b"", refusal.status, refusal.remark)
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why this reply refuses its request. None if it gives no reason, or one that this build lacks.
+
+        Apache's servers and liftmq 0.1.0 send no reason, so it is told from their fixed remarks. Nothing else
+        in liftmq may read a remark.
+        """
+        if REASON_FIELD in self.fields:
+            return _REASONS.get(self.fields[REASON_FIELD])
+        if self.code == Status.MESSAGE_ILLEGAL and self.remark.endswith("(timerMaxDelaySec)"):
+            return Reason.DELAY_TOO_LONG
+        if self.code == Status.TOPIC_NOT_EXIST and "`liftmq topic create" in self.remark:
+            return Reason.TOPIC_NOT_CREATED
+        if "accesskey" in self.remark.lower() or "AclException" in self.remark:
+            return Reason.ACCESS_DENIED
+        return None
 
     def text(self, name: str) -> str:
         value = self.fields.get(name)
