@@ -34,8 +34,8 @@ class Tie:
 
     def _join(self):
         follower, store = self.slave.replica.side, self.slave.store
-        if self.slave.settings.etcd_endpoints and store.confirmed > store.log.end:
-            store.confirmed = 0
+        if self.slave.settings.etcd_endpoints and store.watermarks.replicated_offset > store.log.end:
+            store.watermarks.restore_replicated(0)
             store.commit()
         self.client = self.master.connect()
         reply = self.client.call(

@@ -69,7 +69,9 @@ def test_sends_and_acks_are_not_said_to_succeed_before_the_log_is_stable(
         caller, store = connect(site.grpc_address), site.brokers["broker-a"].broker.store
         ok(caller.send(topic))
         (held,) = caller.take(group, topic, invisible=3600)
-        site.on_loop(lambda: setattr(store, "confirmed", store.log.end))  # As if the slaves had stopped.
+        site.on_loop(
+            lambda: store.watermarks.report_replicated(store.log.end)
+        )  # As if the slaves had stopped.
         assert code_of(caller.send(topic)) == "SLAVE_PERSISTENCE_TIMEOUT"
         assert "it may or may not last" in caller.ack(group, held).status.message
 

@@ -99,7 +99,7 @@ def test_the_old_master_cuts_back_to_the_common_epoch(pair, how, caplog):
     assert new.client.end_transaction(half, SysFlag.COMMIT).code == Status.SUCCESS
     old.restart(how)
     caplog.clear()
-    assert Tie(new, old).sync().rewinds == ["Cut"]
+    assert Tie(new, old).sync().rewinds == ["Truncate"]
     assert "cut the log's end" in caplog.text and "torn" not in caplog.text
     assert log_of(old) == log_of(new)
     assert "phantom" not in old.broker.topics.table
@@ -168,7 +168,7 @@ def test_a_log_that_differs_is_kept_when_the_master_has_expired_that_far(make_ri
         with pytest.raises(DivergedError):
             Tie(pair.new, pair.old)
     else:
-        assert Tie(pair.new, pair.old).rewinds == ["Afresh"]
+        assert Tie(pair.new, pair.old).rewinds == ["StartEmpty"]
 
 
 @pytest.mark.parametrize("segments_lost", [1, 2])
@@ -195,9 +195,9 @@ def test_a_shortened_log_is_whole_again_only_with_all_that_earlier_masters_ackno
     Tie(pair.old, third, "third").sync().cut()  # As a power cut would leave it.
     for _ in range(10):  # The slave does not hear that these are acknowledged.
         pair.old.client.post(send_request("orders", b"x" * 8000))
-    confirmed = pair.new.store.confirmed
+    confirmed = pair.new.store.watermarks.replicated_offset
     pair.tie.sync()
-    pair.new.store.confirmed = confirmed
+    pair.new.store.watermarks.restore_replicated(confirmed)
     pair.new.store.commit()
     promote(pair.new, "third")
     tie = Tie(pair.new, third, "third")

@@ -27,7 +27,7 @@ def test_a_new_slave_copies_the_whole_log_byte_for_byte(rig, make_rig):
     rig.client.send("orders", b"first", KEYS="o-1")
     rig.fill_segments(3)
     rig.client.send("orders", b"last")
-    assert Tie(rig, slave).sync().rewinds == ["Afresh"]
+    assert Tie(rig, slave).sync().rewinds == ["StartEmpty"]
     assert log_of(slave) == log_of(rig)
     assert slave.client.bodies("orders") == [b"first", b"last"]
     assert slave.client.by_key("orders", "o-1") == [b"first"]
@@ -245,7 +245,7 @@ def test_a_slave_starts_at_what_the_master_still_has(make_rig, slave, had_copied
         Tie(master, slave).sync().cut()
     master.fill_segments(3)
     master.run_retention(2 * HOUR)
-    assert Tie(master, slave).sync().rewinds == ["Afresh"]
+    assert Tie(master, slave).sync().rewinds == ["StartEmpty"]
     assert log_of(slave) == log_of(master)
     slave.restart("kill", **AS_MASTER)
     slave.advance(2 * DAY)
@@ -287,7 +287,7 @@ def test_retention_between_the_offer_and_the_comparison_is_no_difference(make_ri
     master.run_retention(2 * HOUR)
     with pytest.raises(LiftmqError, match="removed a segment"):
         slave.replica.side.compare(offer, b"")
-    assert Tie(master, slave).rewinds == ["Afresh"]
+    assert Tie(master, slave).rewinds == ["StartEmpty"]
 
 
 def test_a_new_slave_cuts_a_torn_write_and_does_not_take_it_for_damage(rig, slave):

@@ -35,6 +35,7 @@ from liftmq.broker.produce.resends import Resends
 from liftmq.broker.produce.sending import Sending
 from liftmq.broker.state import BrokerState
 from liftmq.broker.turn import Turn
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.errors import StartError
@@ -91,6 +92,7 @@ class Broker:
             Property.TRACE_ON: "true" if settings.trace_on else "false",
         }
         self.describe_replication: Callable[[], dict[str, object]] = dict
+        self.is_being_repaired: Callable[[int], bool] = lambda log_offset: False
         progress = progress or _ProgressInLog(clock)
         layout = Layout(settings)
         try:
@@ -106,7 +108,17 @@ class Broker:
                     else known or identity_from_files(self._store_lock, settings)
                 )
                 writer = RecordWriter(host, encode_properties(self.stamp))
-                self.lifecycle = StoreLifecycle(settings, self._store_lock, identity, writer, clock, workers)
+                self.lifecycle = StoreLifecycle(
+                    settings,
+                    self._store_lock,
+                    identity,
+                    writer,
+                    clock,
+                    workers,
+                    TurnBudget(clock),
+                    self._wake,
+                    lambda log_offset: self.is_being_repaired(log_offset),
+                )
                 undo.callback(self.lifecycle.abandon)
                 self._assemble()
                 known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
@@ -116,7 +128,7 @@ class Broker:
                 if settings.starts_as_master:
                     self._identify()
                 else:
-                    self.store.write_refusal = NOT_THE_MASTER
+                    self.store.set_write_refusal(NOT_THE_MASTER)
                 undo.pop_all()
         except (OSError, Refusal) as error:
             raise StartError(
@@ -133,7 +145,7 @@ class Broker:
 
     def lead(self, epoch: int, is_doubtful: bool) -> None:
         """Turn from a slave into the master of a new epoch."""
-        self.store.write_refusal = None
+        self.store.set_write_refusal(None)
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
         self._identify()
         self.journal.record(began)
@@ -214,7 +226,6 @@ class Broker:
             timers=self.timers,
             transactions=self.transactions,
         )
-        store.on_visible = store.cache.on_loaded = self._wake
 
     def _plan_turns(self, workers: Workers) -> Turn:
         held = self.pulls.held

@@ -11,6 +11,7 @@ from liftmq.replication.wire import MAX_READ, LogBatch, Offer
 from liftmq.store.log.scanner import Damage, Scanner
 from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.store import END_OF_TIME
+from liftmq.store.watermarks import NO_LIMIT
 
 MAX_SLAVES = 31
 HEARTBEAT_MS = 200
@@ -66,14 +67,18 @@ class MasterSide:
         if name not in self.slaves and len(self.slaves) >= MAX_SLAVES:
             raise Refusal(Status.ILLEGAL_OPERATION, f"a master has at most {MAX_SLAVES} slaves")
         store, broker = self._store, self._broker
-        if self._is_failover and store.durable_offset <= broker.epochs.current_start:
+        if self._is_failover and store.watermarks.durable_offset <= broker.epochs.current_start:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, "the master has yet to sync the start of its epoch")
         slave = self.slaves[name] = SlaveProgress(
-            name, address, link_address, store.durable_offset, self._clock.monotonic_ms()
+            name, address, link_address, store.watermarks.durable_offset, self._clock.monotonic_ms()
         )
         epochs = broker.epochs.history(), broker.epochs.doubtful()
         return slave, Offer(
-            broker.lifecycle.identity, store.log.start, store.durable_offset, *epochs, self._is_failover
+            broker.lifecycle.identity,
+            store.log.start,
+            store.watermarks.durable_offset,
+            *epochs,
+            self._is_failover,
         )
 
     def leave(self, slave: SlaveProgress) -> None:
@@ -90,7 +95,10 @@ class MasterSide:
         self, slave: SlaveProgress, offset: int, acked: int, answer: Callable[[LogBatch | Refusal], None]
     ) -> None:
         """It is answered at the end of a turn in which there is news, or after a heartbeat's time."""
-        if not self._store.log.start <= offset <= self._store.durable_offset or slave.answer is not None:
+        if (
+            not self._store.log.start <= offset <= self._store.watermarks.durable_offset
+            or slave.answer is not None
+        ):
             raise Refusal(
                 Status.ILLEGAL_OPERATION, f"the master cannot go on from offset {offset}: join again"
             )
@@ -100,7 +108,7 @@ class MasterSide:
         slave.wants, slave.answer, slave.deadline = offset, answer, self._clock.monotonic_ms() + HEARTBEAT_MS
 
     def confirm(self, slave: SlaveProgress, acked: int) -> None:
-        durable_offset, now = self._store.durable_offset, self._clock.monotonic_ms()
+        durable_offset, now = self._store.watermarks.durable_offset, self._clock.monotonic_ms()
         if self.slaves.get(slave.name) is not slave or not 0 <= acked <= durable_offset:
             raise Refusal(Status.ILLEGAL_OPERATION, f"the master cannot count offset {acked}: join again")
         slave.acked, self._heard_at = max(slave.acked, acked), now
@@ -170,7 +178,7 @@ class MasterSide:
         if self._is_failover:
             self._reckon_required()
         else:
-            store.write_refusal = self._closed_for
+            store.set_write_refusal(self._closed_for)
             if self._needed > 0:
                 self._reckon_any()
 
@@ -182,16 +190,19 @@ class MasterSide:
         for slave in self._invited:
             if now - slave.caught_up_at < _NEAR and self.slaves.get(slave.name) is slave:
                 acks.append(slave.acked)
-        if store.durable_offset == store.log.end or store.durable_offset > self._durable:
-            self._durable, self._disk_moved_at = store.durable_offset, now
-        store.confirmed = max(store.high_watermark, 0 if is_too_few else min(acks, default=END_OF_TIME))
+        if (
+            store.watermarks.durable_offset == store.log.end
+            or store.watermarks.durable_offset > self._durable
+        ):
+            self._durable, self._disk_moved_at = store.watermarks.durable_offset, now
+        store.watermarks.report_replicated(0 if is_too_few else min(acks, default=NO_LIMIT))
         # Nothing could be acknowledged, so a plain refusal serves a sender better than a doubtful wait.
         if is_too_few or (len(self.required) < least and self.laggards(self._timeout)):
-            store.write_refusal = f"fewer than {least} replicas are in sync (minInSyncReplicas)"
+            store.set_write_refusal(f"fewer than {least} replicas are in sync (minInSyncReplicas)")
         elif self._is_stuck():
-            store.write_refusal = "the master has lost a slave, and cannot reach etcd to go on without it"
+            store.set_write_refusal("the master has lost a slave, and cannot reach etcd to go on without it")
         else:
-            store.write_refusal = self._closed_for
+            store.set_write_refusal(self._closed_for)
 
     def _is_stuck(self) -> bool:
         now = self._clock.monotonic_ms()
@@ -205,9 +216,7 @@ class MasterSide:
         if len(acks) >= needed:
             ack_policy.copied_offset = max(ack_policy.copied_offset, acks[needed - 1])
         is_accompanied = len(self.keeping_up()) >= needed
-        store.confirmed = (
-            max(store.high_watermark, ack_policy.copied_offset) if is_accompanied else END_OF_TIME
-        )
+        store.watermarks.report_replicated(ack_policy.copied_offset if is_accompanied else NO_LIMIT)
         is_stalled = sum(slave.caught_up_at != _NEVER for slave in self.slaves.values()) >= needed
         ack_policy.uncopied_status = Status.FLUSH_SLAVE_TIMEOUT if is_stalled else Status.SLAVE_NOT_AVAILABLE
 
@@ -215,7 +224,8 @@ class MasterSide:
         for slave in self.slaves.values():
             answer = slave.answer
             if answer is not None and (
-                slave.wants < self._store.durable_offset or slave.deadline <= self._clock.monotonic_ms()
+                slave.wants < self._store.watermarks.durable_offset
+                or slave.deadline <= self._clock.monotonic_ms()
             ):
                 slave.answer = None
                 try:
@@ -227,7 +237,7 @@ class MasterSide:
         """Only what is durable, so that a power cut under SYNC_FLUSH cannot leave a slave ahead."""
         store, commit_log = self._store, self._store.log
         segment_end = commit_log.base_of(offset) + commit_log.segment_size
-        end, ends_segment = store.durable_offset, False
+        end, ends_segment = store.watermarks.durable_offset, False
         if end >= segment_end or end - offset > MAX_READ:
             end, ends_segment = self._whole_records(offset, min(end, segment_end))
         records = commit_log.read(offset, end - offset)
@@ -242,7 +252,7 @@ class MasterSide:
             if found is None:
                 return end, limit % self._store.log.segment_size == 0
             if isinstance(found, Damage):
-                self._store.report_damage(found.offset, found.size)
+                self._store.damaged.report(found.offset, found.size)
                 if scanner.offset % self._store.log.segment_size == 0:  # It takes in the blank.
                     return scanner.offset - BLANK_SIZE, True
             end = scanner.offset

@@ -32,7 +32,7 @@ class Repair:
         self._sources = sources
         self._reopen = reopen
         self._failed_at: dict[int, int] = {}
-        self._store.is_being_repaired = self._is_being_mended
+        broker.is_being_repaired = self._is_being_mended
 
     def _is_being_mended(self, offset: int) -> bool:
         """Readers wait for the first try only."""
@@ -42,7 +42,7 @@ class Repair:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_PAUSE)
-            missed = [offset for offset in await self._mend_all() if offset in self._store.unreplayed]
+            missed = [offset for offset in await self._mend_all() if offset in self._store.damaged.unreplayed]
             if missed:
                 log.warning("opening the store again, to take in the mended records")
                 self._reopen(Rewind(min(missed)))
@@ -83,7 +83,7 @@ class Repair:
         commit_log, store_id = self._store.log, self._broker.lifecycle.identity.store_id
         has_changed = False
         # A stop may have come between an earlier mending and the opening that was to follow it.
-        is_unread = offset in self._store.unreplayed and not commit_log.is_foreign(offset)
+        is_unread = offset in self._store.damaged.unreplayed and not commit_log.is_foreign(offset)
         while offset < end:
             data = await read_log(channel, store_id, offset, MAX_READ)
             if len(data) == MAX_READ < (size := int.from_bytes(data[:4])):

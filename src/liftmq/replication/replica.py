@@ -41,7 +41,7 @@ class Replica:
         try:
             self.broker.lead(epoch, is_doubtful)
         except BaseException:
-            store.write_refusal = write_refusal  # What it wrote now would pass for the last master's.
+            store.set_write_refusal(write_refusal)  # What it wrote now would pass for the last master's.
             raise
         self._assume(master_side := MasterSide(self.broker))
         master_side.require(required)

@@ -51,7 +51,7 @@ class ReplicaState:
         self.is_whole = (
             saved.is_whole and saved.unsynced_in in ("", boot) and self._confirmed <= store.log.end
         )
-        store.confirmed = min(self._confirmed, store.log.end)
+        store.watermarks.restore_replicated(min(self._confirmed, store.log.end))
         store.commit()
         if is_stranger:  # No epoch tells what it acknowledged without failover, so this must last.
             disk.replace_file(layout.confirmed, seal(store.high_watermark.to_bytes(8)))

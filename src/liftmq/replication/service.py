@@ -15,7 +15,7 @@ from liftmq.replication.replica_state import forget_replica_state
 from liftmq.replication.slave import SlaveSide
 from liftmq.store.io.layout import Layout
 from liftmq.store.lifecycle.rewind import Rewind
-from liftmq.store.store import END_OF_TIME
+from liftmq.store.watermarks import NO_LIMIT
 
 if TYPE_CHECKING:
     from liftmq.replication.failover import Failover
@@ -96,7 +96,7 @@ class ReplicationService:
     async def close(self) -> None:
         """Once nothing more is acknowledged or confirmed."""
         if self._failover is None:
-            self._broker.store.confirmed = END_OF_TIME  # With fixed roles nothing is ever cut.
+            self._broker.store.watermarks.report_replicated(NO_LIMIT)  # With fixed roles nothing is ever cut.
         else:
             self._failover.standing.close()
             await self._failover.close()

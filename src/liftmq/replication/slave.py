@@ -41,11 +41,11 @@ class SlaveSide:
 
     def acknowledge(self) -> int:
         """How much of the log to tell the master of: what is as safe as the flush mode promises."""
-        self._acknowledged = self._store.durable_offset
+        self._acknowledged = self._store.watermarks.durable_offset
         return self._acknowledged
 
     def on_committed(self) -> None:
-        if self.on_durable is not None and self._store.durable_offset > self._acknowledged:
+        if self.on_durable is not None and self._store.watermarks.durable_offset > self._acknowledged:
             self.on_durable()
 
     def local_offsets(self) -> list[LocalOffset]:
@@ -112,7 +112,10 @@ class SlaveSide:
         is_blind = self._is_failover and epochs.current == 0 and agreed < commit_log.start
         if tail_start < offer.start and (agreed == commit_log.end or is_blind) and not self._has_parted:
             return None if commit_log.end >= offer.start else self._afresh(offer)
-        if not self._is_superseded(offer, agreed) or not self._store.confirmed <= agreed < commit_log.end:
+        if (
+            not self._is_superseded(offer, agreed)
+            or not self._store.watermarks.replicated_offset <= agreed < commit_log.end
+        ):
             self._has_parted = True
             raise DivergedError(
                 f"this broker's log, which ends at offset {commit_log.end}, has records that its master's "
@@ -155,7 +158,8 @@ class SlaveSide:
             finally:
                 self._apply(batch)
         if self._is_failover:
-            store.confirmed = max(store.confirmed, min(batch.confirmed, commit_log.end))
+            replicated = min(batch.confirmed, commit_log.end)
+            store.watermarks.report_replicated(max(replicated, store.watermarks.replicated_offset))
         # A new master does not know how much of the log before its epoch was acknowledged.
         is_in_epoch = self._broker.epochs.current >= self._masters_epoch
         self.is_caught_up = commit_log.end >= batch.confirmed and (is_in_epoch or None)

@@ -30,8 +30,15 @@ _WARM_STEP: Final = 4 * 1024 * 1024
 
 
 class PageCache:
-    def __init__(self, log: Segments, reader: CheckedReader, worker: Worker, is_paced: bool) -> None:
-        self.on_loaded: Callable[[ConsumeQueue], None] | None = None
+    def __init__(
+        self,
+        log: Segments,
+        reader: CheckedReader,
+        worker: Worker,
+        is_paced: bool,
+        wake_readers: Callable[[ConsumeQueue], None],
+    ) -> None:
+        self._wake_readers = wake_readers
         self._log = log
         self._reader = reader
         self._worker = worker
@@ -87,7 +94,7 @@ class PageCache:
         return path, log_offset - base
 
     def load_queue(self, queue: ConsumeQueue, offset: int, wanted: Selector) -> None:
-        """Load a stretch of its entries and their records, unless one is on its way. Then `on_loaded`."""
+        """Load some of its entries and their records, unless a load is under way. Then wake its readers."""
         if queue in self._loading:
             return
         self._loading.add(queue)
@@ -106,8 +113,7 @@ class PageCache:
             for block in blocks:
                 self._is_cached[block] = True
             self._loading.remove(queue)
-            if self.on_loaded is not None:
-                self.on_loaded(queue)
+            self._wake_readers(queue)
 
         extent = self._reader.unchecked_at(path, position) if is_saved else None
         if extent is None:

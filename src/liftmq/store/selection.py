@@ -25,37 +25,48 @@ EVERY_RECORD: Final = Selector()
 
 
 @mypyc_attr(acyclic=True)
-class Found:
+class ReadResult:
     """The records that a read chose. Those that lay side by side stay together, which saves copying each."""
 
     def __init__(self) -> None:
         self.runs: list[bytes] = []
         self.count: i64 = 0
         self.size: i64 = 0
+        self.scanned_bytes: i64 = 0  # Of all records that were examined, taken or not.
+        self.rejected_count: i64 = 0
         self.next_offset = 0  # After the last entry that was examined.
         self.is_cold = False  # What follows is being loaded from the disk.
         self._data = b""
         self._start: i64 = 0
         self._end: i64 = 0
 
-    def add(self, data: bytes, start: i64, end: i64) -> None:
+    def consider(self, wanted: Selector, data: bytes, start: i64, size: i64) -> None:
+        """Take the undamaged record that lies there, if it is wanted."""
+        end = start + size
+        if not wanted.wants(data, start, end):
+            self.reject(size)
+            return
         if data is not self._data or start != self._end:
             self._end_run()
             self._data, self._start = data, start
         self._end = end
         self.count += 1
-        self.size += end - start
+        self.size += size
+        self.scanned_bytes += size
+
+    def reject(self, size: i64) -> None:
+        self.rejected_count += 1
+        self.scanned_bytes += size
 
     def _end_run(self) -> None:
         if self._end > self._start:
             is_whole = self._end - self._start == len(self._data)
             self.runs.append(self._data if is_whole else self._data[self._start : self._end])
 
-    def until(self, next_offset: int, is_cold: bool = False) -> "Found":
+    def until(self, next_offset: int) -> "ReadResult":
         """Ends the read."""
         self._end_run()
         self.next_offset = next_offset
-        self.is_cold = is_cold
         return self
 
     @property

@@ -19,9 +19,12 @@ from liftmq.store.index.key_search import KeySearch
 from liftmq.store.index.schedule import TimerSchedule
 from liftmq.store.io.layout import ENTRY_SIZE
 from liftmq.store.log.commit_log import CommitLog
+from liftmq.store.log.damage import DamagedRecords
 from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.page_cache import PageCache
-from liftmq.store.selection import EVERY_RECORD, Found, Selector
+from liftmq.store.selection import EVERY_RECORD, ReadResult, Selector
+from liftmq.store.watermarks import Watermarks
+from liftmq.store.window import LogWindow
 
 # Records in these topics change the broker's state, and recovery shows them to it again.
 INTERNAL_PREFIX: Final = "rmq_sys_liftmq_"
@@ -32,10 +35,6 @@ END_OF_TIME: Final = 0x3FFF_FFFF_FFFF_FFFF  # The most that compiled code compar
 
 _UNSAVED_PROBLEM: Final = "the disk has fallen behind in saving the consume queues: try again shortly"
 _MAX_STAGED: Final = 1024 * 1024
-_MAX_RUN: Final = 16 * 1024
-# Where the wanted records lie this close, copying those between costs less than fetching each alone.
-_MAX_GAP: Final = 2048
-_MAX_DAMAGED: Final = 10_000
 _MAX_STEP_BACK: Final = 3_600_000
 # This much of what was written last is taken to be in the page cache.
 _RECENT: Final = 64 * 1024 * 1024
@@ -47,19 +46,6 @@ _MAX_SCAN_BYTES: Final = 4 * 1024 * 1024
 _UNTIMED_WORK: Final = 256 * 1024
 
 
-def _run_size(entries: bytes, at: i64) -> i64:
-    """The bytes that the entry at `at` and the next few span, if they lie side by side as a batch's do."""
-    start, size = read_i64_be(entries, at), i64(read_i32_be(entries, at + 8))
-    at += ENTRY_SIZE
-    while at < len(entries) and read_i64_be(entries, at) == start + size:
-        longer = size + i64(read_i32_be(entries, at + 8))
-        if not size < longer <= _MAX_RUN:
-            break
-        size = longer
-        at += ENTRY_SIZE
-    return size
-
-
 class Store:
     def __init__(
         self,
@@ -68,8 +54,11 @@ class Store:
         index: KeyIndex,
         schedule: TimerSchedule,
         cache: PageCache,
+        damaged: DamagedRecords,
         writer: RecordWriter,
         clock: Clock,
+        budget: TurnBudget,
+        wake_readers: Callable[[ConsumeQueue], None],
         sync_flush: bool,
     ) -> None:
         self.log = commit_log
@@ -77,32 +66,43 @@ class Store:
         self.index = index
         self.schedule = schedule
         self.cache = cache
+        self.damaged = damaged
         self.writer = writer
-        self.budget = TurnBudget(clock)
-        # What lies before this offset may be acknowledged, and is shown to consumers.
-        self.high_watermark = 0
-        # It is the lower of these: how far the flush mode is satisfied, and how far the replicas are.
-        self.durable_offset = 0
-        self.confirmed: int = END_OF_TIME
-        # Recovery shows all that it finds. Under failover, nothing is read until that much is confirmed.
+        self.budget = budget
+        self.wake_readers: Final = wake_readers  # Told of each queue that has more to read.
+        self.watermarks = Watermarks()
+        # Recovery makes all that it finds visible. Under failover, reads wait until that much is replicated.
         self.recovered_end = 0
-        self.write_refusal: str | None = None  # Why the broker may append nothing of its own, as on a slave.
         self.read_refusal: str | None = None  # Why a slave serves nothing from its log.
-        self.unsaved_entries = 0
-        self.damaged: dict[int, int] = {}  # The log offset and size of each damaged record that has been met.
-        self.unreplayed: dict[int, int] = {}  # Those of them whose effects are missing from the state.
-        self.last_store_time = 0
+        self.unsaved_entries = 0  # Consume queue and key index entries that wait for a checkpoint.
+        self.last_store_time_ms = 0
         self.last_segment_problem: str | None = None  # Set while the disk has no room for another segment.
-        self.disk_problem: str | None = None
-        self.on_visible: Callable[[ConsumeQueue], None] | None = None
-        self.on_damage: Callable[[int, int], None] | None = None
-        self.vouches_for: Callable[[ConsumeQueue, int], bool] | None = None
-        self.is_being_repaired: Callable[[int], bool] | None = None
+        self.disk_problem: str | None = None  # Set while less than diskMinFreeBytes is free.
         self._clock = clock
         self._sync_flush = sync_flush
-        self._now = 0  # Read once a turn.
-        self._touched: list[ConsumeQueue] = []
-        self._unstable: deque[tuple[int, list[ConsumeQueue], list[int]]] = deque()
+        self._write_refusal: str | None = None
+        self._now_ms = 0  # Stamps this turn's records. 0 until the first one reads the clock.
+        self._touched: list[ConsumeQueue] = []  # Appended to since the last commit.
+        # For each commit that the high watermark has yet to pass: its log end, its queues and their ends.
+        self._not_yet_visible: deque[tuple[int, list[ConsumeQueue], list[int]]] = deque()
+
+    @property
+    def high_watermark(self) -> int:
+        """What lies before this log offset may be acknowledged, and is visible to consumers."""
+        return self.watermarks.high_watermark
+
+    @property
+    def accepts_writes(self) -> bool:
+        """Whether the broker may append records of its own. This is not its role: a master may refuse."""
+        return self._write_refusal is None
+
+    @property
+    def write_refusal(self) -> str | None:
+        return self._write_refusal
+
+    def set_write_refusal(self, reason: str | None) -> None:
+        """Refuse appends with this remark, or with None accept them again. `append_copy` is not affected."""
+        self._write_refusal = reason
 
     def failure(self) -> str | None:
         """Why what is appended cannot become stable."""
@@ -111,7 +111,7 @@ class Store:
     def admit(self, size: int) -> None:
         """Refuse now unless `size` bytes of messages can be appended side by side."""
         commit_log = self.log
-        problem = self.write_refusal or self.failure() or self.disk_problem
+        problem = self._write_refusal or self.failure() or self.disk_problem
         # With no next segment, the last eighth of this one is kept for offsets and for retention's own needs.
         room = commit_log.segment_end - commit_log.end - size
         if problem is None and 8 * room < commit_log.segment_size:
@@ -135,7 +135,7 @@ class Store:
 
     def append(self, queue: ConsumeQueue, message: Message) -> int:
         """Stage a message, and return its log offset. Only the broker's bookkeeping may skip `admit`."""
-        problem = self.write_refusal or self.failure()
+        problem = self._write_refusal or self.failure()
         if problem is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
         size = self.checked_size(queue, message)
@@ -151,16 +151,18 @@ class Store:
     def _stage(self, queue: ConsumeQueue, message: Message, size: i64) -> i64:
         """The segment must have room for it."""
         commit_log = self.log
-        if self._now == 0:
+        if self._now_ms == 0:
             now = self._clock.now_ms()
             # Searches by time need stamps in order. A long step back is more likely the end of an error.
-            self._now = self.last_store_time if 0 < self.last_store_time - now <= _MAX_STEP_BACK else now
+            self._now_ms = (
+                self.last_store_time_ms if 0 < self.last_store_time_ms - now <= _MAX_STEP_BACK else now
+            )
         offset: i64 = commit_log.end
         self.writer.write(
-            commit_log.staged, message, queue.encoded_topic, queue.queue_id, queue.end, offset, self._now
+            commit_log.staged, message, queue.encoded_topic, queue.queue_id, queue.end, offset, self._now_ms
         )
         commit_log.end = offset + size
-        self.add_entries(queue, message.property_index, offset, size, self._now)
+        self.add_entries(queue, message.property_index, offset, size, self._now_ms)
         if offset + size - commit_log.written > _MAX_STAGED:
             commit_log.write()
         return offset
@@ -206,7 +208,7 @@ class Store:
         self, queue: ConsumeQueue, property_index: PropertyIndex, offset: i64, size: i64, store_time_ms: i64
     ) -> None:
         queue.add(offset, size, property_index.tag_code())
-        self.last_store_time = store_time_ms
+        self.last_store_time_ms = store_time_ms
         self.unsaved_entries += 1 + int(self.index.add(queue.key_seed, property_index, offset, store_time_ms))
 
     def skip_to(self, queue: ConsumeQueue, end: int, log_offset: int) -> None:
@@ -223,25 +225,23 @@ class Store:
     def commit(self) -> None:
         """Write what is staged, and move `stable` as far as the flush mode allows."""
         commit_log = self.log
-        self._now = 0
+        self._now_ms = 0
         if commit_log.write() and len(self._touched) > 0:
             touched, self._touched = self._touched, []
             for queue in touched:
                 queue.is_touched = False
-            self._unstable.append((commit_log.written, touched, [queue.end for queue in touched]))
+            self._not_yet_visible.append((commit_log.written, touched, [queue.end for queue in touched]))
         self.cache.keep_ahead_of_writes()
         if commit_log.sync_problem is not None:
             return
         if self._sync_flush:
             commit_log.flush()
-        self.durable_offset = commit_log.flushed if self._sync_flush else commit_log.written
-        self.high_watermark = min(self.durable_offset, self.confirmed)
-        while len(self._unstable) > 0 and self._unstable[0][0] <= self.high_watermark:
-            _, queues, ends = self._unstable.popleft()
+        self.watermarks.report_durable(commit_log.flushed if self._sync_flush else commit_log.written)
+        while len(self._not_yet_visible) > 0 and self._not_yet_visible[0][0] <= self.high_watermark:
+            _, queues, ends = self._not_yet_visible.popleft()
             for position in range(len(queues)):
                 queues[position].visible = ends[position]
-                if self.on_visible is not None:
-                    self.on_visible(queues[position])
+                self.wake_readers(queues[position])
 
     def read(
         self,
@@ -249,109 +249,96 @@ class Store:
         offset: int,
         max_count: int,
         max_bytes: int,
+        *,
         wanted: Selector = EVERY_RECORD,
         until: int = END_OF_TIME,
         may_defer: bool = False,
-    ) -> Found:
-        """Records from `offset` on. The first that is wanted is returned whatever its size.
+    ) -> ReadResult:
+        """The visible records from queue offset `offset` on, and before `until`, that `wanted` selects.
 
-        With `may_defer` it stops short of what is not in the page cache, and has that loaded. It also stops
-        when a costly selector has spent the turn's time.
+        The first is returned whatever its size. The work is bounded, so an empty result need not be the
+        queue's end: go on from `next_offset`. With `may_defer` the read never holds up the loop. It stops
+        short of what is not in the page cache, and when a costly selector has spent the time budget.
         """
         self._require_readable()
-        found = Found()
-        scanned: i64 = 0
-        rejected: i64 = 0
+        result = ReadResult()
         end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN))
-        run = b""
-        run_start: i64 = 0
-        doubtful_before = max(self.recovered_end, self.log.written - _RECENT) if may_defer else 0
+        probe_before = max(self.recovered_end, self.log.written - _RECENT) if may_defer else 0
+        window = LogWindow(self.log, self.cache, probe_before)
         cost: i64 = wanted.cost if may_defer else 0
         while offset < end:
             count = min(end - offset, _ENTRIES_AT_ONCE)
             entries = self.cache.entries(queue, offset, count) if may_defer else queue.entries(offset, count)
             if entries is None:
-                self.cache.load_queue(queue, offset, wanted)
-                return found.until(offset, True)
+                return self._defer(queue, offset, wanted, result)
             for at in range(i64(0), i64(len(entries)), ENTRY_SIZE):
-                size = i64(read_i32_be(entries, at + 8))
-                if size == NO_RECORD or not wanted.may_want(read_i64_be(entries, at + 12)):
-                    offset += 1
-                    continue
-                if found.size + size > max_bytes and found.count > 0:
-                    return found.until(offset)
-                log_offset = read_i64_be(entries, at)
-                if not run_start <= log_offset <= run_start + len(run) - size:
-                    is_dense = wanted.takes_all or log_offset - run_start - len(run) <= _MAX_GAP
-                    run_size = _run_size(entries, at) if is_dense else size
-                    if int(log_offset) < doubtful_before and not self.cache.holds(log_offset, run_size):
-                        run_size = size
-                        if not self.cache.holds(log_offset, size):
-                            self.cache.load_queue(queue, offset, wanted)
-                            return found.until(offset, True)
-                    run, run_start = self.log.read(log_offset, run_size), log_offset
-                start = log_offset - run_start
-                is_sound = self.log.is_sound_at(run, start, start + size, log_offset)
-                if not is_sound or read_i64_be(run, start + 20) != offset:
-                    self._leave_out(queue, offset, log_offset, size)
-                    rejected += 1
-                elif wanted.wants(run, start, start + size):
-                    found.add(run, start, start + size)
-                else:
-                    rejected += 1
+                log_offset, size = read_i64_be(entries, at), i64(read_i32_be(entries, at + 8))
+                if size != NO_RECORD and wanted.may_want(read_i64_be(entries, at + 12)):
+                    if result.size + size > max_bytes and result.count > 0:
+                        return result.until(offset)
+                    if not (window.covers(log_offset, size) or window.move_to(entries, at, wanted.takes_all)):
+                        return self._defer(queue, offset, wanted, result)
+                    if self._check_record(queue, offset, window, log_offset, size):
+                        result.consider(wanted, window.data, log_offset - window.start, size)
+                    else:
+                        result.reject(size)
+                    if result.count >= max_count or self._has_scanned_enough(result, cost):
+                        return result.until(offset + 1)
                 offset += 1
-                scanned += size
-                if found.count >= max_count or scanned > _MAX_SCAN_BYTES or rejected >= _MAX_SCAN_RECORDS:
-                    return found.until(offset)
-                if scanned * cost > _UNTIMED_WORK and self.budget.is_spent():
-                    return found.until(offset)
-        return found.until(offset)
+        return result.until(offset)
+
+    def _defer(self, queue: ConsumeQueue, offset: int, wanted: Selector, result: ReadResult) -> ReadResult:
+        """End a read at data that is not in the page cache. A worker loads it, and the readers are woken."""
+        self.cache.load_queue(queue, offset, wanted)
+        result.is_cold = True
+        return result.until(offset)
+
+    def _check_record(
+        self, queue: ConsumeQueue, offset: int, window: LogWindow, log_offset: i64, size: i64
+    ) -> bool:
+        """True if the window holds the entry's record, undamaged. False if that is damaged and skipped."""
+        data, start = window.data, log_offset - window.start
+        if (
+            self.log.is_sound_at(data, start, start + size, log_offset)
+            and read_i64_be(data, start + 20) == offset
+        ):
+            return True
+        queue.require_intact(offset)  # If it is the entry that is damaged, skipping would lose a message.
+        self.damaged.skip(log_offset, size)
+        return False
+
+    def _has_scanned_enough(self, result: ReadResult, cost: i64) -> bool:
+        if result.scanned_bytes > _MAX_SCAN_BYTES or result.rejected_count >= _MAX_SCAN_RECORDS:
+            return True
+        return result.scanned_bytes * cost > _UNTIMED_WORK and self.budget.is_spent()
 
     def _require_readable(self) -> None:
         if self.read_refusal is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.read_refusal)
-        if self.confirmed < self.recovered_end:
+        if self.watermarks.replicated_offset < self.recovered_end:
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE, "this broker has yet to compare its log with its replicas'"
             )
 
-    def _leave_out(self, queue: ConsumeQueue, offset: int, log_offset: int, size: int) -> None:
-        """The bytes behind a queue entry are not its record. Only a sound entry may be passed over."""
-        if self.vouches_for is None or not self.vouches_for(queue, offset):
-            raise self.queues.reader.refusal(f"{self.queues.folder}/{queue.file_of(offset)}")
-        self._pass_over(log_offset, size)
-
-    def _pass_over(self, log_offset: int, size: int) -> None:
-        """A damaged record is left out, unless a replica may yet have a good copy."""
-        self.report_damage(log_offset, size)
-        if self.is_being_repaired is not None and self.is_being_repaired(log_offset):
-            raise Refusal(
-                Status.SERVICE_NOT_AVAILABLE, "a damaged record is being fetched from a replica: try again"
-            )
-
-    def report_damage(self, log_offset: int, size: int) -> None:
-        if log_offset not in self.damaged and len(self.damaged) < _MAX_DAMAGED:
-            self.damaged[log_offset] = size
-            if self.on_damage is not None:
-                self.on_damage(log_offset, size)
+    def _record_at(self, log_offset: int) -> bytes | None:
+        """Records are read from the log's files, so one that is still staged is written first."""
+        if log_offset >= self.log.written and not self.log.write():
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.log.write_problem or "")
+        return self.log.record_at(log_offset)
 
     def pending_record(self, log_offset: int) -> Record | None:
         """A record whose offset the broker has kept. None if it is damaged or has expired."""
-        if log_offset >= self.log.written and not self.log.write():
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.log.write_problem or "")
-        data = self.log.record_at(log_offset)
+        data = self._record_at(log_offset)
         if data is None and log_offset >= self.log.start:
             claimed = int.from_bytes(self.log.read(log_offset, 4), "big")
-            self._pass_over(log_offset, min(max(claimed, MIN_RECORD), _MAX_SCAN_BYTES))
+            self.damaged.skip(log_offset, min(max(claimed, MIN_RECORD), _MAX_SCAN_BYTES))
         return None if data is None else Record(data)
 
     def live_record(self, log_offset: int, past_watermark: bool = False) -> bytes | None:
         """The record at an offset that a client names, unless its topic is gone or it is part of a body."""
         if not past_watermark:
             self._require_readable()
-        elif log_offset >= self.log.written and not self.log.write():
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.log.write_problem or "")
-        data = self.log.record_at(log_offset)
+        data = self._record_at(log_offset) if past_watermark else self.log.record_at(log_offset)
         if data is None:
             return None
         record = Record(data)

@@ -306,7 +306,7 @@ def test_an_ordinary_restart_repeats_nothing(rig, generation, how):
 def test_a_failover_in_between_changes_nothing(make_rig, generation, change):
     master, slave = make_rig(**FAILOVER), make_rig(**FAILOVER)
     promote(master)
-    master.store.confirmed = 2**62
+    master.store.watermarks.report_replicated(2**62)
     old = fill(master, 10)
     member = Member(master, generation=generation)
     member.consume()

@@ -169,8 +169,8 @@ def test_failovers_lose_nothing(tmp_path, mode):
 
 _WAITS_FOR_NOBODY = """
 from liftmq.cli.main import main
-from liftmq.replication.master import Leader
-Leader._reckon_required = lambda self: setattr(self._store, "confirmed", 2**63 - 1)
+from liftmq.replication.master import MasterSide
+MasterSide._reckon_required = lambda self: self._store.watermarks.report_replicated(2**63 - 1)
 main()
 """
 

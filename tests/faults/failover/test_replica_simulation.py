@@ -28,7 +28,9 @@ def test_every_promise_holds(seed):
 
 def test_the_checker_catches_a_master_that_does_not_wait_for_its_slaves(monkeypatch):
     monkeypatch.setattr(
-        MasterSide, "_reckon_required", lambda master_side: setattr(master_side._store, "confirmed", 2**62)
+        MasterSide,
+        "_reckon_required",
+        lambda master_side: master_side._store.watermarks.report_replicated(2**62),
     )
 
     async def script(simulation):

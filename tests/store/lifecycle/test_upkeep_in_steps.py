@@ -168,10 +168,11 @@ def begin_slow_checkpoint(rig):
 
 def test_a_snapshot_waits_until_all_that_it_holds_is_confirmed(start):
     rig = start()
-    rig.store.confirmed = end = begin_slow_checkpoint(rig)
+    end = begin_slow_checkpoint(rig)
+    rig.store.watermarks.restore_replicated(end)
     rig.advance(ticks=5)
     assert snapshot(rig).log_end < end
-    rig.store.confirmed = rig.store.log.end
+    rig.store.watermarks.report_replicated(rig.store.log.end)
     rig.advance(ticks=5)
     assert snapshot(rig).log_end == end
 

@@ -80,7 +80,9 @@ class Pulls:
         pull.limit = self.barrier.limit(cursor.group, queue, pull.offset) if is_grown else queue.visible
         wanted = pull.wanted
         max_count = min(pull.max_count, self._max_count)
-        found = self._store.read(queue, pull.offset, max_count, pull.max_bytes, wanted, pull.limit, True)
+        found = self._store.read(
+            queue, pull.offset, max_count, pull.max_bytes, wanted=wanted, until=pull.limit, may_defer=True
+        )
         pull.is_cold = found.is_cold
         cursor.seen.add(pull.offset, found.next_offset, wanted)
         pull.offset = cursor.pulled = found.next_offset

@@ -57,7 +57,7 @@ class AckPolicy:
         is_receipt = self.replica_timeout_status != Status.SYSTEM_ERROR
         return (
             Status.FLUSH_DISK_TIMEOUT
-            if is_receipt and log_end > store.durable_offset
+            if is_receipt and log_end > store.watermarks.durable_offset
             else self.replica_timeout_status
         )
 

@@ -151,4 +151,4 @@ def skipping_unstorable(store: Store, parked: Record) -> Iterator[None]:
         if refusal.status != Status.MESSAGE_ILLEGAL:
             raise
         log.error("cannot copy the parked message at log offset %d: %s", parked.log_offset, refusal.remark)
-        store.report_damage(parked.log_offset, parked.size)
+        store.damaged.report(parked.log_offset, parked.size)

@@ -101,9 +101,9 @@ class Timers:
         self.setbacks.count()  # It must have seen the calendar on which this delay begins.
         parsed.set_destination(queue)
         parsed.properties[Property.DUE] = str(due)
-        self.delays.note_start(parsed.properties, store.last_store_time)
+        self.delays.note_start(parsed.properties, store.last_store_time_ms)
         log_offset = store.put(self.queue, parsed.message())
-        start = self.delays.start_of(parsed.properties, store.last_store_time)
+        start = self.delays.start_of(parsed.properties, store.last_store_time_ms)
         self._add(log_offset, self.queue.end - 1, due, start)
         self._shares.add(queue.topic, due)
         return log_offset

@@ -78,7 +78,7 @@ class OrderingBarrier:
         self._skipped: dict[tuple[str, int], dict[tuple[str, int], _Skipped]] = {}
 
     def limit(self, group: str, queue: ConsumeQueue, offset: int, in_order: bool = False) -> int:
-        """The offset at which a read from `offset` must stop. `store.on_visible` tells when that moves."""
+        """The offset at which a read from `offset` must stop. `store.wake_readers` tells when that moves."""
         limit = queue.visible
         for growth in self.growths.get(queue.topic, ()):
             # Retention may pass the mark while another broker still has older messages.
@@ -199,7 +199,9 @@ class OrderingBarrier:
         known = stretches.get((group, queue.queue_id))
         if known is None or known.expression != expression or not known.start <= start <= known.end:
             known = stretches[group, queue.queue_id] = _Skipped(start, start, expression)
-        found = self._store.read(queue, max(known.end, queue.first), 1, 0, wanted, end, may_defer=True)
+        found = self._store.read(
+            queue, max(known.end, queue.first), 1, 0, wanted=wanted, until=end, may_defer=True
+        )
         known.end = found.next_offset - found.count
         return known.end >= end
 
@@ -237,8 +239,8 @@ class OrderingBarrier:
 
     def _wake(self, topic: str, queue_id: int) -> None:
         queue = self._store.queues.find(topic, queue_id)
-        if queue is not None and self._store.on_visible is not None:
-            self._store.on_visible(queue)
+        if queue is not None:
+            self._store.wake_readers(queue)
 
 
 def _key(plan: Plan) -> tuple[str, int]:

@@ -145,7 +145,7 @@ class PopRetries:
         saved = apache.read_kept_config(disk, layout, apache.OFFSETS_FILE, apache.GroupOffsets)
         committed = saved.by_place() if saved else {}
         for start, end in self._stretches:
-            start = max(start, store.log.start, min(store.unreplayed, default=0))
+            start = max(start, store.log.start, min(store.damaged.unreplayed, default=0))
             for record in iter(Scanner(store.log, start, end, end).next, None) if start < end else ():
                 if isinstance(record, Record) and record.topic in dropped:
                     source = _Source(record.topic, *apache.pop_retry_readings(record.topic)[0])

@@ -4,7 +4,7 @@ import logging
 
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.store.index.extents import Extent, ExtentCheck, is_unchanged
+from liftmq.store.index.extents import Extent, ExtentCheck, Extents, is_unchanged
 from liftmq.store.io.disk import Disk, FileReader
 from liftmq.store.io.layout import QUEUE, Layout
 
@@ -24,6 +24,7 @@ class NotCachedError(Exception):
 class CheckedReader(FileReader):
     def __init__(self, disk: Disk, layout: Layout) -> None:
         super().__init__(disk)
+        self.extents = Extents()  # What checkpoints have written to each file.
         self.log_start = 0
         self.needs_rebuild = False
         self.is_impatient = False  # A read that would wait for the disk raises NotCachedError instead.
@@ -31,6 +32,7 @@ class CheckedReader(FileReader):
         self._unchecked: dict[str, list[Extent]] = {}
         self._damaged: dict[str, list[Extent]] = {}
         self._index_ahead: list[Extent] = []
+        self._last_intact: Extent | None = None
 
     def check_later(self, extents: list[Extent]) -> None:
         for extent in extents:
@@ -99,11 +101,20 @@ class CheckedReader(FileReader):
             if not is_sound:
                 self._damaged.setdefault(path, []).append(extent)
 
+    def require_intact(self, kind: str, name: str) -> None:
+        """Check a file against its checksum now, whether or not it has been checked before."""
+        extent = self.extents.get(kind, name)
+        if extent is None or not (
+            extent == self._last_intact or is_unchanged(self._disk, self._layout, extent)
+        ):
+            raise self._refusal(self._layout.derived(kind, name))
+        self._last_intact = extent
+
     def _refuse_damaged(self, path: str, position: int) -> None:
         if self._live_at(self._damaged.get(path, []), position) is not None:
-            raise self.refusal(path)
+            raise self._refusal(path)
 
-    def refusal(self, path: str) -> Refusal:
+    def _refusal(self, path: str) -> Refusal:
         """Skipping could pass over a sound message, so whoever needs the file has to wait."""
         remark = f"{path} is damaged: restart the broker to rebuild it"
         if not self.needs_rebuild:

@@ -138,6 +138,11 @@ class ConsumeQueue:
         data = self.entries(offset, 1)
         return int(read_i64_be(data, 0)), int(read_i32_be(data, 8))
 
+    def require_intact(self, offset: int) -> None:
+        """Refuse unless the entry is still as it was made."""
+        if offset < self.unsaved.saved:
+            self._table.reader.require_intact(QUEUE, self.file_of(offset))
+
     def offset_after(self, log_offset: int) -> int:
         """The first offset whose record starts at or after `log_offset`."""
         low, high = self._first, self.end

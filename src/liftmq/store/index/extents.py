@@ -1,7 +1,7 @@
 """Checksums of what is in the queue, index and timer files, whose formats have none of their own."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -30,17 +30,15 @@ _decode = msgspec.msgpack.Decoder(Extent).decode
 class Extents:
     """The extent of every derived file, by its kind and name."""
 
-    def __init__(self, extents: Iterable[Extent] = ()) -> None:
+    def __init__(self) -> None:
         self.rows: Rows[tuple[str, str]] = Rows()
         self._runs: set[str] = set()
-        for extent in extents:
-            self._put(extent)
 
     def get(self, kind: str, name: str) -> Extent | None:
         data = self.rows.get((kind, name))
         return _decode(data) if data else None
 
-    def _put(self, extent: Extent) -> None:
+    def put(self, extent: Extent) -> None:
         key = (extent.kind, extent.name)
         self.rows.put(key, encode(extent))
         self.rows.note_stated(key, NEVER if extent.kind == TIMERS else extent.last_log_offset)
@@ -52,7 +50,7 @@ class Extents:
         if old is None or old.position + old.size != write.position:
             old = Extent(write.kind, write.name, write.position, 0, 0, 0)
         size, checksum = old.size + len(write.data), crc32(write.data, old.checksum)
-        self._put(Extent(write.kind, write.name, old.position, size, checksum, write.last_log_offset))
+        self.put(Extent(write.kind, write.name, old.position, size, checksum, write.last_log_offset))
         if write.kind == INDEX:  # The saved slots know nothing of these entries.
             self.rows.remove((SLOTS, write.name))
 

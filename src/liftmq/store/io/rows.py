@@ -164,10 +164,10 @@ def as_bytes(parts: list[Part]) -> list[Part]:
 
 def spliced(struct: msgspec.Struct, **large: list[Part]) -> list[Part]:
     """The struct's encoding, with the fields named in `large` taken from there."""
-    fields = msgspec.structs.asdict(struct)
-    parts: list[Part] = [b"\xdf" + len(fields).to_bytes(4)]
-    for name, value in fields.items():
-        parts += [encode(name), *(large.get(name) or [encode(value)])]
+    names = struct.__struct_fields__
+    parts: list[Part] = [b"\xdf" + len(names).to_bytes(4)]
+    for name, stored_name in zip(names, struct.__struct_encode_fields__, strict=True):
+        parts += [encode(stored_name), *(large.get(name) or [encode(getattr(struct, name))])]
     return parts
 
 

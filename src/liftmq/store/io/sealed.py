@@ -21,6 +21,10 @@ def seal(value: object) -> bytes:
     return _head(crc32(covered)) + covered
 
 
+def seal_synced(log_offset: int) -> bytes:
+    return seal(log_offset.to_bytes(8))  # Of one length, so that it can be overwritten in place.
+
+
 def seal_in_pieces(parts: list[Part]) -> Iterator[bytes]:
     """For a value that is already encoded, and too large to be held twice."""
     covered = [FORMAT_VERSION.to_bytes(2), *parts]

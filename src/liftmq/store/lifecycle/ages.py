@@ -36,10 +36,10 @@ class SegmentAges:
     def watch(self) -> None:
         """Call it often: the first records of segments do not show a step back that is shorter than one."""
         store = self._store
-        if store.last_store_time < self._last_stamp_ms:
+        if store.last_store_time_ms < self._last_stamp_ms:
             base = store.log.base_of(self._last_end - 1)
             self.set_back_from[base] = max(self.set_back_from.get(base, 0), self._last_stamp_ms)
-        self._last_stamp_ms, self._last_end = store.last_store_time, store.log.end
+        self._last_stamp_ms, self._last_end = store.last_store_time_ms, store.log.end
 
     def expired_end(self, limit: int, kept_ms: int) -> int:
         """Where the segments end that are older than `kept_ms`, or `limit` if that comes first."""

@@ -12,8 +12,7 @@ import logging
 from collections.abc import Generator
 
 from liftmq.clock import Clock
-from liftmq.store.index.consume_queue import ConsumeQueue
-from liftmq.store.index.extents import Extent, Extents, is_unchanged
+from liftmq.store.index.extents import Extents
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import QUEUE, Layout, numbered, numbers_in
 from liftmq.store.io.rows import Part, Steps, as_array, as_bytes, as_map, encode, spliced
@@ -117,32 +116,18 @@ class Checkpoints:
         self._worker = worker
         self._clock = clock
         self._number = max(numbers_in(self._disk, layout.snapshots), default=0)
-        self._extents = Extents()
+        self._extents = store.queues.reader.extents
         self._previous_runs: set[int] = set()
-        self._vouched_for: Extent | None = None
         self._work: _Work | None = None  # None also while the thread has its job.
         self._job: Job | None = None  # It waits for the log to be safe up to `_needed`.
         self._needed = 0
         self._job_error: OSError | None = None
         self._writing: _Entries | None = None  # Set by the worker, until only syncs are left.
 
-    def resume(self, snapshot: Snapshot, extents: Extents) -> None:
+    def resume(self, snapshot: Snapshot) -> None:
         self.log_end = snapshot.log_end
-        self._extents = extents
         self._previous_runs = set(self._store.schedule.runs)
         self._ages.set_back_from |= snapshot.set_back_from
-
-    def vouches_for(self, queue: ConsumeQueue, offset: int) -> bool:
-        """Whether a queue entry is still as it was made."""
-        if offset >= queue.unsaved.saved:
-            return True
-        extent = self._extents.get(QUEUE, queue.file_of(offset))
-        if extent is not None and (
-            extent == self._vouched_for or is_unchanged(self._disk, self._layout, extent)
-        ):
-            self._vouched_for = extent
-            return True
-        return False
 
     def begin(self) -> None:
         """Start one, unless one is under way. `proceed` takes it further."""
@@ -192,7 +177,9 @@ class Checkpoints:
         if self._store.log.flushed < self._needed:
             self._store.log.flush()
             return
-        if self._store.confirmed < self._needed:  # A failover could still cut the log before it.
+        if (
+            self._store.watermarks.replicated_offset < self._needed
+        ):  # A failover could still cut the log before it.
             return
 
         def done(error: OSError | None) -> None:
@@ -243,7 +230,7 @@ class Checkpoints:
         self._ages.watch()
         snapshot = Snapshot(
             log_end=log_end,
-            last_store_time=store.last_store_time,
+            last_store_time_ms=store.last_store_time_ms,
             identity=self._identity,
             queues=[],
             deleted_before={},
@@ -252,7 +239,7 @@ class Checkpoints:
             timer_heap=store.schedule.packed_heap(),
             next_timer_run=store.schedule.next_run,
             owner=b"",
-            unreplayed={at: size for at, size in store.unreplayed.items() if at >= store.log.start},
+            unreplayed={at: size for at, size in store.damaged.unreplayed.items() if at >= store.log.start},
             set_back_from=dict(self._ages.set_back_from),
         )
         store.queues.deletions.capture()

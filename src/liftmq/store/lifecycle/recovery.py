@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import is_stored_topic_name
-from liftmq.store.index.extents import Extent, Extents, is_present, is_unchanged
+from liftmq.store.index.extents import Extent, is_present, is_unchanged
 from liftmq.store.io.layout import INDEX, SLOTS, TIMERS, Layout, remove_queue_files
+from liftmq.store.io.sealed import seal_synced
 from liftmq.store.lifecycle.checkpoints import Checkpoints
 from liftmq.store.lifecycle.replay import Replay
-from liftmq.store.lifecycle.snapshots import Snapshot, read_snapshots, read_synced, seal_synced
+from liftmq.store.lifecycle.snapshots import Snapshot, read_snapshots, read_synced
 from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.log import tail
 from liftmq.store.log.scanner import Scanner, last_sound_end
@@ -71,7 +72,8 @@ class Recovery:
         is_known_empty = was_clean and not must_rebuild and count == 0
         what = "a torn write" if known_end is None else "the log's end"
         tail.cut(store.log, layout, scanner.offset, self._limit, is_known_empty, what)
-        store.high_watermark = store.durable_offset = store.recovered_end = scanner.offset
+        store.recovered_end = scanner.offset
+        store.watermarks.report_durable(scanner.offset)
         if must_rebuild:
             if store.log.end > 0:
                 self._checkpoints.save_now(store.log.end)
@@ -151,8 +153,11 @@ class Recovery:
         store = self._store
         store.queues.restore_deletions(snapshot.deleted_before)
         store.schedule.restore(snapshot.timer_heap, snapshot.timer_runs, snapshot.next_timer_run)
-        extents = Extents(each for each in snapshot.extents if each.kind == TIMERS or not must_rebuild)
-        self._checkpoints.resume(snapshot, extents)
+        extents = store.queues.reader.extents
+        for extent in snapshot.extents:
+            if extent.kind == TIMERS or not must_rebuild:
+                extents.put(extent)
+        self._checkpoints.resume(snapshot)
         if must_rebuild:
             self._replay(Scanner(store.log, store.log.start, snapshot.log_end, snapshot.log_end), None)
             for topic, queue_id, _, end in snapshot.queues:
@@ -169,9 +174,9 @@ class Recovery:
                 elif slots is None or not is_unchanged(self._disk, self._layout, slots):
                     store.index.rebuild_slots(file)
             store.queues.reader.check_later(self._unchecked)
-        store.last_store_time = snapshot.last_store_time
-        store.unreplayed |= snapshot.unreplayed
-        store.damaged |= snapshot.unreplayed
+        store.last_store_time_ms = snapshot.last_store_time_ms
+        store.damaged.unreplayed.update(snapshot.unreplayed)
+        store.damaged.update(snapshot.unreplayed)
         self._owner.restore(snapshot.owner)
 
     def _replay(self, scanner: Scanner, on_internal: Callable[[Record], None] | None) -> Replay:

@@ -49,9 +49,9 @@ class Replay:
         return True
 
     def _note_damage(self, offset: int, size: int) -> None:
-        self._store.report_damage(offset, size)
+        self._store.damaged.report(offset, size)
         if offset in self._store.damaged:
-            self._store.unreplayed[offset] = size
+            self._store.damaged.unreplayed[offset] = size
         self._most_lost += size // MIN_RECORD
         if size >= MIN_RECORD and len(self._damaged) < _MAX_GUESSES:
             self._damaged.append(Damage(offset, size))
@@ -87,7 +87,7 @@ class Replay:
         if queue is None:
             self._note_damage(record.log_offset, record.size)
             if not is_foreign:  # Its checksum holds, so no replica has a better copy.
-                store.unreplayed.pop(record.log_offset, None)
+                store.damaged.unreplayed.pop(record.log_offset, None)
             return
         property_index = PropertyIndex(record.encoded_properties)
         store.add_entries(queue, property_index, record.log_offset, record.size, record.store_time_ms)

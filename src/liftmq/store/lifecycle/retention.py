@@ -72,7 +72,7 @@ class Retention:
             return False
         if self._sweep is not None:
             return self._go_on_sweeping(self._sweep)
-        if self._store.write_refusal is not None:
+        if not self._store.accepts_writes:
             start, needed = self._followed
             if start > commit_log.start and self._checkpoints.log_end >= needed:
                 self._target = start
@@ -85,7 +85,7 @@ class Retention:
             return self._preserve()
         elif commit_log.flushed < self._preserved_at:
             commit_log.flush()
-        elif self._store.confirmed >= self._preserved_at:
+        elif self._store.watermarks.replicated_offset >= self._preserved_at:
             self._remove_segments()
         return False
 

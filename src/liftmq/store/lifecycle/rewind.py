@@ -3,8 +3,8 @@
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import numbered, numbers_in, remove_queue_files
 from liftmq.store.io.lock import StoreLock
-from liftmq.store.io.sealed import seal
-from liftmq.store.lifecycle.snapshots import read_snapshots, read_synced, seal_synced
+from liftmq.store.io.sealed import seal, seal_synced
+from liftmq.store.lifecycle.snapshots import read_snapshots, read_synced
 
 
 class Rewind:

@@ -12,14 +12,14 @@ from liftmq.store.index.schedule import RunState
 from liftmq.store.io.disk import Disk
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import Layout, numbered, numbers_in
-from liftmq.store.io.sealed import seal, unseal
+from liftmq.store.io.sealed import unseal
 
 
 class Snapshot(msgspec.Struct):
     """What the log before `log_end` amounts to."""
 
     log_end: int
-    last_store_time: int
+    last_store_time_ms: int = msgspec.field(name="last_store_time")
     identity: Identity
     queues: list[tuple[str, int, int, int]]
     deleted_before: dict[str, int]
@@ -54,10 +54,6 @@ def read_identity(disk: Disk, layout: Layout) -> Identity | None:
     with contextlib.suppress(FileNotFoundError, MalformedError):
         return unseal(disk.read_file(layout.identity), Identity)
     return next((snapshot.identity for _, snapshot in read_snapshots(disk, layout) if snapshot), None)
-
-
-def seal_synced(log_offset: int) -> bytes:
-    return seal(log_offset.to_bytes(8))  # Of one length, so that it can be overwritten in place.
 
 
 def read_synced(disk: Disk, layout: Layout) -> int:

@@ -5,11 +5,12 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.message.record import RecordWriter
 from liftmq.store.index.checked_reader import CheckedReader
-from liftmq.store.index.consume_queue import QueueTable
+from liftmq.store.index.consume_queue import ConsumeQueue, QueueTable
 from liftmq.store.index.key_index import KeyIndex
 from liftmq.store.index.schedule import TimerSchedule
 from liftmq.store.io.identity import Identity, configured_identity, report_kept_sizes
@@ -23,7 +24,7 @@ from liftmq.store.lifecycle.retention import Retention
 from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.log.allocator import Allocator
 from liftmq.store.log.commit_log import CommitLog
-from liftmq.store.log.tail import set_aside
+from liftmq.store.log.damage import DamagedRecords
 from liftmq.store.page_cache import PageCache
 from liftmq.store.store import MAX_UNSAVED_ENTRIES, Store
 
@@ -48,6 +49,9 @@ class StoreLifecycle:
         writer: RecordWriter,
         clock: Clock,
         workers: Workers,
+        budget: TurnBudget,
+        wake_readers: Callable[[ConsumeQueue], None],
+        is_being_repaired: Callable[[int], bool],
     ) -> None:
         self.used_percent = 0.0
         self._settings = settings
@@ -67,19 +71,22 @@ class StoreLifecycle:
             settings.disk_min_free_bytes,
             workers.allocate,
         )
-        commit_log = CommitLog(disk, layout, identity, allocator, workers.flush)
+        commit_log = CommitLog(disk, layout, identity, allocator, workers.flush, self._on_flushed)
+        is_paced = settings.cold_data_flow_control_enable
         self.store = Store(
             commit_log,
             QueueTable(layout.queues, identity.queue_file_size, self._reader),
             KeyIndex(layout.index, identity.index_slots, identity.index_entries, self._reader),
             TimerSchedule(layout.timers, self._reader),
-            PageCache(commit_log, self._reader, workers.read, settings.cold_data_flow_control_enable),
+            PageCache(commit_log, self._reader, workers.read, is_paced, wake_readers),
+            DamagedRecords(commit_log, layout, is_being_repaired),
             writer,
             clock,
+            budget,
+            wake_readers,
             settings.flush_disk_type == "SYNC_FLUSH",
         )
         self.store.queues.restore_deletions(identity.deleted_before)
-        self.store.on_damage = self._report_damage
         now = clock.monotonic_ms()
         self._flush_check = Every(settings.flush_interval_commit_log, now)
         self._thorough_flush = Every(settings.flush_commit_log_thorough_interval, now)
@@ -104,12 +111,9 @@ class StoreLifecycle:
         recovery.run(known_end)
         ages.watch()
         self._watch_disk()
-        store.log.on_flushed = self._checkpoints.submit_if_ready
-        store.vouches_for = self._checkpoints.vouches_for
 
-    def _report_damage(self, offset: int, size: int) -> None:
-        copy = set_aside(self.store.log, self._layout, offset, size)
-        log.error("the record at log offset %d is damaged, and is left out: %s", offset, copy)
+    def _on_flushed(self) -> None:
+        self._checkpoints.submit_if_ready()
 
     def tick(self) -> bool:
         """Call it often, with nothing staged. True if more work is waiting."""
@@ -207,7 +211,9 @@ class StoreLifecycle:
         try:
             self._watch_disk()
             self.store.log.allocator.remove_spare()
-            if self.store.confirmed < self.store.log.end:  # No snapshot holds what may yet be cut.
+            if (
+                self.store.watermarks.replicated_offset < self.store.log.end
+            ):  # No snapshot holds what may yet be cut.
                 self.sync()
                 return
             self._save(is_final=True)

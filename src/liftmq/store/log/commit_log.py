@@ -16,8 +16,8 @@ from liftmq.protocol.message.record import MAGIC_BLANK
 from liftmq.store.io.disk import Disk, File
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import Layout
+from liftmq.store.io.sealed import seal_synced
 from liftmq.store.io.workers import Worker
-from liftmq.store.lifecycle.snapshots import seal_synced
 from liftmq.store.log.allocator import Allocator
 from liftmq.store.log.segments import BLANK_SIZE, Segments
 
@@ -28,7 +28,13 @@ log = logging.getLogger(__name__)
 
 class CommitLog(Segments):
     def __init__(
-        self, disk: Disk, layout: Layout, identity: Identity, allocator: Allocator, worker: Worker
+        self,
+        disk: Disk,
+        layout: Layout,
+        identity: Identity,
+        allocator: Allocator,
+        worker: Worker,
+        on_flushed: Callable[[], None],
     ) -> None:
         super().__init__(disk, layout.commit_log, identity)
         self.allocator = allocator
@@ -39,7 +45,7 @@ class CommitLog(Segments):
         # A failed write is tried again. After a failed sync nobody can tell what the disk holds.
         self.write_problem: str | None = None
         self.sync_problem: str | None = None
-        self.on_flushed: Callable[[], None] | None = None
+        self._on_flushed = on_flushed
         self._mark_path = layout.synced
         self._mark: File | None = None
         self._worker = worker
@@ -149,8 +155,7 @@ class CommitLog(Segments):
                 remedy = "check the disk and restart the broker"
                 self.sync_problem = f"syncing the log in {self.folder} failed ({error}): {remedy}"
                 log.critical("%s", self.sync_problem)
-            if self.on_flushed is not None:
-                self.on_flushed()
+            self._on_flushed()
 
         self._flushing = True
         self._worker.submit(job, done)

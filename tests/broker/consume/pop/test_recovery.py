@@ -134,10 +134,10 @@ def test_a_receive_is_answered_only_once_its_leases_are_stable(rig):
     reader = Popper(rig)
     reply = reader.hold()
     opaque = rig.client.post(send_request("orders"))
-    rig.store.confirmed = rig.store.log.end
+    rig.store.watermarks.report_replicated(rig.store.log.end)
     rig.settle()
     assert rig.client.reply_to(opaque).code == Status.SUCCESS
     assert reply() is None
-    rig.store.confirmed = rig.store.log.end
+    rig.store.watermarks.report_replicated(rig.store.log.end)
     rig.settle()
     assert len(popped_in(reply())) == 1

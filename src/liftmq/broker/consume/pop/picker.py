@@ -145,7 +145,7 @@ class Picker:
             return True
         is_retry = pop_queue.queue_id < 0
         is_ordered = self.is_ordered and not is_retry
-        found = self._store.read(pop_queue.queue, start, count, size, wanted, may_defer=True)
+        found = self._store.read(pop_queue.queue, start, count, size, wanted=wanted, may_defer=True)
         self.is_cold |= found.is_cold
         change.end = min(found.next_offset, limit)
         for record in found.records:
