@@ -2,6 +2,7 @@
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.insight import Insight
+from liftmq.cluster.growth_coordinator import GrowthCoordinator
 from liftmq.cluster.registrar import Registrar
 from liftmq.protocol.message.properties import Property
 from liftmq.remoting.admin.broker import BrokerAdminRequests
@@ -29,12 +30,17 @@ class BrokerRequests:
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
         peers = Peers(broker.settings.broker_name)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
+        self.growth = GrowthCoordinator(broker.settings, broker.growths, broker.jobs, broker.store)
         sends = SendRequests(
-            broker.sending, broker.topics, broker.store, broker.jobs, SendReplyFormat(broker.host, ack_fields)
+            broker.sending,
+            broker.topics,
+            broker.store,
+            broker.jobs,
+            SendReplyFormat(broker.host, ack_fields),
+            self.growth.relay,
         )
         allow_sql = broker.settings.enable_property_filter
         clients = ClientRequests(broker, peers)
-        self.growth = GrowthRequests(broker, sends)
         self.insight = Insight(broker)
         replication = ReplicationRequests(replica)
         proxies = ProxyRequests(broker)
@@ -50,7 +56,7 @@ class BrokerRequests:
             **clients.handlers(),
             **replication.handlers(),
             **proxies.handlers(),
-            **self.growth.handlers(),
+            **GrowthRequests(broker, sends).handlers(),
             **TopicRequests(broker, registrar).handlers(),
             **OutcomeRequests(broker, sends).handlers(),
             **BrokerAdminRequests(broker).handlers(),

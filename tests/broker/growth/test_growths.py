@@ -12,7 +12,6 @@ from harness.inprocess.replicas import FAILOVER, SLAVE, Tie, promote
 from harness.inprocess.rig import DAY, EVERY_HOUR, batch_request, bodies, pull_request, refused, send_request
 from liftmq.broker.growth.barrier import PATIENCE_MS
 from liftmq.broker.growth.router import Diverted
-from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.extensions.growth import Inquiry, Phase, Plan, Report
@@ -461,9 +460,9 @@ def send_through_relay(rig, host, queue):
     """Returns the request's opaque."""
 
     async def carry():
-        sends = rig.front._handlers[Request.SEND_MESSAGE_V2].__self__
-        relay = GrowthRelay(PeersOfOne(host), rig.store, sends.send)
-        sends.on_diverted = relay.take
+        relay = rig.handlers[Request.SEND_MESSAGE_V2].__self__._relay
+        relay._peers = PeersOfOne(host)
+        relay.start()
         opaque = rig.client.post(send_request("orders", queue=queue))
         async with relay.drained("orders"):
             return opaque

@@ -1,7 +1,5 @@
 """Sends: the hottest path, so the usual acknowledgement is written straight into the output buffer."""
 
-from collections.abc import Callable
-
 from librt.strings import BytesWriter, read_i8, write_i64_be
 from mypy_extensions import i64, mypyc_attr
 
@@ -10,6 +8,7 @@ from liftmq.broker.growth.router import Diverted
 from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.broker.produce.put_result import PutResult
 from liftmq.broker.produce.sending import Sending
+from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.message.batch import decode_batch, has_more_entries_than
@@ -20,7 +19,7 @@ from liftmq.protocol.remoting.frames import begin_reply, end_reply, with_fields,
 from liftmq.protocol.remoting.json_header import encode_json
 from liftmq.protocol.remoting.send_fields import send_fields_of
 from liftmq.protocol.remoting.send_header import ScannedSend, read_send_header
-from liftmq.remoting.connection import Connection, Handler, WaitingReply
+from liftmq.remoting.connection import Connection, Handler, WaitingCommand, WaitingReply
 from liftmq.remoting.front import as_refusal
 from liftmq.store.store import Store
 
@@ -116,12 +115,37 @@ class SendReply(WaitingReply):
         return Command(status, fields, b"", "", self._opaque, RESPONSE, binary=self._is_binary)
 
 
+class _DivertedSend:
+    """A Remoting client's `RelayedSend`."""
+
+    def __init__(self, sends: "SendRequests", connection: Connection, request: Command) -> None:
+        self.request = request
+        self.born_host = connection.born_host
+        self._sends = sends
+        self._connection = connection
+
+    def answer(self, reply: Command, log_end: int) -> None:
+        self._connection.owed_replies -= 1
+        if not self.request.is_one_way:
+            self._connection.send_when_decided(WaitingCommand(log_end, reply))
+
+    def resend(self) -> None:
+        self._sends.send(self._connection, self.request)
+        self._connection.owed_replies -= 1
+
+
 class SendRequests:
     def __init__(
-        self, sending: Sending, topics: Topics, store: Store, jobs: Jobs, form: SendReplyFormat
+        self,
+        sending: Sending,
+        topics: Topics,
+        store: Store,
+        jobs: Jobs,
+        form: SendReplyFormat,
+        relay: GrowthRelay,
     ) -> None:
         self._jobs = jobs
-        self.on_diverted: Callable[[Connection, Command, Diverted], None] | None = None
+        self._relay = relay
         self._sending = sending
         self._topics = topics
         self._store = store
@@ -151,9 +175,8 @@ class SendRequests:
             connection.send_when_decided(SendReply(self._store.log.end, self._form, request, receipt))
 
     def _divert(self, connection: Connection, request: Command, diverted: Diverted) -> None:
-        if self.on_diverted is None:
-            raise diverted
-        self.on_diverted(connection, with_fields(request), diverted)
+        self._relay.take(_DivertedSend(self, connection, with_fields(request)), diverted)
+        connection.owed_replies += 1  # Only now, since `take` may refuse.
 
     def store(self, connection: Connection, request: Command, born_host: bytes | None = None) -> SendReply:
         host = connection.born_host if born_host is None else born_host

@@ -1,0 +1,113 @@
+"""Takes each growth through its phases, by exchanging reports with the topic's other brokers."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Final
+
+from liftmq.broker.core.jobs import Jobs
+from liftmq.broker.growth.growths import Growths
+from liftmq.cluster.growth_peers import GrowthPeers
+from liftmq.cluster.growth_relay import GrowthRelay
+from liftmq.config.settings import BrokerSettings
+from liftmq.net.errors import ClientError
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.growth import Inquiry, Phase, Plan, Report
+from liftmq.store.store import Store
+
+ROUND_INTERVAL_S: Final = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class GrowthCoordinator:
+    """Makes the network calls that `Growths` needs, and owns the relay.
+
+    Every broker runs one, and none is in charge. A slave asks too, so that it can release its own consumers,
+    but only a master advances a phase.
+    """
+
+    def __init__(self, settings: BrokerSettings, growths: Growths, jobs: Jobs, store: Store) -> None:
+        self._name = settings.broker_name
+        self._growths = growths
+        self._jobs = jobs
+        self._store = store
+        self._peers = GrowthPeers(settings)
+        self.relay = GrowthRelay(self._peers, store)
+        self._rounds: dict[tuple[str, int], asyncio.Task[None]] = {}
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.relay.start()
+        asking = asyncio.create_task(self._keep_asking())
+        try:
+            yield
+        finally:
+            tasks = [asking, *self._rounds.values()]
+            for task in tasks:
+                task.cancel()
+            await self.relay.stop()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._peers.pool.close()
+
+    async def _keep_asking(self) -> None:
+        """Each growth has a round of its own, so that one silent broker holds up no other topic."""
+        while True:
+            self._rounds = {key: task for key, task in self._rounds.items() if not task.done()}
+            for growth in self._growths.all():
+                plan = growth.plan
+                if (plan.topic, plan.id) not in self._rounds and (inquiry := self._growths.inquiry(growth)):
+                    work = self._round(plan, growth.phase, inquiry)
+                    self._rounds[plan.topic, plan.id] = asyncio.create_task(work)
+                    await asyncio.sleep(0)
+            await asyncio.sleep(ROUND_INTERVAL_S)
+
+    async def _round(self, plan: Plan, phase: Phase, inquiry: Inquiry) -> None:
+        names = [name for name in plan.before if name != self._name]
+        try:
+            answers = await asyncio.gather(*(self._ask(name, inquiry) for name in names))
+            reports = {name: it for name, it in zip(names, answers, strict=True) if isinstance(it, Report)}
+            troubles = [each for each in answers if isinstance(each, str)]
+            if phase < Phase.DONE:
+                troubles += [
+                    f"{name} does not have the plan: run `liftmq topic grow {plan.topic}` again"
+                    for name, report in reports.items()
+                    if report.plan is None
+                ]
+            await self._jobs.run(self._growths.hear(inquiry, reports))
+            if self._store.write_refusal is None:
+                troubles += await self._advance(plan, phase, reports)
+        except (Refusal, OSError) as error:
+            troubles = [str(error)]
+        except Exception:
+            log.exception("cannot follow the growth of topic %s", plan.topic)
+            troubles = ["the broker failed: see its log"]
+            await asyncio.sleep(1)
+        self._growths.note_trouble(plan, troubles[0] if troubles else None)
+
+    async def _ask(self, name: str, inquiry: Inquiry) -> Report | str:
+        """The broker's report, or else why there is none."""
+        try:
+            return await self._peers.ask(name, inquiry)
+        except ClientError as error:
+            return f"cannot ask {name}: {error}"
+
+    async def _advance(self, plan: Plan, phase: Phase, reports: dict[str, Report]) -> list[str]:
+        """Enter the next phase if that is allowed. Returns the troubles that an operator should see."""
+        if phase != Phase.SWITCHING:
+            if self._growths.may_advance(plan, reports) and self._is_in(plan, phase):
+                self._growths.advance(plan)
+            return []
+        trouble = await self._peers.publish_route(plan)
+        self._growths.note_route(plan, trouble is None)
+        if self._growths.may_advance(plan, reports):
+            async with self.relay.drained(plan.topic):
+                self._growths.advance(plan)
+        # An incomplete route is no trouble while some brokers have yet to reach this phase.
+        is_early = any(each.phase < Phase.SWITCHING for each in reports.values())
+        return [] if trouble is None or is_early else [trouble]
+
+    def _is_in(self, plan: Plan, phase: Phase) -> bool:
+        growth = self._growths.find(plan.topic, plan.id)
+        return growth is not None and growth.phase == phase
