@@ -7,7 +7,7 @@ import trustme
 
 from harness.wire.certificates import openssl_authority
 from liftmq import Admin, UnreachableError, tls_context
-from liftmq.cli.connection import Connection
+from liftmq.cli.common.connection import Connection
 from liftmq.config.settings import BrokerSettings
 from liftmq.replication.etcd import etcd_tls
 from liftmq.testing import EmbeddedServer

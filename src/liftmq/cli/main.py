@@ -3,26 +3,26 @@
 import sys
 from typing import NoReturn
 
-from liftmq.cli.app import new_app, run
+from liftmq.cli.common.app import new_app, run
 
 # A new command is one line: its name, "module:function" or "module:app", and its line in the help.
 COMMANDS = (
-    ("serve", "serve:serve", "Run a name server, a broker, a proxy and the console in one process."),
-    ("namesrv", "serve:namesrv", "Run a name server."),
-    ("broker", "serve:broker", "Run a broker."),
-    ("proxy", "serve:proxy", "Run a gRPC proxy, for RocketMQ's 5.x SDKs."),
-    ("console", "console:console", "Serve the web console, JSON API and metrics for a cluster."),
-    ("config", "config:config", "Show each effective setting and where it came from."),
-    ("send", "send:send", "Send a message, a file, or each line of standard input."),
-    ("consume", "consume:consume", "Print a topic's messages, and wait for more."),
-    ("topic", "topic:app", "List, create, change, grow, delete and inspect topics."),
-    ("group", "group:app", "Manage consumer groups: their lag, members and offsets."),
-    ("message", "message:app", "Find stored messages by id, key or time."),
-    ("dlq", "dlq:app", "List, redrive and export dead letters."),
-    ("cluster", "cluster:app", "Show the brokers."),
+    ("serve", "servers.serve:serve", "Run a name server, a broker, a proxy and the console in one process."),
+    ("namesrv", "servers.serve:namesrv", "Run a name server."),
+    ("broker", "servers.serve:broker", "Run a broker."),
+    ("proxy", "servers.serve:proxy", "Run a gRPC proxy, for RocketMQ's 5.x SDKs."),
+    ("console", "servers.console:console", "Serve the web console, JSON API and metrics for a cluster."),
+    ("config", "servers.config:config", "Show each effective setting and where it came from."),
+    ("send", "traffic.send:send", "Send a message, a file, or each line of standard input."),
+    ("consume", "traffic.consume:consume", "Print a topic's messages, and wait for more."),
+    ("topic", "admin.topic:app", "List, create, change, grow, delete and inspect topics."),
+    ("group", "admin.group:app", "Manage consumer groups: their lag, members and offsets."),
+    ("message", "admin.message:app", "Find stored messages by id, key or time."),
+    ("dlq", "admin.dlq:app", "List, redrive and export dead letters."),
+    ("cluster", "admin.cluster:app", "Show the brokers."),
     ("doctor", "doctor.command:doctor", "Find the hop at which sending or consuming fails."),
-    ("store", "store:app", "Inspect, verify, dump and repair a stopped broker's store."),
-    ("bench", "bench:bench", "Measure sending and consuming, on a temporary topic."),
+    ("store", "servers.store:app", "Inspect, verify, dump and repair a stopped broker's store."),
+    ("bench", "traffic.bench:bench", "Measure sending and consuming, on a temporary topic."),
 )
 # The shell scripts of these names run `liftmq NAME`, since the installer tells only `liftmq` its Python.
 SCRIPTS = ("mqnamesrv", "mqbroker", "mqproxy", "mqshutdown")

@@ -11,11 +11,11 @@ from typing import Annotated, Literal, NoReturn
 
 from cyclopts import Parameter
 
-from liftmq.cli import pidfiles
-from liftmq.cli.app import new_app, run
-from liftmq.cli.config import print_warnings
-from liftmq.cli.options import Assignments
-from liftmq.cli.output import escape
+from liftmq.cli.common.app import new_app, run
+from liftmq.cli.common.options import Assignments
+from liftmq.cli.common.output import escape
+from liftmq.cli.servers import pidfiles
+from liftmq.cli.servers.config import print_warnings
 from liftmq.config.load import Loaded, Sources, load_broker, load_namesrv, load_proxy
 from liftmq.config.proxy_file import default_broker_file, default_proxy_file, is_local_mode
 from liftmq.errors import LiftmqError
@@ -73,7 +73,7 @@ def _namesrv(
     if print_only:
         _print_properties(load_namesrv(sources))
         return
-    from liftmq.cli.serve import run_namesrv
+    from liftmq.cli.servers.serve import run_namesrv
 
     run_namesrv(sources)
 
@@ -102,7 +102,7 @@ def _run_broker(sources: Sources, print_only: bool, role: str) -> None:
     if print_only:
         _print_properties(load_broker(sources))
         return
-    from liftmq.cli.serve import run_broker
+    from liftmq.cli.servers.serve import run_broker
 
     run_broker(sources, role)
 
@@ -132,7 +132,7 @@ def _proxy(
     if print_only:
         _print_properties(load_proxy(sources))
         return
-    from liftmq.cli.serve import run_proxy
+    from liftmq.cli.servers.serve import run_proxy
 
     run_proxy(sources)
 

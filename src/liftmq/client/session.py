@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
+from liftmq.client.logs import log
 from liftmq.client.namespace import Namespace
 from liftmq.client.times import seconds
-from liftmq.net.channel import CONNECT_TIMEOUT_S, Channel, ChannelPool, Credentials, RequestHandler, log
+from liftmq.net.channel import CONNECT_TIMEOUT_S, Channel, ChannelPool, Credentials, RequestHandler
 from liftmq.net.routes import NameServers, parse_name_servers
 from liftmq.net.tls_client import tls_context
 from liftmq.protocol.bodies import fastjson

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from liftmq.config import checks
-from liftmq.config.console import ConsoleSettings, build_console, console_beside
+from liftmq.config.console import ConsoleSettings
 from liftmq.config.entries import ConfigError, Entry, parse_assignment, read_file
 from liftmq.config.foreign import NAMESRV_PORT, NO_ADDRESS_SERVER
 from liftmq.config.jvm import JvmProperties, read_jvm_properties
 from liftmq.config.kinds import PATH, PORT
-from liftmq.config.network import is_wildcard, own_address
+from liftmq.config.network import is_loopback, is_wildcard, own_address
 from liftmq.config.proxy_file import BROKER_FILE, PROXY_MODE, TLS_TEST_MODE, read_proxy_file
 from liftmq.config.settings import (
+    LOOPBACK,
     MIB,
     BrokerSettings,
     Key,
@@ -131,7 +132,7 @@ def load_node(sources: Sources) -> Loaded[tuple[NamesrvSettings, BrokerSettings]
     port = values.parsed[NAMESRV_PORT]
     namesrv = _build(NamesrvSettings, Values({**values.parsed, "listenPort": port}), sources, jvm)
     shown = {NAMESRV_PORT: str(port), **effective_settings(namesrv), **effective_settings(broker)}
-    console = console_beside(broker, values)
+    console = _console_beside(broker, values)
     rows = _rows(shown | effective_settings(console), values)
     return Loaded(
         (namesrv, broker), rows, values.warnings, console if console.enable else None, jvm.time_zone
@@ -141,7 +142,7 @@ def load_node(sources: Sources) -> Loaded[tuple[NamesrvSettings, BrokerSettings]
 def load_console(sources: Sources) -> Loaded[ConsoleSettings]:
     keys = [key for name, key in keys_of(ConsoleSettings).items() if name != "enable"]
     values = _read(sources, JvmProperties(), keys)
-    settings = build_console(values)
+    settings = _build_console(values)
     return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
 
 
@@ -230,9 +231,7 @@ def _default_under_user_home(values: Values, jvm: JvmProperties, key: str, below
 
 
 def _build(role: type[Role], values: Values, sources: Sources, jvm: JvmProperties) -> Role:
-    given = {
-        name: values.parsed[key.name] for name, key in keys_of(role).items() if key.name in values.parsed
-    }
+    given = values.by_attribute(keys_of(role))
     return role(conf_dir=_conf_dir(sources), rocketmq_home=jvm.home, plain_acl_file=jvm.acl_file, **given)
 
 
@@ -260,6 +259,39 @@ def _build_broker(values: Values, sources: Sources, jvm: JvmProperties) -> Broke
     checks.check_advertised_address(settings, values)
     checks.check_metrics(settings, values)
     checks.check_store_paths(settings, values, sources.data)
+    return settings
+
+
+def _build_console(values: Values) -> ConsoleSettings:
+    given = values.by_attribute(keys_of(ConsoleSettings))
+    settings = ConsoleSettings(**given, port_is_given="port" in given)
+    if settings.key_file and not settings.cert_file:
+        raise ConfigError(f"{values.origins['consoleKeyFile']}: consoleKeyFile needs consoleCertFile too.")
+    if settings.enable and not is_loopback(settings.bind_address) and not settings.cert_file:
+        values.warnings.append(
+            "Logins to the console cross the network unencrypted. Set consoleCertFile, or put a proxy that"
+            " has TLS in front."
+        )
+    return settings
+
+
+def _console_beside(broker: BrokerSettings, values: Values) -> ConsoleSettings:
+    """In `liftmq serve`, it follows bindAddress beyond loopback only if somebody could log in."""
+    has_password = bool(values.parsed.get("consolePassword"))
+    if has_password and broker.acl_enable:
+        origin = values.origins["consolePassword"]
+        raise ConfigError(f"{origin}: with aclEnable=true, people log in with their accounts. Remove it.")
+    has_login = has_password or broker.acl_enable
+    if has_login or is_loopback(broker.bind_address):
+        values.set_default("consoleBindAddress", broker.bind_address, "bindAddress")
+    settings = _build_console(values)
+    remedy = "Set consolePassword, or aclEnable=true."
+    if settings.enable and not has_login:
+        if settings.is_exposed:
+            origin = values.origins.get("consoleHosts") or values.origins["consoleBindAddress"]
+            raise ConfigError(f"{origin}: beyond loopback the console needs a login. {remedy}")
+        if "consoleBindAddress" not in values.parsed:
+            values.warnings.append(f"The console stays on {LOOPBACK}, as it has no login. {remedy}")
     return settings
 
 

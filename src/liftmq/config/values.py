@@ -28,6 +28,10 @@ class Values:
             self.parsed[name] = value
             self.origins[name] = origin
 
+    def by_attribute(self, keys: Mapping[str, Key]) -> dict[str, Any]:
+        """The values that were given, as keyword arguments for the settings that have these keys."""
+        return {name: self.parsed[key.name] for name, key in keys.items() if key.name in self.parsed}
+
 
 def parse_values(layers: Iterable[Iterable[Entry]], keys: Iterable[Key]) -> Values:
     """A later layer overrides an earlier one. All bad values are reported together."""

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from liftmq import BatchEntry, Batching, Producer, SendRefusedError, SendUnconfirmedError, UsageError, aio
-from liftmq.cli.send import _HaltingProducer
+from liftmq.cli.traffic.send import _HaltingProducer
 from liftmq.testing import EmbeddedServer
 from tests.client import test_faults
 from tests.client.support import PATIENCE, program, take, texts

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from liftmq.cli.connection import tls_remedy
+from liftmq.cli.common.connection import tls_remedy
 from liftmq.cli.doctor.agreement import AgreementDoctor
 from liftmq.client.admin.base import reader
 from liftmq.client.errors import ClientError, NoReplyError, ServerError

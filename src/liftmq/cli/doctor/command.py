@@ -6,13 +6,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from liftmq.cli.app import FAILED
-from liftmq.cli.connection import DEFAULTS, Connection
+from liftmq.cli.common.app import FAILED
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import Json
+from liftmq.cli.common.output import counted, print_json, say
+from liftmq.cli.common.times import parse_duration
 from liftmq.cli.doctor.findings import Chart, Finding
 from liftmq.cli.doctor.group import GroupDoctor
-from liftmq.cli.options import Json
-from liftmq.cli.output import counted, print_json, say
-from liftmq.cli.times import parse_duration
 from liftmq.client.admin.base import check_names
 
 

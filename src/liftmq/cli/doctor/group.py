@@ -5,8 +5,8 @@ import contextlib
 import time
 from typing import Final
 
+from liftmq.cli.common.output import counted
 from liftmq.cli.doctor.brokers import BrokerDoctor, is_denial
-from liftmq.cli.output import counted
 from liftmq.client.admin.base import reader
 from liftmq.client.admin_types import QueueLag
 from liftmq.client.errors import ClientError, NotFoundError

@@ -3,9 +3,9 @@
 import asyncio
 import difflib
 
-from liftmq.cli.connection import Settings, tls_remedy
+from liftmq.cli.common.connection import Settings, tls_remedy
+from liftmq.cli.common.output import counted
 from liftmq.cli.doctor.findings import Chart
-from liftmq.cli.output import counted
 from liftmq.client.admin.aio import Admin
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
 from liftmq.net.routes import NameServers, read_body

@@ -11,7 +11,9 @@ import javaproperties
 
 from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import ClientError, NotFoundError, ServerError, UnreachableError, UsageError
+from liftmq.client.failover import FailoverWait, Retry
 from liftmq.client.session import ConnectionSettings
+from liftmq.clock import Clock
 from liftmq.net.channel import ChannelPool, Credentials
 from liftmq.net.routes import NameServers, read_body, read_number, reading_address
 from liftmq.protocol.bodies.common import MessageQueue
@@ -24,8 +26,9 @@ from liftmq.protocol.remoting.command import Command
 T = TypeVar("T")
 
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
-_SWITCH_TIME: Final = 15
-_SUCCESSOR_POLL: Final = 0.2
+_SWITCH_S: Final = 15
+_SWITCH_POLL_MS: Final = 100
+_SUCCESSOR_POLL_MS: Final = 200
 _MILLISECOND: Final = timedelta(milliseconds=1)
 
 
@@ -76,13 +79,13 @@ class AdminBase:
         if asked not in before.broker_addrs.values():
             raise NotFoundError(f"the broker {broker} has no replica at {quoted(asked)}")
         fields = {"brokerAddr": to or "", "force": "true" if force else "false"}
-        await self._pool.call(asked, Command(Request.SWITCH_MASTER, fields), self._timeout + _SWITCH_TIME)
-        for _ in range(10 * _SWITCH_TIME):
-            after = (await self._name_servers.cluster(self._timeout)).broker_addr_table.get(broker)
-            if after is not None and after.master is not None and (force or after.master != asked):
-                return await self._describe(after, MASTER_ID)
-            await asyncio.sleep(0.1)
-        raise UnreachableError(f"the master of {broker} has stepped down, but no other has registered yet")
+        await self._pool.call(asked, Command(Request.SWITCH_MASTER, fields), self._timeout + _SWITCH_S)
+        after = await self._new_master(broker, None if force else asked, _SWITCH_S, _SWITCH_POLL_MS)
+        if after is None:
+            raise UnreachableError(
+                f"the master of {broker} has stepped down, but no other has registered yet"
+            )
+        return await self._describe(after, MASTER_ID)
 
     async def broker_config(self, broker: str) -> dict[str, str]:
         """A broker's settings, by their keys in broker.conf."""
@@ -126,15 +129,25 @@ class AdminBase:
         return await self._pool.request(successor, command, self._timeout)
 
     async def _successor(self, address: str) -> str | None:
+        """Only a master that has slaves is worth waiting for."""
         name = self._replicated.get(address)
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._timeout
-        while name is not None and loop.time() < deadline:
+        broker = name and await self._new_master(name, address, self._timeout, _SUCCESSOR_POLL_MS)
+        return broker.master if broker else None
+
+    async def _new_master(
+        self, name: str, old: str | None, within_s: float, poll_ms: int
+    ) -> BrokerData | None:
+        """The broker name, once the name servers list a master for it other than `old`."""
+        broker: BrokerData | None = None
+
+        async def has_new_master() -> bool:
+            nonlocal broker
             broker = (await self._name_servers.cluster(self._timeout)).broker_addr_table.get(name)
-            if broker is not None and broker.master not in (None, address):
-                return broker.master
-            await asyncio.sleep(_SUCCESSOR_POLL)
-        return None
+            return broker is not None and broker.master not in (None, old)
+
+        wait = FailoverWait(Clock(), within_s * 1000, poll_ms)
+        retry = await wait.follow(has_new_master, if_unchanged=Retry.ON_NEW_MASTER)
+        return broker if retry is Retry.ON_NEW_MASTER else None
 
     def _note_masters(self, brokers: Iterable[BrokerData]) -> None:
         for each in brokers:

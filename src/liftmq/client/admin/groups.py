@@ -7,8 +7,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from liftmq.client.admin.base import check_names, master, millis, reader, together
+from liftmq.client.admin.growth import GrowthAdmin
 from liftmq.client.admin.reach import ask_each, change_each
-from liftmq.client.admin_growth import GrowthAdmin
 from liftmq.client.admin_types import GroupLag, GroupMember, GroupMembers, OffsetChange, Position, QueueLag
 from liftmq.client.errors import AlreadyExistsError, ClientError, NotFoundError, UsageError
 from liftmq.net.routes import read_body

@@ -18,10 +18,11 @@ from liftmq.client.consuming.pull.rebalance import Rebalancer
 from liftmq.client.consuming.pull.requests import BrokerRequests
 from liftmq.client.consuming.settings import LONGEST_LEASE, ConsumerSettings, Position, check_position
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message
 from liftmq.client.session import Session
 from liftmq.client.times import DELAY_LEVELS, check_count, delay_level
-from liftmq.net.channel import Channel, log
+from liftmq.net.channel import Channel
 from liftmq.protocol.bodies.common import ConsumerData, Heartbeat, MessageQueue
 from liftmq.protocol.names import retry_topic
 from liftmq.protocol.remoting.command import Command

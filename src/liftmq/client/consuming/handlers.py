@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Final
 
 from liftmq.client.errors import UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages import tracing
 from liftmq.client.messages.message import Message
-from liftmq.net.channel import log
 
 MAX_CONCURRENCY: Final = 4096
 _NO_SPAN: Final = nullcontext()

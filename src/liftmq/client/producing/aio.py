@@ -8,12 +8,12 @@ from datetime import timedelta
 from typing import Self, Unpack
 
 from liftmq.client.errors import UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message, Reply
 from liftmq.client.producing.core import ProducerBase, ProducerCore
 from liftmq.client.producing.options import BatchEntry, Body, MessageOptions, Receipt, Selector, SendOptions
 from liftmq.client.producing.transactions import Transaction
 from liftmq.net import forks
-from liftmq.net.channel import log
 
 
 class Producer(ProducerBase):

@@ -7,13 +7,13 @@ from collections import deque
 from typing import Final
 
 from liftmq.client.errors import ClientError, SendError, SendRefusedError, SendUnconfirmedError
+from liftmq.client.logs import log
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.options import Batching, Receipt
 from liftmq.client.producing.outgoing import Outgoing
 from liftmq.client.producing.sender import Sender, Stored, as_send_error
 from liftmq.client.producing.topics import TopicQueues
 from liftmq.client.session import Session
-from liftmq.net.channel import log
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Status
 

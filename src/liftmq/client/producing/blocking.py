@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Final, Self, Unpack
 
 from liftmq.client.errors import UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message, Reply
 from liftmq.client.producing.core import ProducerBase, ProducerCore, ProducerSettings
 from liftmq.client.producing.options import BatchEntry, Body, MessageOptions, Receipt, Selector, SendOptions
@@ -18,7 +19,6 @@ from liftmq.client.producing.outgoing import Composer, Outgoing
 from liftmq.client.producing.transactions import Transaction
 from liftmq.client.runner import Runner
 from liftmq.net import forks
-from liftmq.net.channel import log
 
 # How much `submit` hands to the loop's thread before it waits to hear that there is room.
 _UNCHECKED_BYTES: Final = 256 * 1024

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 from liftmq.client.errors import ClientError, SendUnconfirmedError, ServerError, UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.options import Receipt
 from liftmq.client.session import Session
-from liftmq.net.channel import Channel, log
+from liftmq.net.channel import Channel
 from liftmq.protocol.codes import Request, SysFlag
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.hosts import parse_offset_message_id

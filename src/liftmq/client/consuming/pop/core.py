@@ -13,10 +13,10 @@ from liftmq.client.consuming.pull.offsets import SEEDING_TIME
 from liftmq.client.consuming.pull.reader import POLL
 from liftmq.client.consuming.settings import ConsumerSettings, Position
 from liftmq.client.errors import ClientError, ServerError, UsageError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message
 from liftmq.client.session import Backoff, wait_for_event
 from liftmq.client.times import DELAY_LEVELS, epoch_millis
-from liftmq.net.channel import log
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Status

@@ -10,10 +10,10 @@ from typing import Final, TypeVar
 from liftmq.client.consuming.inbox import QueueBuffer
 from liftmq.client.consuming.pull.reader import ConsumerContext
 from liftmq.client.errors import ClientError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import Message
 from liftmq.client.session import Backoff, wait_for_event
 from liftmq.errors import LiftmqError
-from liftmq.net.channel import log
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.extensions import pop

@@ -10,10 +10,10 @@ from liftmq.client.consuming.pull.offsets import OffsetStore, StartOffsets
 from liftmq.client.consuming.pull.requests import BrokerRequests, StalePositionError
 from liftmq.client.consuming.settings import ConsumerSettings
 from liftmq.client.errors import ClientError, ServerError, UnreachableError
+from liftmq.client.logs import log
 from liftmq.client.messages.message import messages_of
 from liftmq.client.session import Backoff, Session, wait_for_event
 from liftmq.errors import LiftmqError
-from liftmq.net.channel import log
 from liftmq.net.routes import read_number
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Status

@@ -5,8 +5,8 @@ from typing import Final
 
 from liftmq.client.consuming.pull.reader import ConsumerContext, QueueReader
 from liftmq.client.errors import ClientError, ServerError, UnreachableError
+from liftmq.client.logs import log
 from liftmq.client.session import Backoff, wait_for_event
-from liftmq.net.channel import log
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies.allocation import allocate
 from liftmq.protocol.bodies.common import MessageQueue

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from liftmq import ClientError, Consumer, ServerError
-from liftmq.cli import consume
+from liftmq.cli.traffic import consume
 from liftmq.client.consuming.pull.requests import BrokerRequests
 from tests.cli.client_support import HOSTILE, HOSTILE_SHOWN, liftmq
 

@@ -6,7 +6,7 @@ import os
 import traceback
 from datetime import UTC, datetime
 
-from liftmq.cli.output import escape
+from liftmq.cli.common.output import escape
 from liftmq.errors import StartError
 
 

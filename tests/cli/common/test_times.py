@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from liftmq import UsageError
-from liftmq.cli.times import parse_duration, parse_position, parse_time
+from liftmq.cli.common.times import parse_duration, parse_position, parse_time
 
 NOW = datetime(2026, 7, 1, 23, 0, tzinfo=UTC)  # 01:00 on 2 July in Berlin
 

@@ -12,13 +12,13 @@ from typing import Annotated, Final
 
 from cyclopts import Parameter
 
-from liftmq.cli.app import FAILED
-from liftmq.cli.bodies import opened, read_lines, read_whole, text_of
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import Duration, Json, Time
-from liftmq.cli.output import counted, local_time, note, print_json_line, say
-from liftmq.cli.terminal import progress
-from liftmq.cli.times import parse_duration, parse_time
+from liftmq.cli.common.app import FAILED
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import Duration, Json, Time
+from liftmq.cli.common.output import counted, local_time, note, print_json_line, say
+from liftmq.cli.common.terminal import progress
+from liftmq.cli.common.times import parse_duration, parse_time
+from liftmq.cli.traffic.bodies import opened, read_lines, read_whole, text_of
 from liftmq.client.errors import SendError, SendRefusedError, UsageError
 from liftmq.client.producing.blocking import Producer
 from liftmq.client.producing.options import Receipt, SendOptions

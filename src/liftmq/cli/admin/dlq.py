@@ -11,11 +11,11 @@ from typing import Annotated, TextIO
 
 from cyclopts import App, Parameter
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import AT_LEAST_ONE, Json, Limit, Yes
-from liftmq.cli.output import counted, json_line, note, print_json, say
-from liftmq.cli.rendering import print_messages
-from liftmq.cli.terminal import confirm, is_file, progress
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import AT_LEAST_ONE, Json, Limit, Yes
+from liftmq.cli.common.output import counted, json_line, note, print_json, say
+from liftmq.cli.common.rendering import print_messages
+from liftmq.cli.common.terminal import confirm, is_file, progress
 from liftmq.client.errors import ClientError, UsageError
 from liftmq.client.messages.json_form import as_exact_json
 from liftmq.errors import LiftmqError

@@ -5,11 +5,11 @@ from typing import Annotated, Final
 
 from cyclopts import App, Parameter
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import NOT_NEGATIVE, Broker, Json, Limit, Time
-from liftmq.cli.output import note, print_json
-from liftmq.cli.rendering import Format, choose_format, print_messages, print_page, write_raw
-from liftmq.cli.times import parse_time
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import NOT_NEGATIVE, Broker, Json, Limit, Time
+from liftmq.cli.common.output import note, print_json
+from liftmq.cli.common.rendering import Format, choose_format, print_messages, print_page, write_raw
+from liftmq.cli.common.times import parse_time
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import NotFoundError, UsageError
 from liftmq.client.messages.json_form import as_json

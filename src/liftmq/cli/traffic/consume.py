@@ -9,13 +9,13 @@ from typing import Annotated, Final
 
 from cyclopts import Parameter
 
-from liftmq.cli.app import FAILED
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import AT_LEAST_ONE, Duration, Json, Yes
-from liftmq.cli.output import counted, note, print_json_line
-from liftmq.cli.rendering import Format, as_line, choose_format, write_raw
-from liftmq.cli.terminal import confirm, is_file, progress
-from liftmq.cli.times import parse_duration, parse_position
+from liftmq.cli.common.app import FAILED
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import AT_LEAST_ONE, Duration, Json, Yes
+from liftmq.cli.common.output import counted, note, print_json_line
+from liftmq.cli.common.rendering import Format, as_line, choose_format, write_raw
+from liftmq.cli.common.terminal import confirm, is_file, progress
+from liftmq.cli.common.times import parse_duration, parse_position
 from liftmq.client.admin.blocking import Admin
 from liftmq.client.consuming.blocking import Consumer
 from liftmq.client.consuming.settings import Sql

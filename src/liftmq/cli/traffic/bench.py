@@ -13,11 +13,11 @@ from typing import Annotated, Final
 
 from cyclopts import Parameter, validators
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import AT_LEAST_ONE, Json
-from liftmq.cli.output import counted, note, print_json, print_table, say
-from liftmq.cli.terminal import progress
-from liftmq.cli.times import parse_duration
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import AT_LEAST_ONE, Json
+from liftmq.cli.common.output import counted, note, print_json, print_table, say
+from liftmq.cli.common.terminal import progress
+from liftmq.cli.common.times import parse_duration
 from liftmq.client.consuming.aio import Consumer
 from liftmq.client.errors import ClientError, NotFoundError, UsageError
 from liftmq.client.producing.aio import Producer

@@ -2,12 +2,12 @@
 
 from cyclopts import App
 
-from liftmq.cli.app import FAILED
-from liftmq.cli.cluster_up import up
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import Json, Yes
-from liftmq.cli.output import note, print_json, print_table, say
-from liftmq.cli.terminal import confirm
+from liftmq.cli.common.app import FAILED
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import Json, Yes
+from liftmq.cli.common.output import note, print_json, print_table, say
+from liftmq.cli.common.terminal import confirm
+from liftmq.cli.servers.cluster_up import up
 from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import UsageError
 from liftmq.protocol.bodies.routes import MASTER_ID

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
-from liftmq.cli.output import escape
+from liftmq.cli.common.output import escape
 from liftmq.client.errors import UsageError
 from liftmq.errors import LiftmqError
 from liftmq.version import VERSION, build_kind

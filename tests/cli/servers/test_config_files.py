@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.servers.processes import Liftmq
-from liftmq.cli.config import config
+from liftmq.cli.servers.config import config
 from liftmq.config.load import Sources, load_node
 from liftmq.errors import StartError
 from liftmq.server import start_all

@@ -12,9 +12,9 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from liftmq import maintenance
-from liftmq.cli.options import AT_LEAST_ONE, Assignments, ConfigFile, Data, Json
-from liftmq.cli.output import counted, local_time, note, print_fields, print_json, print_json_line, say
-from liftmq.cli.terminal import is_file, progress
+from liftmq.cli.common.options import AT_LEAST_ONE, Assignments, ConfigFile, Data, Json
+from liftmq.cli.common.output import counted, local_time, note, print_fields, print_json, print_json_line, say
+from liftmq.cli.common.terminal import is_file, progress
 from liftmq.client.errors import UsageError
 from liftmq.config.load import Sources, load_broker
 from liftmq.config.settings import BrokerSettings

@@ -1,6 +1,6 @@
 import logging
 
-from liftmq.cli.logs import LineFormatter
+from liftmq.cli.servers.logs import LineFormatter
 
 
 def record():

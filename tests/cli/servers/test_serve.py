@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.servers.processes import Liftmq, ServerProcess, free_port, wait_until
-from liftmq.cli.serve import _serve_until_signal
+from liftmq.cli.servers.serve import _serve_until_signal
 from liftmq.errors import StartError
 from liftmq.version import build_kind
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, cast
 
 from cyclopts import App, Parameter
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import AT_LEAST_ONE, Broker, Cluster, Duration, Json, System, Yes
-from liftmq.cli.output import counted, note, print_fields, print_json, print_names, print_table, say
-from liftmq.cli.terminal import confirm
-from liftmq.cli.times import parse_duration
-from liftmq.cli.topic_grow import grow
+from liftmq.cli.admin.topic_grow import grow
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import AT_LEAST_ONE, Broker, Cluster, Duration, Json, System, Yes
+from liftmq.cli.common.output import counted, note, print_fields, print_json, print_names, print_table, say
+from liftmq.cli.common.terminal import confirm
+from liftmq.cli.common.times import parse_duration
 from liftmq.client.admin.topics import MessageType
 from liftmq.client.admin_types import TopicPlacement, TopicSettings, TopicStatus
 from liftmq.client.errors import UsageError

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import Assignments, ConfigFile
-from liftmq.cli.serve import Started, run_role
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import Assignments, ConfigFile
+from liftmq.cli.servers.serve import Started, run_role
 from liftmq.client.errors import UsageError
 from liftmq.config.load import Sources, load_console
 from liftmq.console.logins import Cluster

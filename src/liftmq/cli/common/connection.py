@@ -12,12 +12,13 @@ from typing import Annotated, Final, TypedDict
 
 from cyclopts import Group, Parameter
 
-from liftmq.cli.output import note
-from liftmq.cli.times import parse_duration
+from liftmq.cli.common.output import note
+from liftmq.cli.common.times import parse_duration
 from liftmq.client.admin.blocking import Admin
 from liftmq.client.errors import ClientError, MissedBrokersError, UnreachableError, UsageError
+from liftmq.client.logs import log
 from liftmq.client.namespace import Namespace
-from liftmq.net.channel import Credentials, log
+from liftmq.net.channel import Credentials
 from liftmq.net.routes import parse_name_servers
 from liftmq.net.tls_client import tls_context
 

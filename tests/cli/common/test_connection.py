@@ -3,7 +3,7 @@ import socket
 import pytest
 import trustme
 
-from liftmq.cli import connection
+from liftmq.cli.common import connection
 from liftmq.cli.main import COMMANDS
 from liftmq.testing import EmbeddedServer
 from tests.cli.client_support import liftmq

@@ -14,9 +14,9 @@ from typing import Annotated, Final
 import javaproperties
 from cyclopts import Parameter, validators
 
-from liftmq.cli.app import FAILED
-from liftmq.cli.options import Assignments
-from liftmq.cli.output import note, print_table, say
+from liftmq.cli.common.app import FAILED
+from liftmq.cli.common.options import Assignments
+from liftmq.cli.common.output import note, print_table, say
 from liftmq.client.admin.aio import Admin
 from liftmq.config.entries import parse_assignment
 from liftmq.config.settings import LOOPBACK, MIB

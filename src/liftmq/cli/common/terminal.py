@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final, TextIO
 
-from liftmq.cli.output import escape
+from liftmq.cli.common.output import escape
 from liftmq.client.errors import UsageError
 from liftmq.errors import LiftmqError
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable
 from typing import Final, Literal
 
-from liftmq.cli.output import escape, json_line, local_time, print_fields, print_table
-from liftmq.cli.terminal import progress
+from liftmq.cli.common.output import escape, json_line, local_time, print_fields, print_table
+from liftmq.cli.common.terminal import progress
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import UsageError
 from liftmq.client.messages.json_form import as_json

@@ -11,9 +11,9 @@ from contextlib import nullcontext
 import uvloop
 
 from liftmq import garbage
-from liftmq.cli.logs import start_logging
-from liftmq.cli.options import Assignments, ConfigFile, Data, Namesrv
-from liftmq.cli.pidfiles import pid_file
+from liftmq.cli.common.options import Assignments, ConfigFile, Data, Namesrv
+from liftmq.cli.servers.logs import start_logging
+from liftmq.cli.servers.pidfiles import pid_file
 from liftmq.config.load import Sources, load_broker, load_namesrv, load_node, load_proxy, proxy_sources
 from liftmq.server import RunningBroker, start_all, start_broker, start_namesrv, start_proxy
 from liftmq.version import build_kind

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import NOT_NEGATIVE, Broker, Cluster, Json, System, Yes
-from liftmq.cli.output import counted, note, print_fields, print_json, print_names, print_table, say
-from liftmq.cli.terminal import confirm
-from liftmq.cli.times import parse_position
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import NOT_NEGATIVE, Broker, Cluster, Json, System, Yes
+from liftmq.cli.common.output import counted, note, print_fields, print_json, print_names, print_table, say
+from liftmq.cli.common.terminal import confirm
+from liftmq.cli.common.times import parse_position
 from liftmq.client.admin_types import OffsetChange, Position
 from liftmq.client.errors import AlreadyExistsError, UsageError
 

@@ -5,11 +5,11 @@ from typing import Annotated, Final
 
 from cyclopts import Parameter
 
-from liftmq.cli.connection import DEFAULTS, Connection
-from liftmq.cli.options import Json, Yes
-from liftmq.cli.output import note, print_fields, print_json, say
-from liftmq.cli.terminal import confirm
-from liftmq.cli.times import parse_duration
+from liftmq.cli.common.connection import DEFAULTS, Connection
+from liftmq.cli.common.options import Json, Yes
+from liftmq.cli.common.output import note, print_fields, print_json, say
+from liftmq.cli.common.terminal import confirm
+from liftmq.cli.common.times import parse_duration
 from liftmq.client.admin.blocking import Admin
 from liftmq.client.admin_growth import SETTLE, TopicGrowth
 from liftmq.client.errors import ClientError, UsageError

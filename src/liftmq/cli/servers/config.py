@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Literal
 
-from liftmq.cli.options import Assignments, ConfigFile, Data, Json, Namesrv
-from liftmq.cli.output import escape, print_json, print_table
+from liftmq.cli.common.options import Assignments, ConfigFile, Data, Json, Namesrv
+from liftmq.cli.common.output import escape, print_json, print_table
 from liftmq.config.load import (
     Loaded,
     Sources,
@@ -51,7 +51,7 @@ def config(
         print_json({row.key: {"value": row.value, "source": row.origin} for row in loaded.rows})
     else:
         print_table(("Key", "Value", "Source"), ((row.key, row.value, row.origin) for row in loaded.rows))
-    from liftmq.cli.preflight import check_files  # `mqbroker -p` has no use for the server's modules.
+    from liftmq.cli.servers.preflight import check_files  # `mqbroker -p` has no use for the server's modules.
 
     problems = check_files(loaded)
     print_warnings(loaded)
