@@ -1,5 +1,5 @@
 # Each target does its own set-up. ARGS goes to the program that it runs.
-#   .venv        editable and uncompiled, with the tools for development
+#   .venv        editable and uncompiled, with the tools that the targets run so far have needed
 #   build/venv   the compiled wheel, installed as a user would install it
 
 PYTHON ?= python3
@@ -7,14 +7,18 @@ INTEROP ?= tests/interop
 DEV := .venv/bin
 COMPILED := build/venv/bin
 PIP := -m pip --disable-pip-version-check
-PYTEST_FAST := -m pytest -n 2 --dist loadfile --ignore=tests/interop --ignore=tests/install
+# More workers than cores, since many tests wait for a server.
+WORKERS ?= 4
+PYTEST_FAST := -m pytest -n $(WORKERS) --dist loadfile --ignore=tests/interop --ignore=tests/install
 # Two makes in one checkout take turns at the set-up, where flock exists.
 SET_UP := mkdir -p build && $(if $(shell command -v flock),flock build/lock) $(MAKE) -s --no-print-directory
 
 # src/ on the path would hide the compiled install.
 unexport PYTHONPATH
+# The tests start hundreds of processes, and each would compile liftmq's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-compiled test-install test-pythons lint interop soak bench bench-scale bench-console wheel dev compiled is-compiled clean FORCE
+.PHONY: help run test test-compiled test-install test-pythons lint lint-workflows interop soak bench bench-scale bench-console wheel dev compiled is-compiled clean FORCE
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 16
@@ -22,23 +26,26 @@ help: ## List the targets
 run: compiled ## Serve on loopback with the compiled build
 	@exec $(COMPILED)/liftmq serve $(ARGS)
 
-test: dev ## Run the tests that need only Python, uncompiled
+test: with-test ## Run the tests that need only Python, uncompiled
 	$(DEV)/python $(PYTEST_FAST) -m "not system" $(ARGS)
 
 test-compiled: is-compiled ## Run them compiled, with those that need PostgreSQL, etcd, Chromium or user namespaces
 	$(COMPILED)/python $(PYTEST_FAST) $(ARGS)
 
-test-install: dev wheel ## Install from a wheel, from git and with no compiler, outside the checkout
+test-install: with-test with-wheels wheel ## Install from a wheel, from git and with no compiler, outside the checkout
 	$(DEV)/python -m pytest tests/install $(ARGS)
 
-test-pythons: dev ## Install, serve and restart on conda-forge's oldest supported and newest CPython (needs micromamba)
+test-pythons: with-test ## Install, serve and restart on conda-forge's oldest supported and newest CPython (needs micromamba)
 	$(DEV)/python -m pytest tests/install/pythons.py $(ARGS)
 
-lint: dev ## Check style, types and layers
+lint: with-lint ## Check style, types and layers
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy --strict src
 	$(DEV)/lint-imports
+
+lint-workflows: build/actionlint/bin/actionlint ## Check the workflows of GitHub Actions (needs micromamba)
+	$< .github/workflows/*.yml
 
 interop: is-compiled ## Run real RocketMQ clients against the compiled build (needs Java, Maven, Go and Node.js)
 	$(COMPILED)/python -m pytest $(INTEROP) $(ARGS)
@@ -61,9 +68,12 @@ bench-console: is-compiled ## Measure what an open console costs the broker
 wheel: ## Build the wheel into dist/
 	@+$(SET_UP) dist/.built
 
-# It asks first, so that it need not wait for another make's build of the wheel.
-dev: ## Set up .venv
-	@+$(MAKE) -q --no-print-directory .venv/.installed || { $(SET_UP) .venv/.installed; }
+dev: with-test with-browser with-lint with-wheels ## Set up .venv with every tool
+
+# Adds one of pyproject.toml's extras to .venv. It asks first, so that it need not wait for another make's
+# build of the wheel.
+with-%: FORCE
+	@+$(MAKE) -q --no-print-directory .venv/.has-$* || { $(SET_UP) .venv/.has-$*; }
 
 compiled: ## Set up build/venv
 	@+$(SET_UP) build/venv/.installed
@@ -79,10 +89,21 @@ $(DEV)/pip $(COMPILED)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("liftmq needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
-.venv/.installed: pyproject.toml setup.py $(wildcard bin/*) | $(DEV)/pip
-	@echo "Setting up .venv"
-	$(DEV)/python $(PIP) install --quiet --editable '.[test,lint]'
+$(DEV)/uv: | $(DEV)/pip
+	$(DEV)/python $(PIP) install --quiet uv
+
+# uv installs several times faster than pip, but reads none of pip's configuration. So it is given pip's
+# index, and pip takes over if that is not enough.
+.venv/.has-%: pyproject.toml setup.py $(wildcard bin/*) | $(DEV)/uv
+	@echo "Setting up .venv with the extra '$*'"
+	index=$$($(DEV)/python $(PIP) config list | sed -n "s/^[^=]*\.index-url='\(.*\)'/\1/p" | head -n 1); \
+	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
+	$(DEV)/uv pip install --quiet --python $(DEV)/python --editable '.[$*]' \
+		|| $(DEV)/python $(PIP) install --quiet --editable '.[$*]'
 	touch $@
+
+build/actionlint/bin/actionlint:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/actionlint" --override-channels --channel conda-forge actionlint
 
 # Rewritten only when a source is changed, added or removed, which timestamps alone would not show.
 build/sources: FORCE
@@ -99,5 +120,5 @@ dist/.built: build/sources | $(COMPILED)/pip
 
 build/venv/.installed: dist/.built | $(COMPILED)/pip
 	$(COMPILED)/python $(PIP) install --quiet --force-reinstall --no-deps dist/liftmq-*.whl
-	$(COMPILED)/python $(PIP) install --quiet "$$(echo dist/liftmq-*.whl)[test]"
+	$(COMPILED)/python $(PIP) install --quiet --no-compile "$$(echo dist/liftmq-*.whl)[test,browser]"
 	touch $@

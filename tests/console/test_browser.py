@@ -7,7 +7,6 @@ import threading
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect
 
 from harness.accounts import PLAIN_ACL
 from harness.servers.processes import wait_until
@@ -23,7 +22,13 @@ from tests.console.support import FORMULA, MARKUP, chromium, place, unique
 
 pytestmark = pytest.mark.system
 
-expect.set_options(timeout=90_000)
+
+def expect(actual):
+    """Imported late: `make test` collects this file, and does not install Playwright."""
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=90_000)
+    return expect(actual)
 
 
 @pytest.fixture(scope="module")
