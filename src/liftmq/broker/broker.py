@@ -29,8 +29,10 @@ from liftmq.broker.metadata.locks import QueueLocks
 from liftmq.broker.metadata.offsets import ConsumerOffsets
 from liftmq.broker.metadata.request_modes import RequestModes
 from liftmq.broker.metadata.topics import Topics
-from liftmq.broker.migration import exporting, importing
+from liftmq.broker.migration import importing
+from liftmq.broker.migration.exporting import ApacheExporter
 from liftmq.broker.migration.pop_retries import PopRetries
+from liftmq.broker.migration.survey import Survey
 from liftmq.broker.produce.resends import Resends
 from liftmq.broker.produce.sending import Sending
 from liftmq.broker.state import BrokerState
@@ -124,7 +126,7 @@ class Broker:
                 known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
                 self.lifecycle.recover(self.state, progress, known_end)
                 if from_apache is not None:
-                    importing.settle(self, self._store_lock, from_apache)
+                    self._import_from_apache(from_apache)
                 if settings.starts_as_master:
                     self._identify()
                 else:
@@ -137,6 +139,18 @@ class Broker:
             ) from None
         self.stats = Stats(self.store, self.topics, self.offsets, self.timers, clock)
         self.turn = self._plan_turns(workers)
+
+    def _import_from_apache(self, found: Survey) -> None:
+        importer = importing.ApacheImporter(
+            self.store,
+            self.journal,
+            self.topics,
+            self.groups,
+            self.timers,
+            self.transactions,
+            self.pop_retries,
+        )
+        importer.finish(found, self._exporter, self.lifecycle.checkpoint)
 
     def _identify(self) -> None:
         if self.store.log.end == 0:
@@ -172,9 +186,16 @@ class Broker:
             settings.broker_name, store, topics, self.offsets, self.barrier, self.journal, clock
         )
         self.sending = Sending(
-            settings, store, topics, groups, timers, self.transactions, self.retries, self.resends
+            settings,
+            store,
+            topics,
+            groups,
+            timers,
+            self.transactions,
+            self.retries,
+            self.resends,
+            self.growths.routers,
         )
-        self.sending.routers = self.growths.routers
         self.positions = Positions(store, topics, self.offsets, self.clients, self.journal, clock)
         self.pulls = Pulls(settings, store, topics, groups, self.offsets, self.positions, self.barrier, clock)
         self.lookup = Lookup(store, topics, self.transactions)
@@ -205,6 +226,17 @@ class Broker:
             clock,
             self._store_lock,
             self.lifecycle.identity,
+        )
+        self._exporter = ApacheExporter(
+            settings,
+            store,
+            self._store_lock,
+            topics,
+            groups,
+            self.offsets,
+            self.request_modes,
+            self.pop_retries,
+            clock,
         )
         self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, pop_state)
         outcomes.on_freed = self.held_pops.wake_group
@@ -266,4 +298,4 @@ class Broker:
 
     def close(self) -> None:
         self.save_progress()
-        self.lifecycle.close(lambda: exporting.write_apache_config(self, self._store_lock))
+        self.lifecycle.close(self._exporter.write_apache_config)

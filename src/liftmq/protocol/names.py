@@ -14,6 +14,7 @@ RETRY_PREFIX: Final = "%RETRY%"
 DLQ_PREFIX: Final = "%DLQ%"
 AUTO_CREATE_TOPIC: Final = "TBW102"
 ABANDONED_TOPIC: Final = "TRANS_CHECK_MAX_TIME_TOPIC"
+APACHE_HALF_TOPIC: Final = "RMQ_SYS_TRANS_HALF_TOPIC"
 # The topic attribute that makes a broker drop a resend of a message that it has stored.
 RESEND_WINDOW: Final = "dedup.window.seconds"
 

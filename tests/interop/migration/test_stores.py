@@ -37,7 +37,7 @@ WITH_EXPIRY = ["4-kill", "5-stop"]
 PARKED = [topic for topic in QUEUES if topic not in ORDINARY]
 RECORD_FIELDS = [
     *("topic", "queue_id", "queue_offset", "log_offset", "body", "flag", "sys_flag", "reconsume_times"),
-    *("born_time", "born_host", "store_time", "store_host", "source"),
+    *("born_time_ms", "born_host", "store_time_ms", "store_host", "source"),
 ]
 
 

@@ -20,14 +20,13 @@ from liftmq.broker.deferred.snapshot_state import HalfState as HalfState
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.metadata.clients import Clients
 from liftmq.broker.metadata.topics import Topics
-from liftmq.broker.migration.apache_files import HALF_TOPIC as APACHE_HALF_TOPIC
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.codes import Perm, Status, SysFlag
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Message, Record
-from liftmq.protocol.names import ABANDONED_TOPIC
+from liftmq.protocol.names import ABANDONED_TOPIC, APACHE_HALF_TOPIC
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import INTERNAL_PREFIX, Store
 

@@ -15,7 +15,7 @@ from liftmq.protocol.bodies.admin import GroupTable
 from liftmq.protocol.bodies.common import Body
 from liftmq.protocol.bodies.pop import ModeSetting
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.names import RETRY_PREFIX, is_stored_topic_name
+from liftmq.protocol.names import APACHE_HALF_TOPIC, RETRY_PREFIX, is_stored_topic_name
 from liftmq.store.index.consume_queue import NO_RECORD
 from liftmq.store.io.disk import Disk
 from liftmq.store.io.layout import ENTRY_SIZE, Layout, numbered, numbers_in
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 LEVEL_TOPIC = "SCHEDULE_TOPIC_XXXX"
 TIMER_TOPIC = "rmq_sys_wheel_timer"
-HALF_TOPIC = "RMQ_SYS_TRANS_HALF_TOPIC"
+HALF_TOPIC = APACHE_HALF_TOPIC
 OUTCOME_TOPIC = "RMQ_SYS_TRANS_OP_HALF_TOPIC"
 TRANSACTION_GROUP = "CID_RMQ_SYS_TRANS"
 REVIVE_PREFIX = "rmq_sys_REVIVE_LOG_"

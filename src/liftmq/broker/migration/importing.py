@@ -1,22 +1,28 @@
-"""Moving in. Apache's records stay as they are, and its state is written after them in liftmq's form.
+"""Imports Apache's store in place. Its records stay, and its state is appended after them in liftmq's form.
 
 The survey is saved first and removed last. While it is there, every start takes the same steps from the
 same point in the log, so a crash on the way neither loses nor doubles anything.
 """
 
 import logging
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import msgspec
 
 from liftmq.broker.consume.pop.picker import order_key
 from liftmq.broker.consume.pop.queues import UNORDERED
 from liftmq.broker.core import journal
+from liftmq.broker.core.journal import Journal
 from liftmq.broker.deferred.parsed_message import ParsedMessage, skipping_unstorable
-from liftmq.broker.migration import exporting
+from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.deferred.transactions import Transactions
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.topics import Topics
 from liftmq.broker.migration.apache_files import pop_retry_readings
+from liftmq.broker.migration.exporting import ApacheExporter
 from liftmq.broker.migration.pending import PendingRecord
+from liftmq.broker.migration.pop_retries import PopRetries
 from liftmq.broker.migration.pops_in_flight import PoppedQueue, as_journal_changes
 from liftmq.broker.migration.survey import Survey, survey, unfinished_survey, was_left_by_apache
 from liftmq.config.settings import BrokerSettings
@@ -27,10 +33,7 @@ from liftmq.store.io.identity import Identity
 from liftmq.store.io.lock import StoreLock
 from liftmq.store.io.sealed import seal
 from liftmq.store.lifecycle.recovery import ProgressCallback
-from liftmq.store.store import MAX_UNSAVED_ENTRIES
-
-if TYPE_CHECKING:
-    from liftmq.broker.broker import Broker
+from liftmq.store.store import MAX_UNSAVED_ENTRIES, Store
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ log = logging.getLogger(__name__)
 def prepare(
     store_lock: StoreLock, settings: BrokerSettings, known: Identity | None, progress: ProgressCallback
 ) -> Survey | None:
-    """Before the store is opened. None for a store that liftmq had last."""
+    """Survey the store before it is opened. Returns None if there is nothing to import."""
     disk, layout = store_lock.disk, store_lock.layout
     if was_left_by_apache(store_lock, settings, known):
         if settings.broker_role == "SLAVE":
@@ -54,6 +57,7 @@ def prepare(
     else:
         found = unfinished_survey(store_lock)
     if found is not None:
+        # Without snapshots, recovery replays the whole log, Apache's records included.
         for name in disk.names(layout.snapshots):
             disk.remove(f"{layout.snapshots}/{name}")
         disk.sync_folder(layout.snapshots)
@@ -62,90 +66,100 @@ def prepare(
     return found
 
 
-def settle(broker: "Broker", store_lock: StoreLock, found: Survey) -> None:
-    """After recovery has read the log up to where Apache's broker left it."""
-    _take_settings(broker, found)
-    for _ in _take_messages(broker, found):
-        if broker.store.unsaved_entries > MAX_UNSAVED_ENTRIES // 2:
-            broker.lifecycle.checkpoint()
-    broker.lifecycle.checkpoint()
-    exporting.retire_apache_state(broker, store_lock, found.log_end)
-    store_lock.disk.remove(store_lock.layout.arrival)
-    store_lock.disk.sync_folder(store_lock.layout.own)
-    log.warning(
-        "took over %d records, with %d delayed, %d timer and %d half messages pending, and %d pops in flight",
-        found.record_count,
-        len(found.delayed),
-        len(found.timers),
-        len(found.halves),
-        sum(len(each.pops) for each in found.popped),
-    )
+@dataclass(frozen=True)
+class ApacheImporter:
+    """Writes what the survey found into the commit log: settings and offsets, then all that was pending."""
 
+    store: Store
+    journal: Journal
+    topics: Topics
+    groups: Groups
+    timers: Timers
+    transactions: Transactions
+    pop_retries: PopRetries
 
-def _take_settings(broker: "Broker", found: Survey) -> None:
-    deleted_before = found.identity.deleted_before
-    changes: list[journal.Change] = [journal.StoreIdentified(found.identity)]
-    changes += [
-        journal.TopicDeleted(name, deleted_before[name])
-        for name in found.deleted_topics
-        if broker.topics.find(name)
-    ]
-    for config in found.topics:
-        name = config.topic_name
-        if name != AUTO_CREATE_TOPIC and not broker.topics.is_built_in(name):
-            known = broker.topics.find(name)
-            changes.append(journal.TopicSet(config, known.born if known else 0))
-    names = {config.group_name for config in found.groups}
-    changes += [journal.GroupDeleted(name, False) for name in broker.groups.table if name not in names]
-    changes += [journal.GroupSet(config) for config in found.groups]
-    changes += [journal.OffsetSet(*offset) for offset in found.offsets]
-    changes += [journal.RequestModeSet(*mode) for mode in found.modes]
-    changes += [journal.QueueReached(*end) for end in found.queue_ends]
-    broker.journal.record(*changes)
+    def finish(self, found: Survey, exporter: ApacheExporter, checkpoint: Callable[[], object]) -> None:
+        """Call it after recovery has read the log up to where Apache's broker left it."""
+        self._import_settings(found)
+        for _ in self._import_messages(found):
+            if self.store.unsaved_entries > MAX_UNSAVED_ENTRIES // 2:
+                checkpoint()
+        checkpoint()
+        exporter.retire_apache_state(found.log_end)
+        disk, layout = exporter.store_lock.disk, exporter.store_lock.layout
+        disk.remove(layout.arrival)
+        disk.sync_folder(layout.own)
+        log.warning(
+            "took over %d records, with %d delayed, %d timer and %d half messages pending, "
+            "and %d pops in flight",
+            found.record_count,
+            len(found.delayed),
+            len(found.timers),
+            len(found.halves),
+            sum(len(each.pops) for each in found.popped),
+        )
 
+    def _import_settings(self, found: Survey) -> None:
+        deleted_before = found.identity.deleted_before
+        changes: list[journal.Change] = [journal.StoreIdentified(found.identity)]
+        changes += [
+            journal.TopicDeleted(name, deleted_before[name])
+            for name in found.deleted_topics
+            if self.topics.find(name)
+        ]
+        for config in found.topics:
+            name = config.topic_name
+            if name != AUTO_CREATE_TOPIC and not self.topics.is_built_in(name):
+                known = self.topics.find(name)
+                changes.append(journal.TopicSet(config, known.born if known else 0))
+        names = {config.group_name for config in found.groups}
+        changes += [journal.GroupDeleted(name, False) for name in self.groups.table if name not in names]
+        changes += [journal.GroupSet(config) for config in found.groups]
+        changes += [journal.OffsetSet(*offset) for offset in found.offsets]
+        changes += [journal.RequestModeSet(*mode) for mode in found.modes]
+        changes += [journal.QueueReached(*end) for end in found.queue_ends]
+        self.journal.record(*changes)
 
-def _take_messages(broker: "Broker", found: Survey) -> Iterator[None]:
-    for popped in found.popped:
-        if any(group == popped.group for group, _ in pop_retry_readings(popped.topic)):
-            yield from broker.pop_retries.carry_popped(popped)
-        else:
-            _lease(broker, popped)
+    def _import_messages(self, found: Survey) -> Iterator[None]:
+        for popped in found.popped:
+            if any(group == popped.group for group, _ in pop_retry_readings(popped.topic)):
+                yield from self.pop_retries.carry_popped(popped)
+            else:
+                self._import_pops(popped)
+                yield
+        for pending in (*found.delayed, *found.timers, *found.halves):
+            self._import_pending(pending)
             yield
-    for parked in (*found.delayed, *found.timers, *found.halves):
-        _park(broker, parked)
-        yield
-    yield from broker.pop_retries.carry()
+        yield from self.pop_retries.carry()
 
+    def _import_pops(self, popped: PoppedQueue) -> None:
+        """Each message stays in flight until its invisible time would have ended on Apache's broker."""
+        queue = self.store.queues.get(popped.topic, popped.queue_id)
+        pops, keys = [], []
+        for pop in popped.pops:
+            record = self.pop_retries.record_at(queue, pop.offset)
+            if record is not None and not self.pop_retries.is_revived(popped, pop, record):
+                pops.append(pop)
+                keys.append(
+                    order_key(self.store.log.read(record.log_offset, record.size))
+                    if pop.is_ordered
+                    else UNORDERED
+                )
+        # After a power cut, Apache's consumer offset may be ahead of its log.
+        kept = msgspec.structs.replace(popped, end=min(popped.end, queue.end), pops=pops)
+        self.journal.record(*as_journal_changes(kept, keys))
 
-def _lease(broker: "Broker", popped: PoppedQueue) -> None:
-    """Each pop becomes a lease that ends when the pop would have."""
-    queue = broker.store.queues.get(popped.topic, popped.queue_id)
-    pops, keys = [], []
-    for pop in popped.pops:
-        record = broker.pop_retries.record_at(queue, pop.offset)
-        if record is not None and not broker.pop_retries.is_revived(popped, pop, record):
-            pops.append(pop)
-            keys.append(
-                order_key(broker.store.log.read(record.log_offset, record.size))
-                if pop.is_ordered
-                else UNORDERED
-            )
-    # After a power cut, the offset may be ahead of the log.
-    kept = msgspec.structs.replace(popped, end=min(popped.end, queue.end), pops=pops)
-    broker.journal.record(*as_journal_changes(kept, keys))
-
-
-def _park(broker: "Broker", parked: PendingRecord) -> None:
-    record = broker.store.pending_record(parked.log_offset)
-    if record is None:
-        return
-    parsed = ParsedMessage.of(record)
-    topic = broker.topics.find(parsed.real_topic)
-    if topic is None:
-        return
-    queue = topic.queue_for_pending(int(parsed.properties.get(Property.REAL_QUEUE_ID, "0")))
-    with skipping_unstorable(broker.store, record):
-        if parked.due is None:
-            broker.transactions.import_half_message(parsed, queue, record.store_time_ms)
-        else:
-            broker.timers.schedule_message(parsed, queue, parked.due)
+    def _import_pending(self, pending: PendingRecord) -> None:
+        record = self.store.pending_record(pending.log_offset)
+        if record is None:
+            return
+        parsed = ParsedMessage.of(record)
+        topic = self.topics.find(parsed.real_topic)
+        if topic is None:
+            return
+        queue = topic.queue_for_pending(int(parsed.properties.get(Property.REAL_QUEUE_ID, "0")))
+        with skipping_unstorable(self.store, record):
+            if pending.due is None:
+                self.transactions.import_half_message(parsed, queue, record.store_time_ms)
+            else:
+                self.timers.schedule_message(parsed, queue, pending.due)

@@ -47,8 +47,9 @@ class Sending:
         transactions: Transactions,
         retries: Retries,
         resends: Resends,
+        routers: dict[str, GrowthRouter],
     ) -> None:
-        self.routers: dict[str, GrowthRouter] = {}  # Of the topics that are growing.
+        self._routers = routers  # By name, for the topics that are growing. `Growths` keeps it up to date.
         self._broker_name = settings.broker_name
         self._is_writable = settings.broker_permission & Perm.WRITE != 0
         self._max_body = settings.max_message_size
@@ -81,8 +82,8 @@ class Sending:
                 self._resends.dropped += 1
                 return first
             self._resends.note_new(message.property_index.unique_key())
-        if len(self.routers) > 0 and topic.name in self.routers and not self._is_to_be_parked(message):
-            queue = self.routers[topic.name].queue_for(topic, queue)
+        if len(self._routers) > 0 and topic.name in self._routers and not self._is_to_be_parked(message):
+            queue = self._routers[topic.name].queue_for(topic, queue)
         if message.property_index.has_directive or topic.is_retry:
             receipt = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
         else:
@@ -146,8 +147,8 @@ class Sending:
             raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot go to a retry topic")
         if len(messages) == 0:
             raise Refusal(Status.MESSAGE_ILLEGAL, "the batch is empty")
-        if len(self.routers) > 0 and topic.name in self.routers:
-            return self.routers[topic.name].queue_for(topic, queue)
+        if len(self._routers) > 0 and topic.name in self._routers:
+            return self._routers[topic.name].queue_for(topic, queue)
         return queue
 
     def _check_entries(self, messages: list[Message], index: int, end: int) -> int:
