@@ -1,4 +1,4 @@
-"""Keeps a group from a grown topic's newer messages until it has finished the older ones of their lane."""
+"""The consumers' half of a growth: older messages of a lane are consumed before newer ones."""
 
 import math
 from collections.abc import Mapping
@@ -24,24 +24,26 @@ from liftmq.store.store import Store
 PATIENCE_MS = 60_000
 # A release lapses, because the group's offsets may be set back on another broker.
 RELEASE_LASTS_MS = 5000
-# One that is not used is renewed, or a consumer that polls seldom and does not wait would never find it.
-_RENEW_EVERY = 2000
-_RENEWED_FOR = 2 * 24 * 3600 * 1000
+# An unused release is renewed. A consumer that polls seldom, and does not wait, would otherwise miss it.
+_RENEW_EVERY_MS = 2000
+_RENEWED_FOR_MS = 2 * 24 * 3600 * 1000
 # Longer than a pull or a pop is held.
-_IDLE_AFTER = 90_000
+_IDLE_AFTER_MS = 90_000
 _WAITERS_PER_ROUND = 2048
 QUEUES_PER_STEP = 256
 
 
 @dataclass(slots=True)
 class _Waiter:
-    since: int
-    last_seen: int = 0
-    last_asked: int = 0
-    unanswered_since: int | None = None
+    """A group that has reached a mark. Each queue in which it has is either held or released."""
+
+    since_ms: int
+    last_seen_ms: int = 0
+    last_asked_ms: int = 0
+    unanswered_since_ms: int | None = None
     in_order: bool = False
     held: set[int] = field(default_factory=set)
-    released_until: dict[int, int] = field(default_factory=dict)
+    released_until_ms: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -54,7 +56,12 @@ class _Skipped:
 
 
 class OrderingBarrier:
-    """Only the marks are in the log. Who waits, and who has been released, is found out again."""
+    """Stops a group at the *mark* where a queue's newer messages begin.
+
+    The group is released there once its committed offsets, on every broker, have passed the older messages in
+    the lane's other queues. Only the marks are journalled. After a restart, which groups wait and which are
+    released is found out again.
+    """
 
     def __init__(
         self,
@@ -78,35 +85,36 @@ class OrderingBarrier:
         self._skipped: dict[tuple[str, int], dict[tuple[str, int], _Skipped]] = {}
 
     def limit(self, group: str, queue: ConsumeQueue, offset: int, in_order: bool = False) -> int:
-        """The offset at which a read from `offset` must stop. `store.wake_readers` tells when that moves."""
+        """The queue offset at which a read from `offset` must stop. A release wakes the queue's readers."""
         limit = queue.visible
         for growth in self.growths.get(queue.topic, ()):
             # Retention may pass the mark while another broker still has older messages.
             mark = growth.newer_from.get(queue.queue_id, queue.visible)
-            gate = max(mark, queue.first)
-            if gate >= queue.visible:
+            barrier = max(mark, queue.first)
+            if barrier >= queue.visible:
                 continue
-            if offset > gate:
+            if offset > barrier:
                 if waiter := self._waiters.get(_key(growth.plan), {}).get(group):
                     waiter.held.discard(queue.queue_id)
-                    waiter.released_until.pop(queue.queue_id, None)
-            elif self._is_held(growth.plan, group, queue.queue_id, in_order, gate > mark):
-                limit = min(limit, gate)
+                    waiter.released_until_ms.pop(queue.queue_id, None)
+            elif self._is_held(growth.plan, group, queue.queue_id, in_order, barrier > mark):
+                limit = min(limit, barrier)
         return limit
 
     def _is_held(self, plan: Plan, group: str, queue_id: int, in_order: bool, is_expired: bool) -> bool:
         if group == TOOLS_GROUP or self._is_broadcasting(group):
             return False
-        now = self._clock.monotonic_ms()
-        waiter = self._waiters.setdefault(_key(plan), {}).setdefault(group, _Waiter(now))
-        waiter.last_seen = now
+        now_ms = self._clock.monotonic_ms()
+        waiter = self._waiters.setdefault(_key(plan), {}).setdefault(group, _Waiter(now_ms))
+        waiter.last_seen_ms = now_ms
         waiter.in_order |= in_order
-        if waiter.released_until.get(queue_id, now) > now:
+        if waiter.released_until_ms.get(queue_id, now_ms) > now_ms:
             return False
         waiter.held.add(queue_id)
-        # A group that passed the mark long ago looks the same, and must not wait for a broker that is gone.
-        silent_since = waiter.unanswered_since
-        return not is_expired or silent_since is None or now - silent_since < PATIENCE_MS
+        # Once retention has passed the mark, a group that crossed it long ago may stand here too.
+        # It must not wait for ever for a broker that is gone.
+        silent_since_ms = waiter.unanswered_since_ms
+        return not is_expired or silent_since_ms is None or now_ms - silent_since_ms < PATIENCE_MS
 
     def _is_broadcasting(self, group: str) -> bool:
         """Its members keep their offsets to themselves, so there is nothing to wait for."""
@@ -118,39 +126,40 @@ class OrderingBarrier:
 
     def held_groups(self, plan: Plan) -> list[str]:
         waiters = self._waiters.get(_key(plan), {})
-        since = self._clock.monotonic_ms() - _IDLE_AFTER
-        return [group for group, waiter in waiters.items() if waiter.held and waiter.last_seen >= since]
+        since_ms = self._clock.monotonic_ms() - _IDLE_AFTER_MS
+        return [group for group, waiter in waiters.items() if waiter.held and waiter.last_seen_ms >= since_ms]
 
     def groups_to_ask_about(self, plan: Plan) -> dict[str, bool]:
-        """As `Inquiry.groups`. When there are too many, they take turns."""
+        """The value for `Inquiry.groups`. When too many groups wait, they take turns."""
         asked: dict[str, bool] = {}
-        waiters, now = self._waiters.get(_key(plan), {}), self._clock.monotonic_ms()
+        waiters, now_ms = self._waiters.get(_key(plan), {}), self._clock.monotonic_ms()
         for group, waiter in list(islice(waiters.items(), _WAITERS_PER_ROUND)):
             if len(asked) == MAX_GROUPS_ASKED:
                 break
             waiters[group] = waiters.pop(group)
-            silence = now - waiter.last_seen
-            is_before_a_mark = bool(waiter.held or waiter.released_until)
-            if silence > (_RENEWED_FOR if is_before_a_mark and group in self._groups.table else _IDLE_AFTER):
+            silence_ms = now_ms - waiter.last_seen_ms
+            is_before_a_mark = bool(waiter.held or waiter.released_until_ms)
+            if silence_ms > (_RENEWED_FOR_MS if is_before_a_mark and group in self._groups.table else _IDLE_AFTER_MS):
                 del waiters[group]
                 continue
-            pause = 0 if waiter.held and silence <= _IDLE_AFTER else _RENEW_EVERY
-            if not is_before_a_mark or now - waiter.last_asked < pause:
+            pause_ms = 0 if waiter.held and silence_ms <= _IDLE_AFTER_MS else _RENEW_EVERY_MS
+            if not is_before_a_mark or now_ms - waiter.last_asked_ms < pause_ms:
                 continue
-            waiter.last_asked = now
-            if waiter.unanswered_since is None:
-                waiter.unanswered_since = now
+            waiter.last_asked_ms = now_ms
+            if waiter.unanswered_since_ms is None:
+                waiter.unanswered_since_ms = now_ms
             config = self._groups.table.get(group)
             waiter.in_order |= self._locks.is_any_held(group)
             waiter.in_order |= config is not None and config.consume_message_orderly
-            asked[group] = not waiter.in_order and now - waiter.since >= PATIENCE_MS
+            asked[group] = not waiter.in_order and now_ms - waiter.since_ms >= PATIENCE_MS
         return asked
 
     def unfinished(self, growth: GrowthSet, group: str, is_excused: bool) -> Job[list[int]]:
         """The queues here in which the group has older messages left, or may yet get some.
 
-        A key may have sent nothing since before an earlier growth. So what is left from one of those counts
-        too, in each lane that its keys can have reached, as a queue past the last.
+        A key's last message may date from before an earlier growth. So what is left from an earlier growth
+        counts too, in every lane that its keys can have moved to. It is reported as a made-up queue id, past
+        the last real one, in that lane.
         """
         plan = growth.plan
         left = yield from self._left_from(growth, group, is_excused)
@@ -184,7 +193,10 @@ class OrderingBarrier:
         return left
 
     def _wants_none(self, plan: Plan, group: str, queue: ConsumeQueue, start: int, end: int) -> bool:
-        """Some clients commit only what they were handed, and so never pass what their filter left out."""
+        """Whether the group's filter matches nothing from `start` to `end`.
+
+        Some clients commit only what they were handed, so their offset never passes what the filter left out.
+        """
         subscription = self._clients.subscription(group, queue.topic)
         if subscription is None:
             return False
@@ -200,7 +212,7 @@ class OrderingBarrier:
         if known is None or known.expression != expression or not known.start <= start <= known.end:
             known = stretches[group, queue.queue_id] = _Skipped(start, start, expression)
         found = self._store.read(
-            queue, max(known.end, queue.first), 1, 0, wanted=wanted, until=end, may_defer=True
+            queue, max(known.end, queue.first), 1, 0, wanted=wanted, until_ms=end, may_defer=True
         )
         known.end = found.next_offset - found.count
         return known.end >= end
@@ -209,7 +221,7 @@ class OrderingBarrier:
         self, plan: Plan, group: str, own_name: str, unfinished: Mapping[str, list[int]]
     ) -> Job[None]:
         """Let the group into each queue whose lane it has otherwise finished, on every broker."""
-        # For each lane with something left: the one queue here that has it all, or else -1.
+        # For each unfinished lane: the queue here that holds all that is left of it, or -1 if none does.
         only: dict[int, int] = {}
         for name, queue_ids in unfinished.items():
             for queue_id in queue_ids:
@@ -219,16 +231,16 @@ class OrderingBarrier:
         waiter = self._waiters.get(_key(plan), {}).get(group)
         if waiter is None:
             return
-        waiter.unanswered_since = None
-        until = self._clock.monotonic_ms() + RELEASE_LASTS_MS
-        for queue_id in waiter.held.union(waiter.released_until):
+        waiter.unanswered_since_ms = None
+        until_ms = self._clock.monotonic_ms() + RELEASE_LASTS_MS
+        for queue_id in waiter.held.union(waiter.released_until_ms):
             if only.get(queue_id % plan.lanes, queue_id) == queue_id:
-                waiter.released_until[queue_id] = until
+                waiter.released_until_ms[queue_id] = until_ms
                 if queue_id in waiter.held:
                     waiter.held.discard(queue_id)
                     self._wake(plan.topic, queue_id)
             else:
-                waiter.released_until.pop(queue_id, None)
+                waiter.released_until_ms.pop(queue_id, None)
                 waiter.held.add(queue_id)
 
     def forget(self, plan: Plan) -> None:

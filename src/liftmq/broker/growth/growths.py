@@ -1,8 +1,4 @@
-"""Growing a topic: each broker steps through the phases, going by what the others report.
-
-A front carries the inquiries between brokers. It takes `inquiry` to every other broker of the plan, gives
-the reports to `hear`, and calls `advance` if `may_advance`.
-"""
+"""The phases of a growth, as one broker goes through them. There are no sockets here."""
 
 import contextlib
 import heapq
@@ -28,22 +24,29 @@ MAX_GROWTHS = 1024
 MAX_UNDER_WAY = 64
 MAX_BROKERS = 1024
 # A growth is remembered for at least this long, so that a command that is run again can tell.
-_KEPT_FOR = 24 * 3600 * 1000
-_EXPIRY_CHECK = 600_000
+_KEPT_FOR_MS = 24 * 3600 * 1000
+_EXPIRY_CHECK_MS = 600_000
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Watch:
-    """What is known of a growth since the broker started."""
+class _Progress:
+    """What is known of a growth since the broker started. It is not journalled."""
 
-    routed_since: int | None = None
-    expiry_checked: int | None = None
+    routed_since_ms: int | None = None
+    expiry_checked_ms: int | None = None
     trouble: str | None = None
 
 
 class Growths:
+    """Owns each topic's growths, and the routers of those that are under way.
+
+    No broker is in charge. Each enters a phase only once all the plan's brokers have reported the one before,
+    and journals it with the queue offsets of that moment. `GrowthCoordinator` takes `inquiry` to the other
+    brokers, gives their reports to `hear`, and calls `advance` if `may_advance`.
+    """
+
     def __init__(
         self,
         broker_name: str,
@@ -63,8 +66,8 @@ class Growths:
         self._journal = journal
         self._clock = clock
         self._table = barrier.growths
-        self._recorded_through = 0
-        self._watches: dict[tuple[str, int], _Watch] = {}
+        self._recorded_through = 0  # The log offset after the last change to any growth.
+        self._progress: dict[tuple[str, int], _Progress] = {}
 
     def all(self) -> list[GrowthSet]:
         return [growth for growths in self._table.values() for growth in growths]
@@ -142,11 +145,11 @@ class Growths:
             raise Refusal(Status.ILLEGAL_OPERATION, f"the topic {topic.name} cannot grow: {problem}")
 
     def abandon(self, topic: str) -> None:
-        """Funnel and hold back no more, at the price of order."""
+        """Drop the topic's router and marks, at the price of order."""
         self._record(*[GrowthForgotten(topic, each.plan.id) for each in self._table.get(topic, ())])
 
     def accept_relayed(self, topic: str, growth_id: int) -> None:
-        """Another broker funnels a send here, which shows that all have the plan."""
+        """Check a send that another broker has relayed here. It shows that all brokers have the plan."""
         growth = self.find(topic, growth_id)
         if growth is not None and growth.phase == Phase.PLANNED:
             self.advance(growth.plan)
@@ -158,22 +161,22 @@ class Growths:
         plan = growth.plan
         groups = self._barrier.groups_to_ask_about(plan)
         if growth.phase == Phase.DONE and not groups:
-            watch, now = self._watch(plan), self._clock.monotonic_ms()
-            watch.trouble = None
-            if watch.expiry_checked is not None and now - watch.expiry_checked < _EXPIRY_CHECK:
+            progress, now_ms = self._progress_of(plan), self._clock.monotonic_ms()
+            progress.trouble = None
+            if progress.expiry_checked_ms is not None and now_ms - progress.expiry_checked_ms < _EXPIRY_CHECK_MS:
                 return None
-            watch.expiry_checked = now
+            progress.expiry_checked_ms = now_ms
             if not self._has_expired(growth):
                 return None
         return Inquiry(plan.topic, plan.id, groups)
 
     def report(self, inquiry: Inquiry) -> Job[Report]:
-        """Another broker acts on it, so it may leave only once the log is stable."""
+        """Another broker acts on the report, so send it only once the high watermark has passed the log."""
         if len(inquiry.groups) > MAX_GROUPS_ASKED:
             raise Refusal(Status.INVALID_PARAMETER, f"ask about at most {MAX_GROUPS_ASKED} groups at a time")
         growth = self.find(inquiry.topic, inquiry.id)
         if growth is None and inquiry.id != LATEST and self._store.write_refusal is not None:
-            # It may be behind, and "unknown" would be taken for "long finished".
+            # A slave may be behind, and its "unknown" would be taken for "long finished".
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self._store.write_refusal)
         if growth is None:
             return Report()
@@ -192,8 +195,8 @@ class Growths:
             growths = self._table[plan.topic]
             held = {group for each in growths for group in self._barrier.held_groups(each.plan)}
             report.held_groups = heapq.nsmallest(1000, held)
-            report.settle_left = self._settle_left(plan) if growth.phase == Phase.SWITCHING else None
-            report.trouble = self._watch(plan).trouble
+            report.settle_left = self._settle_left_ms(plan) if growth.phase == Phase.SWITCHING else None
+            report.trouble = self._progress_of(plan).trouble
         return report
 
     def hear(self, inquiry: Inquiry, others: Mapping[str, Report]) -> Job[None]:
@@ -209,7 +212,7 @@ class Growths:
             self._record(GrowthForgotten(inquiry.topic, inquiry.id))
 
     def _all_answered(self, growth: GrowthSet, others: Mapping[str, Report]) -> bool:
-        """Once we are done, a broker with no plan has forgotten it. Until then, it has yet to get it."""
+        """A report with no plan counts only once we are done: until then, that broker has yet to get it."""
         return all(
             name in others and (others[name].plan is not None or growth.phase == Phase.DONE)
             for name in growth.plan.before
@@ -217,18 +220,18 @@ class Growths:
         )
 
     def note_route(self, plan: Plan, is_new: bool) -> None:
-        """Whether the name servers hand out the whole new route, and no other."""
-        watch = self._watch(plan)
+        """`is_new` says that the name servers hand out the whole new route, and no other."""
+        progress = self._progress_of(plan)
         if not is_new:
-            watch.routed_since = None
-        elif watch.routed_since is None:
-            watch.routed_since = self._clock.monotonic_ms()
+            progress.routed_since_ms = None
+        elif progress.routed_since_ms is None:
+            progress.routed_since_ms = self._clock.monotonic_ms()
 
     def note_trouble(self, plan: Plan, trouble: str | None) -> None:
-        watch = self._watch(plan)
-        if trouble is not None and watch.trouble is None:
+        progress = self._progress_of(plan)
+        if trouble is not None and progress.trouble is None:
             log.warning("the growth of topic %s waits: %s", plan.topic, trouble)
-        watch.trouble = trouble
+        progress.trouble = trouble
 
     def may_advance(self, plan: Plan, others: Mapping[str, Report]) -> bool:
         growth = self.find(plan.topic, plan.id)
@@ -242,10 +245,10 @@ class Growths:
             return False
         if growth.phase != Phase.SWITCHING:
             return True
-        return self._settle_left(plan) == 0 or any(each.phase >= Phase.OPEN for each in others.values())
+        return self._settle_left_ms(plan) == 0 or any(each.phase >= Phase.OPEN for each in others.values())
 
     def advance(self, plan: Plan) -> None:
-        """Before it opens, every send that was relayed must have its outcome."""
+        """Enter the next phase. Before OPEN, every send that was relayed must have its outcome."""
         growth = self.find(plan.topic, plan.id)
         if growth is None or growth.phase == Phase.DONE:
             return
@@ -271,12 +274,12 @@ class Growths:
         self._record(*changes, following)
         log.info("the growth of topic %s is now %s", plan.topic, following.phase.name.lower())
 
-    def _settle_left(self, plan: Plan) -> int | None:
-        since = self._watch(plan).routed_since
-        return None if since is None else max(since + plan.settle - self._clock.monotonic_ms(), 0)
+    def _settle_left_ms(self, plan: Plan) -> int | None:
+        since_ms = self._progress_of(plan).routed_since_ms
+        return None if since_ms is None else max(since_ms + plan.settle - self._clock.monotonic_ms(), 0)
 
     def _has_expired(self, growth: GrowthSet) -> bool:
-        if growth.phase != Phase.DONE or self._clock.now_ms() - growth.plan.id < _KEPT_FOR:
+        if growth.phase != Phase.DONE or self._clock.now_ms() - growth.plan.id < _KEPT_FOR_MS:
             return False
         topic = growth.plan.topic
         return all(
@@ -284,8 +287,8 @@ class Growths:
             for queue_id, end in growth.older_until.items()
         )
 
-    def _watch(self, plan: Plan) -> _Watch:
-        return self._watches.get((plan.topic, plan.id)) or _Watch()
+    def _progress_of(self, plan: Plan) -> _Progress:
+        return self._progress.get((plan.topic, plan.id)) or _Progress()
 
     def _record(self, *changes: Change) -> None:
         self._journal.record(*changes)
@@ -300,23 +303,23 @@ class Growths:
         else:
             growths.append(change)
             growths.sort(key=lambda each: each.plan.id)
-            self._watches[plan.topic, plan.id] = _Watch()
-        self._follow(plan.topic)
+            self._progress[plan.topic, plan.id] = _Progress()
+        self._update_router(plan.topic)
 
     def forget(self, topic: str, growth_id: int | None = None) -> None:
         """With no id, every growth of the topic."""
         kept = []
         for growth in self._table.pop(topic, ()):
             if growth_id in (None, growth.plan.id):
-                del self._watches[topic, growth.plan.id]
+                del self._progress[topic, growth.plan.id]
                 self._barrier.forget(growth.plan)
             else:
                 kept.append(growth)
         if kept:
             self._table[topic] = kept
-        self._follow(topic)
+        self._update_router(topic)
 
-    def _follow(self, topic: str) -> None:
+    def _update_router(self, topic: str) -> None:
         self.routers.pop(topic, None)
         self._topics.growing.discard(topic)
         for growth in self._table.get(topic, ()):

@@ -1,4 +1,4 @@
-"""Where sends go while producers with the old route and the new one are at work side by side."""
+"""Where a send is stored while some producers have a growing topic's old route and some the new."""
 
 from liftmq.broker.metadata.topics import Topic
 from liftmq.protocol.codes import Status
@@ -8,7 +8,7 @@ from liftmq.store.index.consume_queue import ConsumeQueue
 
 
 class Diverted(Refusal):
-    """Nothing was stored: the send belongs in the queue `lane` of the broker `host`."""
+    """Nothing was stored: the send must be relayed to the queue `lane` of the broker name `host`."""
 
     def __init__(self, plan: Plan, lane: int, host: str) -> None:
         super().__init__(
@@ -20,7 +20,7 @@ class Diverted(Refusal):
 
 
 class GrowthRouter:
-    """Whichever route a key was sent by, it lands in one queue, which keeps its order."""
+    """Stores all of a lane's sends in one queue, so that a key stays in order whichever route it took."""
 
     def __init__(self, plan: Plan, broker_name: str) -> None:
         self._plan = plan
