@@ -16,6 +16,7 @@ from liftmq.broker.core.ack_policy import AckPolicy
 from liftmq.broker.core.epochs import Epochs
 from liftmq.broker.core.identity import identity_from_files, known_identity
 from liftmq.broker.core.jobs import Jobs
+from liftmq.broker.core.role import Role
 from liftmq.broker.deferred.retries import Retries
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.deferred.transactions import Transactions
@@ -56,7 +57,6 @@ from liftmq.store.lifecycle.store_lifecycle import StoreLifecycle
 # How often `tick` should be called, in milliseconds. It bounds how late a timer can be.
 TICK_INTERVAL_MS = 20
 
-NOT_THE_MASTER = "this broker is a slave: only its master takes writes"
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Broker:
                 if settings.starts_as_master:
                     self._identify()
                 else:
-                    self.store.set_write_refusal(NOT_THE_MASTER)
+                    self.role.become_slave()
                 undo.pop_all()
         except (OSError, Refusal) as error:
             raise StartError(
@@ -159,7 +159,7 @@ class Broker:
 
     def lead(self, epoch: int, is_doubtful: bool) -> None:
         """Turn from a slave into the master of a new epoch."""
-        self.store.set_write_refusal(None)
+        self.role.become_master()
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
         self._identify()
         self.journal.record(began)
@@ -171,6 +171,7 @@ class Broker:
         self.store = store = self.lifecycle.store
         self.journal = journal.Journal(store, lambda change: self.state.apply(change))
         self.ack_policy = AckPolicy(store, clock, settings.sync_flush_timeout)
+        self.role = Role(store)
         self.epochs = Epochs()
         self.topics = topics = Topics(settings, store, self.journal)
         self.groups = groups = Groups(settings, topics, self.journal)
@@ -183,7 +184,7 @@ class Broker:
         self.resends = Resends(settings.broker_name, store, self.transactions, clock)
         self.barrier = OrderingBarrier(store, topics, groups, self.offsets, self.locks, self.clients, clock)
         self.growths = Growths(
-            settings.broker_name, store, topics, self.offsets, self.barrier, self.journal, clock
+            settings.broker_name, store, self.role, topics, self.offsets, self.barrier, self.journal, clock
         )
         self.sending = Sending(
             settings,

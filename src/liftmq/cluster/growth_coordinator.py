@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Final
 
 from liftmq.broker.core.jobs import Jobs
+from liftmq.broker.core.role import Role
 from liftmq.broker.growth.growths import Growths
 from liftmq.cluster.growth_peers import GrowthPeers
 from liftmq.cluster.growth_relay import GrowthRelay
@@ -14,7 +15,7 @@ from liftmq.config.settings import BrokerSettings
 from liftmq.net.errors import ClientError
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.growth import Inquiry, Phase, Plan, Report
-from liftmq.store.store import Store
+from liftmq.store.log.commit_log import CommitLog
 
 ROUND_INTERVAL_S: Final = 0.2
 
@@ -28,13 +29,15 @@ class GrowthCoordinator:
     but only a master advances a phase.
     """
 
-    def __init__(self, settings: BrokerSettings, growths: Growths, jobs: Jobs, store: Store) -> None:
+    def __init__(
+        self, settings: BrokerSettings, growths: Growths, jobs: Jobs, role: Role, commit_log: CommitLog
+    ) -> None:
         self._name = settings.broker_name
         self._growths = growths
         self._jobs = jobs
-        self._store = store
+        self._role = role
         self._peers = GrowthPeers(settings)
-        self.relay = GrowthRelay(self._peers, store)
+        self.relay = GrowthRelay(self._peers, role, commit_log)
         self._rounds: dict[tuple[str, int], asyncio.Task[None]] = {}
 
     @contextlib.asynccontextmanager
@@ -76,7 +79,7 @@ class GrowthCoordinator:
                     if report.plan is None
                 ]
             await self._jobs.run(self._growths.hear(inquiry, reports))
-            if self._store.write_refusal is None:
+            if self._role.is_active_master:
                 troubles += await self._advance(plan, phase, reports)
         except (Refusal, OSError) as error:
             troubles = [str(error)]

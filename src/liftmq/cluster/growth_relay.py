@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Final, Protocol
 
+from liftmq.broker.core.role import Role
 from liftmq.broker.growth.router import Diverted
 from liftmq.cluster.growth_peers import GrowthPeers
 from liftmq.net.errors import ClientError, UnreachableError
@@ -14,7 +15,7 @@ from liftmq.protocol.errors import MalformedError, Refusal
 from liftmq.protocol.extensions.growth import STORED_ON_FIELD
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.send_fields import SHORT_FIELDS, send_fields_of
-from liftmq.store.store import Store
+from liftmq.store.log.commit_log import CommitLog
 
 MAX_SENDS: Final = 16_000
 MAX_BYTES: Final = 64 * 1024 * 1024
@@ -38,9 +39,10 @@ class RelayedSend(Protocol):
 class GrowthRelay:
     """Owns the sends that are on their way to other brokers. Those for one broker leave in order."""
 
-    def __init__(self, peers: GrowthPeers, store: Store) -> None:
+    def __init__(self, peers: GrowthPeers, role: Role, commit_log: CommitLog) -> None:
         self._peers = peers
-        self._store = store
+        self._role = role
+        self._commit_log = commit_log
         self._is_running = False
         self._count = 0
         self._bytes = 0
@@ -53,8 +55,7 @@ class GrowthRelay:
         """Raises a Refusal, or else ends the send later. It never ends it before it returns."""
         if not self._is_running:
             raise diverted
-        if self._store.write_refusal is not None:  # On a slave, the master may be in a later phase.
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self._store.write_refusal)
+        self._role.require_active_master()  # On a slave, the master may be in a later phase.
         if self._count >= MAX_SENDS or self._bytes >= MAX_BYTES:
             raise Refusal(Status.SYSTEM_BUSY, f"too many sends are on their way to {diverted.host}")
         self._account(send.request, 1)
@@ -103,7 +104,7 @@ class GrowthRelay:
         request, host = send.request, diverted.host
         # The reply waits until this phase is safe in our log. If a failover undid the phase, the key's next
         # message would be stored among the older ones.
-        log_end = self._store.log.end
+        log_end = self._commit_log.end
         try:
             answer = await self._request(host, _relay_request(send, diverted))
             reply = request.reply({**answer.fields, STORED_ON_FIELD: host}, b"", answer.code, answer.remark)

@@ -30,7 +30,9 @@ class BrokerRequests:
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
         peers = Peers(broker.settings.broker_name)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
-        self.growth = GrowthCoordinator(broker.settings, broker.growths, broker.jobs, broker.store)
+        self.growth = GrowthCoordinator(
+            broker.settings, broker.growths, broker.jobs, broker.role, broker.store.log
+        )
         sends = SendRequests(
             broker.sending,
             broker.topics,

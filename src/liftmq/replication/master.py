@@ -174,11 +174,10 @@ class MasterSide:
 
     def update_watermark(self) -> None:
         """Call it each tick too, since time alone makes a slave a laggard."""
-        store = self._store
         if self._is_failover:
             self._reckon_required()
         else:
-            store.set_write_refusal(self._closed_for)
+            self._broker.role.pause(self._closed_for)
             if self._needed > 0:
                 self._reckon_any()
 
@@ -198,11 +197,11 @@ class MasterSide:
         store.watermarks.report_replicated(0 if is_too_few else min(acks, default=NO_LIMIT))
         # Nothing could be acknowledged, so a plain refusal serves a sender better than a doubtful wait.
         if is_too_few or (len(self.required) < least and self.laggards(self._timeout)):
-            store.set_write_refusal(f"fewer than {least} replicas are in sync (minInSyncReplicas)")
+            self._broker.role.pause(f"fewer than {least} replicas are in sync (minInSyncReplicas)")
         elif self._is_stuck():
-            store.set_write_refusal("the master has lost a slave, and cannot reach etcd to go on without it")
+            self._broker.role.pause("the master has lost a slave, and cannot reach etcd to go on without it")
         else:
-            store.set_write_refusal(self._closed_for)
+            self._broker.role.pause(self._closed_for)
 
     def _is_stuck(self) -> bool:
         now = self._clock.monotonic_ms()

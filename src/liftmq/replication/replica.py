@@ -36,12 +36,10 @@ class Replica:
         return self.side
 
     def promote(self, epoch: int, required: frozenset[str], is_doubtful: bool = False) -> MasterSide:
-        store = self.broker.store
-        write_refusal = store.write_refusal
         try:
             self.broker.lead(epoch, is_doubtful)
         except BaseException:
-            store.set_write_refusal(write_refusal)  # What it wrote now would pass for the last master's.
+            self.broker.role.become_slave()  # With no epoch, its writes would pass for the last master's.
             raise
         self._assume(master_side := MasterSide(self.broker))
         master_side.require(required)

@@ -196,13 +196,15 @@ def test_that_check_fails_when_the_queues_are_merely_doubled(two):
     assert disorders(two, 2, [4], None)
 
 
-def test_that_check_fails_with_no_funnel(two, monkeypatch):
-    monkeypatch.setattr("liftmq.broker.growth.router.Funnel.queue_for", lambda self, topic, queue: queue)
+def test_that_check_fails_with_no_router(two, monkeypatch):
+    monkeypatch.setattr(
+        "liftmq.broker.growth.router.GrowthRouter.queue_for", lambda self, topic, queue: queue
+    )
     assert disorders(two, 2, [4], 2)
 
 
-def test_that_check_fails_with_no_hold_back(two, monkeypatch):
-    monkeypatch.setattr("liftmq.broker.growth.barrier.HoldBack._is_held", lambda *arguments: False)
+def test_that_check_fails_with_no_barrier(two, monkeypatch):
+    monkeypatch.setattr("liftmq.broker.growth.barrier.OrderingBarrier._is_held", lambda *arguments: False)
     assert disorders(two, 2, [4], 2)
 
 
@@ -481,7 +483,7 @@ def test_a_slave_relays_nothing(two, make_rig):
     refused(reply, Status.SERVICE_NOT_AVAILABLE, slave.store.write_refusal)
 
 
-def test_a_relayed_send_is_not_acknowledged_while_a_failover_could_take_the_funnel_back(make_rig):
+def test_a_relayed_send_is_not_acknowledged_while_a_failover_could_undo_the_phase(make_rig):
     cluster = Cluster(make_rig, {"a": 1})
     master, slave = (make_rig(broker_name="b", **FAILOVER) for _ in range(2))
     promote(master, "slave")

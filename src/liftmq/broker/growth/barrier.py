@@ -139,7 +139,9 @@ class OrderingBarrier:
             waiters[group] = waiters.pop(group)
             silence_ms = now_ms - waiter.last_seen_ms
             is_before_a_mark = bool(waiter.held or waiter.released_until_ms)
-            if silence_ms > (_RENEWED_FOR_MS if is_before_a_mark and group in self._groups.table else _IDLE_AFTER_MS):
+            if silence_ms > (
+                _RENEWED_FOR_MS if is_before_a_mark and group in self._groups.table else _IDLE_AFTER_MS
+            ):
                 del waiters[group]
                 continue
             pause_ms = 0 if waiter.held and silence_ms <= _IDLE_AFTER_MS else _RENEW_EVERY_MS
@@ -212,7 +214,7 @@ class OrderingBarrier:
         if known is None or known.expression != expression or not known.start <= start <= known.end:
             known = stretches[group, queue.queue_id] = _Skipped(start, start, expression)
         found = self._store.read(
-            queue, max(known.end, queue.first), 1, 0, wanted=wanted, until_ms=end, may_defer=True
+            queue, max(known.end, queue.first), 1, 0, wanted=wanted, until=end, may_defer=True
         )
         known.end = found.next_offset - found.count
         return known.end >= end

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from liftmq.broker.core.jobs import Job
 from liftmq.broker.core.journal import Change, GrowthForgotten, GrowthSet, Journal, TopicSet
+from liftmq.broker.core.role import Role
 from liftmq.broker.growth.barrier import QUEUES_PER_STEP, OrderingBarrier
 from liftmq.broker.growth.router import GrowthRouter
 from liftmq.broker.metadata.offsets import ConsumerOffsets
@@ -51,6 +52,7 @@ class Growths:
         self,
         broker_name: str,
         store: Store,
+        role: Role,
         topics: Topics,
         offsets: ConsumerOffsets,
         barrier: OrderingBarrier,
@@ -60,6 +62,7 @@ class Growths:
         self.routers: dict[str, GrowthRouter] = {}
         self._name = broker_name
         self._store = store
+        self._role = role
         self._topics = topics
         self._offsets = offsets
         self._barrier = barrier
@@ -163,7 +166,10 @@ class Growths:
         if growth.phase == Phase.DONE and not groups:
             progress, now_ms = self._progress_of(plan), self._clock.monotonic_ms()
             progress.trouble = None
-            if progress.expiry_checked_ms is not None and now_ms - progress.expiry_checked_ms < _EXPIRY_CHECK_MS:
+            if (
+                progress.expiry_checked_ms is not None
+                and now_ms - progress.expiry_checked_ms < _EXPIRY_CHECK_MS
+            ):
                 return None
             progress.expiry_checked_ms = now_ms
             if not self._has_expired(growth):
@@ -175,9 +181,9 @@ class Growths:
         if len(inquiry.groups) > MAX_GROUPS_ASKED:
             raise Refusal(Status.INVALID_PARAMETER, f"ask about at most {MAX_GROUPS_ASKED} groups at a time")
         growth = self.find(inquiry.topic, inquiry.id)
-        if growth is None and inquiry.id != LATEST and self._store.write_refusal is not None:
+        if growth is None and inquiry.id != LATEST:
             # A slave may be behind, and its "unknown" would be taken for "long finished".
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, self._store.write_refusal)
+            self._role.require_active_master()
         if growth is None:
             return Report()
         plan = growth.plan
