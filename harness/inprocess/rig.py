@@ -6,7 +6,7 @@ from librt.strings import BytesWriter
 
 from harness.inprocess.clock import ManualClock
 from liftmq.broker.broker import Broker
-from liftmq.cluster.registrar import Registrar
+from liftmq.broker.turn import TurnScheduler
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import (
@@ -26,12 +26,10 @@ from liftmq.protocol.message.properties import encode_properties
 from liftmq.protocol.message.record import decode_records
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import FrameReader, encode_frame
-from liftmq.remoting.broker_requests import BrokerRequests
 from liftmq.remoting.connection import Connection
-from liftmq.remoting.front import Front, StoreDurability
-from liftmq.replication.replica import Replica
 from liftmq.store.io.disk import Disk
 from liftmq.store.io.workers import Workers
+from liftmq.wiring import WiredBroker
 
 SECOND = 1000
 HOUR = 3600 * SECOND
@@ -79,19 +77,21 @@ class Rig:
     def start(self, rewind=None, **settings):
         self.settings = dataclasses.replace(self.settings, **settings)
         self.workers = self._make_workers()
+        self._soon = []
+        self.scheduler = scheduler = TurnScheduler(self._soon.append)
+        host = pack_host("127.0.0.1", 10911)
         self.broker = Broker(
-            self.settings, pack_host("127.0.0.1", 10911), self.clock, self.disk, self.workers, rewind=rewind
+            self.settings, host, self.clock, self.disk, self.workers, scheduler.ask_again, rewind=rewind
         )
         self.store = self.broker.store
-        registrar = Registrar(self.settings, "127.0.0.1:10911", self.broker.topics.configs)
-        self.replica = Replica(self.broker, "127.0.0.1:10911")
-        requests = BrokerRequests(self.broker, registrar, self.replica)
-        self.insight, self.handlers = requests.insight, requests.handlers
-        self._soon = []
-        durability = StoreDurability(self.broker.ack_policy, self.broker.finish_turn)
-        self.front = Front(
-            requests.handlers, self.clock, self._soon.append, requests.on_close, durability=durability
+        wired = WiredBroker(self.broker, "127.0.0.1:10911", scheduler)
+        self.front, self.turn, self.ticker, self.replica = (
+            wired.front,
+            wired.turn,
+            wired.ticker,
+            wired.replica,
         )
+        self.insight, self.handlers = wired.requests.insight, wired.requests.handlers
         self._client = None
 
     def stop(self):
@@ -109,15 +109,15 @@ class Rig:
 
     def settle(self):
         """Run turns of the loop until none is asked for."""
-        self.front.open_turn()
+        self.scheduler.open()
         while self._soon:
             self._soon.pop(0)()
-        self.front.finish_turn()
+        self.turn.finish()
 
     def advance(self, millis=0, ticks=1):
         self.clock.advance(millis)
         for _ in range(ticks):
-            while self.broker.tick():
+            while self.ticker.tick():
                 pass
             self.front.tick()
             self.settle()

@@ -15,8 +15,8 @@ class TurnBudget:
     somewhere. What is left calls `ask_for_turn`, and goes on then.
     """
 
-    def __init__(self, clock: Clock) -> None:
-        self.ask_for_turn: Callable[[], object] = lambda: None  # Set by the front that runs the turns.
+    def __init__(self, clock: Clock, ask_for_turn: Callable[[], None] = lambda: None) -> None:
+        self.ask_for_turn: Final = ask_for_turn
         self._clock = clock
         self._deadline_ms = -1
 

@@ -89,7 +89,7 @@ def repair(settings: BrokerSettings, progress: ProgressCallback) -> list[int]:
         store.store_lock.disk.replace_file(store.store_lock.layout.rebuild_request, b"")
     # `liftmq serve` has another default, and the broker would warn of a size that nobody asked for.
     settings = replace(settings, mapped_file_size_commit_log=store.identity.segment_size)
-    broker = Broker(settings, NO_HOST, Clock(), Disk(), Workers(), progress)
+    broker = Broker(settings, NO_HOST, Clock(), Disk(), Workers(), lambda: None, progress)
     damaged = sorted(broker.store.damaged)
     broker.close()
     if Disk().exists(Layout(settings).abort):

@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 from liftmq import garbage
 from liftmq.acl.control import AccessControl
-from liftmq.broker.broker import TICK_INTERVAL_MS, Broker
+from liftmq.broker.broker import Broker
+from liftmq.broker.tick import TICK_INTERVAL_MS
+from liftmq.broker.turn import Turn, TurnScheduler
 from liftmq.clock import Clock
-from liftmq.cluster.registrar import Registrar
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.foreign import NAMESRV_PORT
 from liftmq.config.settings import LOOPBACK, BrokerSettings, NamesrvSettings, ProxySettings
@@ -24,21 +25,17 @@ from liftmq.namesrv.name_server import NameServer
 from liftmq.net.listener import bind, bind_with_vip, listen
 from liftmq.net.tls_server import server_tls
 from liftmq.protocol.message.hosts import pack_host
-from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.proxy.port import ProxyPort
-from liftmq.remoting.broker_requests import BrokerRequests
 from liftmq.remoting.connection import LINGER_MS
-from liftmq.remoting.front import Front, StoreDurability
-from liftmq.remoting.guard import BrokerGuard, NamesrvGuard, dismiss_revoked
+from liftmq.remoting.front import Front
+from liftmq.remoting.guard import NamesrvGuard, dismiss_revoked
 from liftmq.remoting.handlers.namesrv import NamesrvRequests
-from liftmq.replication.replica import Replica
 from liftmq.replication.service import ReplicationService
 from liftmq.store.io.disk import Disk
 from liftmq.store.io.workers import ThreadWorker, Workers
 from liftmq.store.lifecycle.rewind import Rewind
+from liftmq.wiring import WiredBroker
 
-# What a frame needs beside the body: the header, with its properties escaped for JSON.
-_FRAME_OVERHEAD = 256 * 1024
 _REOPEN_PAUSE = 5
 
 log = logging.getLogger(__name__)
@@ -72,8 +69,12 @@ class RunningBroker(_Running):
         self.metrics_url = site.metrics_url
 
     @property
+    def wired(self) -> WiredBroker:
+        return self._site.wired
+
+    @property
     def broker(self) -> Broker:
-        return self._site.broker
+        return self._site.wired.broker
 
 
 @dataclasses.dataclass
@@ -99,15 +100,11 @@ async def start_namesrv(
         port = listening.getsockname()[1]
         namesrv = NameServer(settings, clock)
         requests = NamesrvRequests(namesrv)
-        front = Front(
-            requests.handlers,
-            clock,
-            asyncio.get_running_loop().call_soon,
-            requests.on_close,
-            guard=NamesrvGuard(access) if access else None,
-            tls=tls,
-        )
-        await _serve(undo, front, [listening], namesrv.tick, access)
+        scheduler = TurnScheduler(asyncio.get_running_loop().call_soon)
+        guard = NamesrvGuard(access) if access else None
+        front = Front(requests.handlers, requests.on_close, clock, scheduler, guard, tls)
+        scheduler.start(turn := Turn(scheduler, front))
+        await _serve(undo, front, turn, [listening], namesrv.tick, access)
         return RunningNamesrv(f"{settings.bind_address}:{port}", undo)
 
 
@@ -133,7 +130,7 @@ async def start_proxy(settings: ProxySettings, clock: Clock | None = None) -> Ru
 class _Site:
     """A broker's ports, which stay bound while a replica closes its store and opens it again."""
 
-    broker: Broker
+    wired: WiredBroker
 
     def __init__(
         self,
@@ -169,7 +166,7 @@ class _Site:
 
     def _reopen(self, broker: Broker, rewind: Rewind | None) -> None:
         is_idle = self._reopening is None or self._reopening.done()
-        if broker is self.broker and is_idle and not self._is_closing.is_set():
+        if broker is self.wired.broker and is_idle and not self._is_closing.is_set():
             self._reopening = asyncio.create_task(self._open_again(rewind))
 
     async def _open_again(self, rewind: Rewind | None) -> None:
@@ -188,40 +185,28 @@ class _Site:
         """Whatever holds the broker starts here, on a copy of its socket, and ends with `undo`."""
         settings, clock, access = self._settings, self._clock, self._access
         loop = asyncio.get_running_loop()
-        on_job_done: list[Callable[[], None]] = []
+        scheduler = TurnScheduler(loop.call_soon)
 
         def wake() -> None:
-            for callback in on_job_done:
-                loop.call_soon_threadsafe(callback)
+            """Called on a worker's thread, when it has a result for the next commit to collect."""
+            loop.call_soon_threadsafe(scheduler.open)
 
         async with contextlib.AsyncExitStack() as undo:
             workers = Workers(lambda name: ThreadWorker(name, wake))
             undo.callback(workers.close)
-            self.broker = broker = Broker(settings, self._host, clock, Disk(), workers, rewind=rewind)
+            broker = Broker(settings, self._host, clock, Disk(), workers, scheduler.ask_again, rewind=rewind)
             undo.callback(broker.close)
-            topics, store_id = broker.topics, broker.lifecycle.identity.store_id
-            registrar = Registrar(settings, self.address, topics.configs, topics.pins, store_id)
-            broker.topics.on_change = registrar.changed
-            replica = Replica(broker, self.address)
-            requests = BrokerRequests(broker, registrar, replica)
-            front = Front(
-                requests.handlers,
-                clock,
-                loop.call_soon,
-                requests.on_close,
-                guard=BrokerGuard(access, settings, broker.lookup.topic_at) if access else None,
-                tls=self._tls,
-                durability=StoreDurability(broker.ack_policy, broker.finish_turn),
-                max_frame=max(MAX_FRAME, settings.max_message_size + _FRAME_OVERHEAD),
-            )
-            on_job_done.append(front.open_turn)
-            undo.callback(on_job_done.clear)
+            self.wired = wired = WiredBroker(broker, self.address, scheduler, access, self._tls)
+            undo.callback(scheduler.stop)
+            registrar, requests = wired.registrar, wired.requests
             reopen = functools.partial(self._reopen, broker)
-            replication = ReplicationService(replica, registrar, reopen, front.open_turn)
+            replication = ReplicationService(wired.replica, registrar, reopen, scheduler.open)
             undo.push_async_callback(replication.close)
             sockets = [undo.enter_context(each.dup()) for each in self._sockets]
             await undo.enter_async_context(requests.growth.running())
-            await _serve(undo, front, sockets, broker.tick, access, before_closing=broker.lifecycle.sync)
+            await _serve(
+                undo, wired.front, wired.turn, sockets, wired.ticker.tick, access, broker.lifecycle.sync
+            )
             undo.push_async_callback(registrar.stop)
             await registrar.start()
             undo.push_async_callback(replication.wind_down)
@@ -267,6 +252,7 @@ def _ip_of(host: str) -> str:
 async def _serve(
     undo: contextlib.AsyncExitStack,
     front: Front,
+    turn: Turn,
     sockets: list[socket.socket],
     tick: Callable[[], bool | None],
     access: AccessControl | None,
@@ -282,17 +268,17 @@ async def _serve(
         front.wind_down()
         before_closing()
         await asyncio.wait([ticking])
-        await _let_clients_read(front)
-        front.close()
+        await _let_clients_read(front, turn)
+        turn.close()
         await asyncio.sleep(0)  # The loop closes the sockets in its next turn.
 
     undo.push_async_callback(stop)
 
 
-async def _let_clients_read(front: Front) -> None:
+async def _let_clients_read(front: Front, turn: Turn) -> None:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + LINGER_MS / 1000
-    front.finish_turn()
+    turn.finish()
     while loop.time() < deadline and not all(each.closed for each in front.connections):
         await asyncio.sleep(0.005)
         front.tick()

@@ -130,15 +130,15 @@ class EmbeddedServer:
             seconds = seconds.total_seconds()
         if seconds < 0:
             raise ValueError("time only moves forward")
-        broker = self._running.broker.broker
+        wired = self._running.broker.wired
         self._await_verdicts()
 
         async def advance() -> None:
             self._clock.advance(math.ceil(seconds * 1000) + 1)
-            while broker.tick():
+            while wired.ticker.tick():
                 await asyncio.sleep(0)
-            broker.lifecycle.sync()
-            broker.finish_turn()
+            wired.broker.lifecycle.sync()
+            wired.turn.commit()
 
         self._call(advance())
 

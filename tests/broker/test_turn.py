@@ -46,7 +46,7 @@ def test_many_slow_connections_share_one_slice_and_a_quick_one_goes_first(rig):
     asked = [each.post(Command(9999, {})) for each in crowd]
     sent = rig.client.post(send_request("orders"))
     assert len(served) == 1
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert rig.client.reply_to(sent).code == Status.SUCCESS
     assert len(served) == 2
     rig.settle()
@@ -64,7 +64,7 @@ def test_a_quick_connection_loses_its_place_after_two_slow_runs(rig, slow_runs, 
     for _ in range(10):
         rig.connect().post(Command(9999, {}))
     sent = rig.client.post(send_request("orders"))
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert (rig.client.reply_to(sent) is not None) is is_first
 
 
@@ -83,7 +83,7 @@ def test_replies_to_many_connections_are_written_over_several_turns(rig, monkeyp
     for each in crowd:
         each.post(send_request("orders"))
     hurry(rig, monkeypatch)
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert 0 < sum(len(each.all_replies()) for each in crowd) < 10
     rig.settle()
     assert all(len(each.all_replies()) == 1 for each in crowd)
@@ -109,7 +109,7 @@ def test_a_long_filter_is_compiled_over_several_turns(rig, ending, status):
     behind = consumer.post(pull_request("orders"))
     for _ in range(5):
         sent = rig.client.post(send_request("orders", b"meanwhile"))
-        rig.front.finish_turn()
+        rig.turn.finish()
         assert rig.client.reply_to(sent).code == Status.SUCCESS
     assert consumer.all_replies() == []
     rig.settle()
@@ -142,7 +142,7 @@ def test_held_pulls_are_swept_a_part_at_a_time(rig):
     for number in range(count):
         rig.client.post(pull_request("orders", queue=number % 2, hold=SECOND if number % 3 else 30 * SECOND))
     rig.clock.advance(SECOND)
-    assert rig.broker.tick()
+    assert rig.ticker.tick()
     assert count // 3 < rig.broker.pulls.held.held_count < count
     rig.advance()
     assert rig.broker.pulls.held.held_count == count // 3
@@ -151,8 +151,8 @@ def test_held_pulls_are_swept_a_part_at_a_time(rig):
 def test_chores_that_a_tick_has_no_time_for_come_first_in_the_next(rig):
     done = []
     for name in "abc":
-        rig.broker.turn.every(0, lambda name=name: (done.append(name), rig.clock.advance(10))[1])
-    assert [rig.broker.tick() for _ in range(3)] == [True, True, False]
+        rig.ticker.every(0, lambda name=name: (done.append(name), rig.clock.advance(10))[1])
+    assert [rig.ticker.tick() for _ in range(3)] == [True, True, False]
     assert done == ["a", "b", "c"]
 
 

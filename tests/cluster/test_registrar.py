@@ -8,6 +8,7 @@ import pytest
 
 from harness.inprocess.clock import ManualClock
 from harness.servers.processes import free_port
+from liftmq.broker.turn import Turn, TurnScheduler
 from liftmq.cluster import registrar as module
 from liftmq.cluster.registrar import Registrar
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
@@ -46,8 +47,9 @@ async def name_server(folder, port=0):
     namesrv = NameServer(NamesrvSettings(kv_config_path=folder / "kv.json"), clock)
     requests = NamesrvRequests(namesrv)
     namesrv.clock, namesrv.handlers, namesrv.seen = clock, requests.handlers, []
-    call_soon = asyncio.get_running_loop().call_soon
-    front = Front(requests.handlers, clock, call_soon, requests.on_close, lambda _, r: namesrv.seen.append(r))
+    scheduler = TurnScheduler(asyncio.get_running_loop().call_soon)
+    front = Front(requests.handlers, requests.on_close, clock, scheduler, lambda _, r: namesrv.seen.append(r))
+    scheduler.start(turn := Turn(scheduler, front))
     with bind("127.0.0.1", port, "") as listening:
         namesrv.address = f"127.0.0.1:{listening.getsockname()[1]}"
         (server,) = await listen(front, [listening])
@@ -55,7 +57,7 @@ async def name_server(folder, port=0):
             yield namesrv
         finally:
             server.close()
-            front.close()
+            turn.close()
 
 
 @contextlib.asynccontextmanager

@@ -48,7 +48,7 @@ def test_slow_requests_take_turns_with_other_connections(rig):
         request.opaque = opaque
     greedy.connection.receive(b"".join(map(encode_frame, requests)))
     sent = rig.client.post(send_request("orders"))
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert rig.client.reply_to(sent).code == Status.SUCCESS
     assert len(greedy.all_replies()) == 1 and not greedy.wire.is_reading
     rig.settle()
@@ -63,7 +63,7 @@ def test_woken_pulls_are_answered_over_several_turns(rig):
         consumer.pull("orders", hold=30 * SECOND)
     slow_down_reads(rig)
     rig.client.post(send_request("orders"))
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert len(consumer.all_replies()) == 1
     rig.settle()
     assert [bodies(reply) for reply in consumer.all_replies()] == [[b"body"]] * 10

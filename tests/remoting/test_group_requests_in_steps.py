@@ -56,8 +56,8 @@ def turns_for(rig, request):
     rig.clock.is_hurried = True
     opaque, turns = rig.client.post(request), 0
     while (reply := rig.client.reply_to(opaque)) is None:
-        rig.front.open_turn()
-        rig.front.finish_turn()
+        rig.scheduler.open()
+        rig.turn.finish()
         turns += 1
     rig.clock.is_hurried = False
     assert reply.code == Status.SUCCESS, reply

@@ -26,7 +26,7 @@ def add_long_request(rig, steps, writes=False):
             yield from [None] * steps
             return request.reply()
 
-        answer_when_done(rig.broker, connection, request, job(), writes)
+        answer_when_done(rig.broker.jobs, connection, request, job(), writes)
 
     rig.handlers[LONG] = handle
 
@@ -37,7 +37,7 @@ def test_a_client_that_has_stopped_sending_gets_its_answer(rig, monkeypatch, wri
     hurry(rig, monkeypatch)
     client = rig.connect()
     asked = client.post(Command(LONG, {}))
-    rig.front.finish_turn()
+    rig.turn.finish()
     assert client.wire.is_reading
     client.connection.end_input()
     rig.settle()
@@ -55,7 +55,7 @@ def test_many_long_batches_wait_their_turn_and_leave_room_for_other_jobs(rig, mo
     crowd = [rig.connect() for _ in range(12)]
     asked = [each.post(batch_request("orders", [(b"batch", {})] * 30)) for each in crowd]
     for _ in range(10):
-        rig.front.finish_turn()
+        rig.turn.finish()
     assert crowd[-1].connection.buffered() > 30 * len(b"batch")
     assert rig.client.call(LONG).code == Status.SUCCESS
     assert [each.reply_to(opaque).code for each, opaque in zip(crowd, asked, strict=True)] == [0] * 12

@@ -37,7 +37,7 @@ from liftmq.broker.migration.survey import Survey
 from liftmq.broker.produce.resends import Resends
 from liftmq.broker.produce.sending import Sending
 from liftmq.broker.state import BrokerState
-from liftmq.broker.turn import Turn
+from liftmq.broker.tick import Ticker
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.config.settings import BrokerSettings
@@ -53,10 +53,6 @@ from liftmq.store.io.workers import Workers
 from liftmq.store.lifecycle import recovery
 from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.store.lifecycle.store_lifecycle import StoreLifecycle
-
-# How often `tick` should be called, in milliseconds. It bounds how late a timer can be.
-TICK_INTERVAL_MS = 20
-
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +77,7 @@ class Broker:
         clock: Clock,
         disk: Disk,
         workers: Workers,
+        ask_for_turn: Callable[[], None],
         progress: recovery.ProgressCallback | None = None,
         rewind: Rewind | None = None,
     ) -> None:
@@ -88,6 +85,7 @@ class Broker:
         self.settings = settings
         self.host = host
         self.clock = clock
+        self.workers = workers
         self.stamp = {
             Property.CLUSTER: settings.broker_cluster_name,
             Property.REGION: settings.region_id,
@@ -117,7 +115,7 @@ class Broker:
                     writer,
                     clock,
                     workers,
-                    TurnBudget(clock),
+                    TurnBudget(clock, ask_for_turn),
                     self._wake,
                     lambda log_offset: self.is_being_repaired(log_offset),
                 )
@@ -138,7 +136,6 @@ class Broker:
                 "or set storePathRootDir to another folder."
             ) from None
         self.stats = Stats(self.store, self.topics, self.offsets, self.timers, clock)
-        self.turn = self._plan_turns(workers)
 
     def _import_from_apache(self, found: Survey) -> None:
         importer = importing.ApacheImporter(
@@ -260,38 +257,29 @@ class Broker:
             transactions=self.transactions,
         )
 
-    def _plan_turns(self, workers: Workers) -> Turn:
+    def add_periodic_tasks(self, ticker: Ticker) -> None:
+        """Each with its interval in milliseconds. 0 is every tick."""
         held = self.pulls.held
-        turn = Turn(
-            self.store, workers, self.ack_policy, self.jobs, held, self.held_pops, self.clients, self.clock
-        )
-        turn.every(0, self.lifecycle.tick)
-        turn.every(0, self.timers.fire_due, on_master_only=True)
-        turn.every(0, self.transactions.check_due, on_master_only=True)
-        turn.every(0, held.retry_blocked)
-        turn.every(200, held.wake_expired)
-        turn.every(0, self.held_pops.wake_due)
-        turn.every(100, self.held_pops.end_expired)
-        turn.every(5000, self.clients.expire_silent)
-        turn.every(0, self.stats.tick)
-        turn.every(0, self.offsets.release_dropped)
-        turn.every(0, self.positions.notices.send_due)
-        turn.every(1000, self.positions.settle)
-        turn.every(500, self.offsets.save_some, on_master_only=True)
-        turn.every(500, self.pops.save_skipped, on_master_only=True)
-        turn.every(5000, self.locks.release_expired, on_master_only=True)
-        turn.every(1000, self.pop_retries.copy_some, on_master_only=True)
-        return turn
+        ticker.every(0, self.lifecycle.tick)
+        ticker.every(0, self.timers.fire_due, on_master_only=True)
+        ticker.every(0, self.transactions.check_due, on_master_only=True)
+        ticker.every(0, held.retry_blocked)
+        ticker.every(200, held.wake_expired)
+        ticker.every(0, self.held_pops.wake_due)
+        ticker.every(100, self.held_pops.end_expired)
+        ticker.every(5000, self.clients.expire_silent)
+        ticker.every(0, self.stats.tick)
+        ticker.every(0, self.offsets.release_dropped)
+        ticker.every(0, self.positions.notices.send_due)
+        ticker.every(1000, self.positions.settle)
+        ticker.every(500, self.offsets.save_some, on_master_only=True)
+        ticker.every(500, self.pops.save_skipped, on_master_only=True)
+        ticker.every(5000, self.locks.release_expired, on_master_only=True)
+        ticker.every(1000, self.pop_retries.copy_some, on_master_only=True)
 
     def _wake(self, queue: ConsumeQueue) -> None:
         self.pulls.held.wake(queue)
         self.held_pops.wake(queue)
-
-    def finish_turn(self) -> None:
-        self.turn.finish()
-
-    def tick(self) -> bool:
-        return self.turn.tick()
 
     def save_progress(self) -> None:
         with contextlib.suppress(Refusal):  # The last snapshot has them too.

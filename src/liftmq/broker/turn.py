@@ -1,42 +1,129 @@
-"""The end of a turn of the event loop, and the tick that does what time brings."""
+"""The turn: one pass of the event loop, and the place where a write comes to be acknowledged.
 
-import logging
-from collections import deque
+A send takes the same three steps whether it arrives by Remoting or by gRPC:
+
+1. Stage. Its handler calls `Sending.send`, which adds the record to a buffer in memory. The handler does
+   not answer. It leaves the reply waiting, marked with the log's end: with `Connection.send_when_decided`
+   for Remoting, or `AckPolicy.when_decided` for gRPC. Both open a turn.
+2. Commit. Once the loop has read all that is ready, `BrokerTurn.commit` writes every staged record with
+   one write, and moves the high watermark: the lower of the durable and the replicated offset.
+3. Acknowledge. A reply is released in the first turn whose commit leaves the high watermark at or past
+   its mark. gRPC's is released at the end of `commit`, and Remoting's right after, in `Turn.finish`.
+
+With ASYNC_FLUSH and no slave to wait for, that is the turn in which the send was read. SYNC_FLUSH waits for
+the flush thread, and a synchronous master for its slaves. Their news opens a later turn. `AckPolicy` has the
+answers for a write whose watermark does not come in time.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Protocol
 
 from liftmq.broker.consume.held_pulls import HeldPulls
 from liftmq.broker.consume.pop.held_pops import HeldPops
 from liftmq.broker.core.ack_policy import AckPolicy
 from liftmq.broker.core.jobs import Jobs
 from liftmq.broker.metadata.clients import Clients
-from liftmq.clock import Clock, Every
-from liftmq.protocol.errors import Refusal
 from liftmq.store.io.workers import Workers
 from liftmq.store.store import Store
 
-# After this much of a tick, the remaining chores wait for the next one.
-_TICK_MS = 10
 
-log = logging.getLogger(__name__)
+class Connections(Protocol):
+    """What a turn needs of the Remoting front, where each method is explained."""
+
+    def resume_quick(self) -> None: ...
+    def write_replies(self) -> None: ...
+    def resume_slow(self) -> None: ...
+    def has_replies_to_write(self) -> bool: ...
+    def has_work_left(self) -> bool: ...
+    def recheck_waiting(self) -> None: ...
+    def close(self) -> None: ...
 
 
-@dataclass
-class _Chore:
-    every: Every
-    work: Callable[[], bool | None]
-    on_master_only: bool
-    has_more: bool = False
+class Replication(Protocol):
+    """What a turn and a tick need of the broker's replica."""
+
+    def after_commit(self) -> None: ...
+    def before_tick(self) -> None: ...
+
+
+class TurnScheduler:
+    """Has the event loop finish the turn once, however many parts ask for that.
+
+    It is made before the parts, since they need it and the turn needs them. It schedules nothing before
+    `start` or after `stop`, so no turn meets a store that is still recovering or already closed.
+    """
+
+    def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        self.is_open = False  # A finish is scheduled, or has yet to complete its commit.
+        self.is_asked_again = False
+        self._call_soon = call_soon
+        self._turn: Turn | None = None
+
+    def start(self, turn: "Turn") -> None:
+        self._turn = turn
+
+    def stop(self) -> None:
+        self._turn = None
+
+    def open(self) -> None:
+        """Have the turn finished once the loop has handled the input that is ready."""
+        if not self.is_open and self._turn is not None:
+            self.is_open = True
+            self._call_soon(self._finish)
+
+    def ask_again(self) -> None:
+        """Like `open`, but during a commit it asks for a further turn: for work that this one has passed."""
+        self.is_asked_again = True
+        self.open()
+
+    def _finish(self) -> None:
+        if self._turn is not None:
+            self._turn.finish()
 
 
 class Turn:
-    """Requests only stage what they append. `finish` writes it, and only then may they be acknowledged.
+    """The end of a turn. A name server uses it as it is, with nothing to commit."""
 
-    Each phase and each chore gets a slice of the `TurnBudget` to itself, so none can starve another.
-    """
+    def __init__(self, scheduler: TurnScheduler, front: Connections) -> None:
+        self._scheduler = scheduler
+        self._front = front
+
+    def finish(self) -> None:
+        """Commit, and write the replies that this allows. Requests that had to wait go on around that."""
+        scheduler, front = self._scheduler, self._front
+        scheduler.is_asked_again = False
+        try:
+            front.resume_quick()
+            self.commit()
+        finally:
+            scheduler.is_open = False
+        front.write_replies()  # Remoting's sends are acknowledged here.
+        front.resume_slow()
+        if scheduler.is_asked_again or front.has_work_left():
+            scheduler.open()
+
+    def commit(self) -> None:
+        pass
+
+    def close(self) -> None:
+        """The last turn: answer what has been stored, and then close every connection."""
+        self._front.recheck_waiting()
+        self.finish()
+        while self._front.has_replies_to_write():
+            self.commit()
+            self._front.write_replies()
+        self._scheduler.stop()
+        self._front.close()
+
+
+class BrokerTurn(Turn):
+    """A turn with a log to commit. No write is acknowledged or shown before a commit has covered it."""
 
     def __init__(
         self,
+        scheduler: TurnScheduler,
+        front: Connections,
+        replication: Replication,
         store: Store,
         workers: Workers,
         ack_policy: AckPolicy,
@@ -44,73 +131,33 @@ class Turn:
         held_pulls: HeldPulls,
         held_pops: HeldPops,
         clients: Clients,
-        clock: Clock,
     ) -> None:
-        # Replication's hooks.
-        self.on_committed: Callable[[], None] | None = None
-        self.on_tick: Callable[[], None] | None = None
+        super().__init__(scheduler, front)
+        self._replication = replication
         self._store = store
-        self._budget = store.budget
         self._workers = workers
         self._ack_policy = ack_policy
         self._jobs = jobs
         self._held_pulls = held_pulls
         self._held_pops = held_pops
         self._clients = clients
-        self._clock = clock
-        self._chores: list[_Chore] = []
-        self._left_of_round: deque[_Chore] = deque()
-        self._last_read_error = ""
 
-    def every(self, interval_ms: int, work: Callable[[], bool | None], on_master_only: bool = False) -> None:
-        """Add a chore. One that returns True has more to do, and goes on in the next tick."""
-        self._chores.append(_Chore(Every(interval_ms, self._clock.monotonic_ms()), work, on_master_only))
+    def commit(self) -> None:
+        """The commit path. Each `renew` gives the next phase its own slice of time, so none is starved.
 
-    def finish(self) -> None:
-        budget = self._budget
-        self._workers.collect()
+        A tick also ends with it, and so does a slave's append of its master's records.
+        """
+        budget = self._store.budget
+        self._workers.collect()  # A sync that has ended counts from here on.
         budget.renew()
-        self._jobs.step()
-        self._store.commit()
+        self._jobs.step()  # Long requests may stage more.
+        self._store.commit()  # One write. The high watermark moves, and wakes the pulls and pops that wait.
         budget.renew()
         if self._held_pops.answer_woken():
-            self._store.commit()
-        if self.on_committed is not None:
-            self.on_committed()
-        self._ack_policy.settle()
+            self._store.commit()  # A pop is itself a write to the journal.
+        self._replication.after_commit()  # Slaves get the new records.
+        self._ack_policy.answer_decided()  # gRPC's sends are acknowledged here.
         budget.renew()
         self._held_pulls.answer_woken()
         self._clients.announce_changes()
         budget.renew()
-
-    def tick(self) -> bool:
-        """Do what time has brought, and finish the turn. True if there is more to do at once."""
-        self._store.commit()
-        if self.on_tick is not None:
-            self.on_tick()
-        began = now = self._clock.monotonic_ms()
-        left = self._left_of_round
-        if not left:
-            left.extend(self._chores)
-        while left and now - began < _TICK_MS:
-            self._do_if_due(left.popleft(), now)
-            now = self._clock.monotonic_ms()
-        self.finish()
-        return bool(left) or any(chore.has_more for chore in self._chores)
-
-    def _do_if_due(self, chore: _Chore, now: int) -> None:
-        """Work that fails is left as it was, for a later tick."""
-        is_resumed, chore.has_more = chore.has_more, False
-        if chore.on_master_only and self._store.write_refusal is not None:
-            return
-        if not (is_resumed or chore.every.due(now)):
-            return
-        self._budget.renew()
-        try:
-            chore.has_more = bool(chore.work())
-        except Refusal:  # The store takes nothing just now, and has said why.
-            pass
-        except OSError as error:
-            if str(error) != self._last_read_error:
-                self._last_read_error = str(error)
-                log.error("cannot read the store: %s", error)

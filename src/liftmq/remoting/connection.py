@@ -112,6 +112,9 @@ class Dispatcher:
         )
         self.traffic = 0  # Bytes in and out since the front last counted what its connections hold.
 
+    def log_end(self) -> int:
+        raise NotImplementedError
+
     def dispatch(self, connection: "Connection", request: Command) -> None:
         raise NotImplementedError
 
@@ -291,6 +294,10 @@ class Connection:
         self._unstable.append(reply)
         self._front.schedule(self)
 
+    def send_after_writes(self, reply: Command) -> None:
+        """Send it once all that has been appended so far may be acknowledged."""
+        self.send_when_decided(WaitingCommand(self._front.log_end(), reply))
+
     def ask(self, request: Command, timeout_ms: int, done: Callable[[Command | None], None]) -> None:
         """Send a request to the client. `done` gets None if no answer comes."""
         if self.is_ending or self._is_write_paused or len(self._asked) >= _MAX_ASKED:
@@ -311,7 +318,7 @@ class Connection:
                 del self._asked[opaque]
                 done(None)
 
-    def finish_turn(self, success_offset: int, ack_policy: AckPolicy | None) -> bool:
+    def write_replies(self, success_offset: int, ack_policy: AckPolicy | None) -> bool:
         """Write what may be written. True if it waits for the log, or to be closed."""
         if self.closed:
             return False

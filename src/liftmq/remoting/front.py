@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from liftmq.broker.core.ack_policy import AckPolicy
+from liftmq.broker.turn import TurnScheduler
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.limited_log import PERIOD_MS, LimitedLog
@@ -23,7 +24,6 @@ from liftmq.remoting.connection import (
     Guard,
     Handler,
     Tls,
-    WaitingCommand,
 )
 
 IDLE_LIMIT_MS: Final = 120_000
@@ -36,55 +36,30 @@ _MAX_UNSERVED_CODES: Final = 1000
 log = logging.getLogger(__name__)
 
 
-class Durability:
-    """Tells a front when a reply may go. This one is for a server that keeps no log."""
-
-    def __init__(self, ack_policy: AckPolicy | None = None) -> None:
-        self.ack_policy = ack_policy
-
-    def log_end(self) -> int:
-        return 0
-
-    def commit(self) -> int:
-        """Returns how far the log is safe."""
-        return 0
-
-
-class StoreDurability(Durability):
-    def __init__(self, ack_policy: AckPolicy, finish_turn: Callable[[], None]) -> None:
-        super().__init__(ack_policy)
-        self._ack_policy = ack_policy
-        self._log = ack_policy.store.log
-        self._finish_turn = finish_turn
-
-    def log_end(self) -> int:
-        return self._log.end
-
-    def commit(self) -> int:
-        self._finish_turn()
-        return self._ack_policy.success_offset()
-
-
 class Front(Dispatcher):
+    """Owns the connections of one port, and hands each request to its handler.
+
+    A reply to a request that appended to the log is never written before `ack_policy` has decided it. A name
+    server has no log, and so no policy. `broker.turn` says when the steps of a turn are called.
+    """
+
     def __init__(
         self,
         handlers: dict[int, Handler],
-        clock: Clock,
-        call_soon: Callable[[Callable[[], None]], object],
         on_close: Callable[[Connection], None],
+        clock: Clock,
+        scheduler: TurnScheduler,
         guard: Guard | None = None,
         tls: Tls | None = None,
-        durability: Durability | None = None,
+        ack_policy: AckPolicy | None = None,
         max_frame: int = MAX_FRAME,
     ) -> None:
-        self._durability = durability or Durability()
-        ack_policy = self._durability.ack_policy
-        budget = TurnBudget(clock) if ack_policy is None else ack_policy.store.budget
+        budget = TurnBudget(clock, scheduler.ask_again) if ack_policy is None else ack_policy.store.budget
         super().__init__(clock, budget, max_frame, tls)
-        budget.ask_for_turn = self.ask_for_turn
         self.connections: set[Connection] = set()
         self._handlers = handlers
-        self._call_soon = call_soon
+        self._scheduler = scheduler
+        self._ack_policy = ack_policy
         self._on_close = on_close
         self._guard = guard
         if guard is None:  # A signature covers every field, so a guard needs them all.
@@ -95,15 +70,17 @@ class Front(Dispatcher):
         self._is_recheck_due = False
         self._deferred_quick: deque[Connection] = deque()
         self._deferred_slow: deque[Connection] = deque()
-        self._is_turn_open = False
-        self._needs_another_turn = False
         self._sweep = Every(200, clock.monotonic_ms())
         self._unswept: list[Connection] = []
         self._unserved_log = LimitedLog(log, clock)
         self._unserved_at: dict[int, int] = {}  # When each code that is not served was last logged.
 
+    def log_end(self) -> int:
+        ack_policy = self._ack_policy
+        return 0 if ack_policy is None else ack_policy.store.log.end
+
     def dispatch(self, connection: Connection, request: Command) -> None:
-        log_end = self._durability.log_end()
+        log_end = self.log_end()
         try:
             if self._guard is not None:
                 self._guard(connection, request)
@@ -120,8 +97,8 @@ class Front(Dispatcher):
         if reply is None or request.is_one_way:
             return
         # Whatever a request has put in the log is as safe as a send by the time that it is answered.
-        if self._durability.log_end() > log_end:
-            connection.send_when_decided(WaitingCommand(self._durability.log_end(), reply))
+        if self.log_end() > log_end:
+            connection.send_after_writes(reply)
         else:
             connection.send(reply)
 
@@ -137,12 +114,11 @@ class Front(Dispatcher):
 
     def defer(self, connection: Connection) -> None:
         (self._deferred_quick if connection.is_quick else self._deferred_slow).append(connection)
-        self.open_turn()
+        self._scheduler.open()
 
     def schedule(self, connection: Connection) -> None:
         self._add_scheduled(connection)
-        if not self._is_turn_open:
-            self.open_turn()
+        self._scheduler.open()
         if self.traffic > _TRAFFIC_PER_COUNT:
             self._keep_memory_bounded()
 
@@ -151,33 +127,31 @@ class Front(Dispatcher):
             connection.is_scheduled = True
             self._scheduled.append(connection)
 
-    def open_turn(self) -> None:
-        if not self._is_turn_open:
-            self._is_turn_open = True
-            self._call_soon(self.finish_turn)
+    def resume_quick(self) -> None:
+        """Before the commit: go on with quick connections, so that this turn answers their writes too."""
+        self.is_short_of_memory = False
+        self._resume(self._deferred_quick)
 
-    def ask_for_turn(self) -> None:
-        """Unlike `open_turn`, it also counts while a turn is being finished."""
-        self._needs_another_turn = True
-        self.open_turn()
-
-    def finish_turn(self) -> None:
-        """Commit the log, write the replies that this allows, and resume deferred requests around that."""
-        self.is_short_of_memory = self._needs_another_turn = False
-        try:
-            self._resume(self._deferred_quick)
-            success_offset = self._durability.commit()
-        finally:
-            self._is_turn_open = False
-        self._write_replies(success_offset)
+    def resume_slow(self) -> None:
+        """After the replies, so that slow connections do not delay them."""
         self._resume(self._deferred_slow)
         self.budget.renew()
-        if self._needs_another_turn or self._scheduled or self._deferred_quick or self._deferred_slow:
-            self.open_turn()
 
-    def _write_replies(self, success_offset: int) -> None:
-        ack_policy = self._durability.ack_policy
+    def has_replies_to_write(self) -> bool:
+        return len(self._scheduled) > 0
+
+    def has_work_left(self) -> bool:
+        return len(self._scheduled) + len(self._deferred_quick) + len(self._deferred_slow) > 0
+
+    def recheck_waiting(self) -> None:
+        """Have the next turn look at every waiting reply, even if the high watermark has not moved."""
+        self._is_recheck_due = True
+
+    def write_replies(self) -> None:
+        """After the commit: write what each connection may now be told, until the time is spent."""
+        ack_policy = self._ack_policy
         scheduled = self._scheduled
+        success_offset = 0 if ack_policy is None else ack_policy.success_offset()
         progress = 0 if ack_policy is None else ack_policy.progress()
         if progress != self._progress or self._is_recheck_due:
             self._progress, self._is_recheck_due = progress, False
@@ -188,7 +162,7 @@ class Front(Dispatcher):
         for _ in range(len(scheduled)):
             connection = scheduled.popleft()
             connection.is_scheduled = False
-            if connection.finish_turn(success_offset, ack_policy) or self.is_short_of_memory:
+            if connection.write_replies(success_offset, ack_policy) or self.is_short_of_memory:
                 self._waiting[connection] = None
             if self.budget.is_spent():
                 break
@@ -211,19 +185,13 @@ class Front(Dispatcher):
         self.connections.discard(connection)
         connection.expire_asked(0)
         self._on_close(connection)
-        self.open_turn()
+        self._scheduler.open()
 
     def wind_down(self) -> None:
         for connection in list(self.connections):
             connection.wind_down()
 
     def close(self) -> None:
-        """Answer what has been stored, then close every connection."""
-        self._is_recheck_due = True
-        self.finish_turn()
-        while len(self._scheduled) > 0:
-            self._write_replies(self._durability.commit())
-        self._durability = Durability()
         for connection in list(self.connections):
             connection.close()
 
@@ -239,7 +207,7 @@ class Front(Dispatcher):
                 connection.close()
         if len(self._waiting) > 0:  # A wait also ends when its time is up.
             self._is_recheck_due = True
-            self.open_turn()
+            self._scheduler.open()
 
     def _keep_memory_bounded(self) -> None:
         """Closes the connections that have been silent longest among those that hold much."""
@@ -257,7 +225,7 @@ class Front(Dispatcher):
                     connection.drop(f"it has left {size} bytes unfinished or unread, and memory is short")
                     excess -= size
                     self.is_short_of_memory = self._is_recheck_due = True
-                    self.open_turn()
+                    self._scheduler.open()
 
 
 def as_refusal(error: Exception, request: Command) -> Refusal:

@@ -1,14 +1,13 @@
 """Answers a request whose work is spread over several turns."""
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.jobs import Job, Jobs
 from liftmq.protocol.remoting.command import Command
 from liftmq.remoting.connection import Connection, WaitingCommand
 from liftmq.remoting.front import as_refusal
 
 
 def answer_when_done(
-    broker: Broker, connection: Connection, request: Command, job: Job[Command], writes: bool = False
+    jobs: Jobs, connection: Connection, request: Command, job: Job[Command], writes: bool = False
 ) -> None:
     """The job returns the reply, or raises. The reply of one that `writes` waits until the log is safe."""
 
@@ -18,11 +17,11 @@ def answer_when_done(
         if request.is_one_way:
             return
         if writes and reply is outcome:
-            connection.send_when_decided(WaitingCommand(broker.store.log.end, reply))
+            connection.send_after_writes(reply)
         elif connection.is_ending:  # `send` would drop it.
             connection.send_when_decided(WaitingCommand(0, reply))
         else:
             connection.send(reply)
 
-    broker.jobs.start(job, done)
+    jobs.start(job, done)
     connection.owed_replies += 1  # Only now, since `start` may refuse.

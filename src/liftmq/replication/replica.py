@@ -11,7 +11,7 @@ from liftmq.replication.wire import MAX_READ
 
 
 class Replica:
-    def __init__(self, broker: Broker, address: str) -> None:
+    def __init__(self, broker: Broker, address: str, commit: Callable[[], None]) -> None:
         settings = broker.settings
         self.broker = broker
         self.address = address
@@ -19,15 +19,20 @@ class Replica:
         self.problems: dict[str, str] = {}  # By the part that has met them.
         # Given the address of the broker to make master, and whether to do so even at a loss.
         self.switch: Callable[[str, bool], Awaitable[None]] | None = None
-        self._assume(MasterSide(broker) if settings.starts_as_master else SlaveSide(broker))
+        self._assume(MasterSide(broker) if settings.starts_as_master else SlaveSide(broker, commit))
         broker.describe_replication = self._figures
 
     def _assume(self, side: MasterSide | SlaveSide) -> None:
         self.side = side
         if isinstance(side, MasterSide):
             self.broker.positions.begin_run()
-        self.broker.turn.on_committed = side.on_committed
-        self.broker.turn.on_tick = side.update_watermark if isinstance(side, MasterSide) else None
+
+    def after_commit(self) -> None:
+        self.side.on_committed()
+
+    def before_tick(self) -> None:
+        if isinstance(self.side, MasterSide):
+            self.side.update_watermark()
 
     @property
     def master_side(self) -> MasterSide:

@@ -26,7 +26,7 @@ class DivergedError(LiftmqError):
 
 
 class SlaveSide:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, commit: Callable[[], None]) -> None:
         # Whether it holds all that had been acknowledged when its master was last heard. None if unknown.
         self.is_caught_up: bool | None = None
         self.on_durable: Callable[[], None] | None = None
@@ -34,6 +34,7 @@ class SlaveSide:
         self._masters_epoch = 0
         self._has_parted = False  # Remembered for when the master no longer has the bytes that showed it.
         self._broker = broker
+        self._commit = commit
         self._store = store = broker.store
         self._is_failover = bool(broker.settings.etcd_endpoints)
         self._scanner = Scanner(store.log, store.log.end, store.log.end, store.log.end)
@@ -164,7 +165,7 @@ class SlaveSide:
         is_in_epoch = self._broker.epochs.current >= self._masters_epoch
         self.is_caught_up = commit_log.end >= batch.confirmed and (is_in_epoch or None)
         self._broker.lifecycle.follow_retention(batch.master_start, batch.master_end)
-        self._broker.finish_turn()
+        self._commit()
 
     def _apply(self, batch: LogBatch) -> None:
         commit_log = self._store.log

@@ -85,8 +85,8 @@ def test_restarts_while_5000_fall_due_deliver_exactly_5000(make_rig):
     send_timers(rig, 5000, lambda number: 1000 + number % 7)
     rig.clock.advance(2 * SECOND)
     for how in ("kill", "stop", "kill", "kill", "stop"):
-        assert rig.broker.tick()
-        assert rig.broker.tick()
+        assert rig.ticker.tick()
+        assert rig.ticker.tick()
         rig.restart(how)
     rig.advance()
     assert sorted(map(int, rig.client.bodies("orders"))) == list(range(5000))

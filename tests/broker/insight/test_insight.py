@@ -74,10 +74,10 @@ def test_pages_of_ten_thousand_topics_are_worked_out_in_slices(rig, monkeypatch)
         patch.setattr(jobs, "MAX_JOBS", 2)
         waiting = [rig.client.post(Command(Request.LIST_TOPICS, {"limit": "1"})) for _ in range(2)]
         while rig.client.connection.is_deferred:
-            rig.front.finish_turn()
+            rig.turn.finish()
         one_more, sent = other.post(Command(Request.LIST_TOPICS, {})), other.post(send_request(names[0]))
         while sent not in [reply.opaque for reply in other.all_replies()]:
-            rig.front.finish_turn()
+            rig.turn.finish()
         refused(other.reply_to(one_more), Status.SYSTEM_BUSY)
         assert other.reply_to(sent).code == Status.SUCCESS
         assert rig.client.reply_to(waiting[0]) is None

@@ -145,7 +145,7 @@ class Node:
         rig.replica.address = self.address
         self.simulation.opening = self
         directory = SimpleNamespace(announce=lambda broker_id, epoch: None)
-        self._service = ReplicationService(rig.replica, directory, reopening.put_nowait, rig.front.open_turn)
+        self._service = ReplicationService(rig.replica, directory, reopening.put_nowait, rig.scheduler.open)
         self._service.start()
         self.stop_cleanly = lambda: reopening.put_nowait(None)
         self.is_serving = True

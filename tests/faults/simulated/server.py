@@ -60,13 +60,13 @@ class SimulatedServer(Rig):
                 session.collect()
 
     def one_turn(self):
-        self.front.open_turn()
+        self.scheduler.open()
         self._soon.pop(0)()
         self.collect_replies()
 
     def one_tick(self):
         """True if the broker has more to do at once."""
-        has_more = self.broker.tick()
+        has_more = self.ticker.tick()
         self.front.tick()
         self.one_turn()
         return has_more

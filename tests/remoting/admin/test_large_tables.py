@@ -29,7 +29,7 @@ def ask_in_several_turns(rig, code, body=b"", **fields):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rig.clock, "monotonic_ms", lambda: next(ticks))
         opaque = client.post(Command(code, fields, body))
-        rig.front.finish_turn()
+        rig.turn.finish()
         assert client.reply_to(opaque) is None
         rig.settle()
     rig.clock.advance(next(ticks) - rig.clock.monotonic_ms())

@@ -77,7 +77,7 @@ class AckPolicy:
         """Of requests that were made at `since`, and are answered in this turn."""
         self.waits.add(self._turn_ended - since, count)
 
-    def settle(self) -> None:
+    def answer_decided(self) -> None:
         self._turn_ended = self._clock.monotonic_ms()
         while len(self._waiting) > 0:
             log_end, since, is_send, done = self._waiting[0]

@@ -11,7 +11,6 @@ class Insight:
         self.backlogs = Backlogs(broker)
         self.watch = HealthMonitor(broker, self.backlogs)
         self._has_caught_up = False
-        broker.turn.every(0, self.watch.tick)
 
     def unreadiness(self) -> str | None:
         """Why work should go elsewhere. A full disk is no reason, since reads go on."""

@@ -101,7 +101,6 @@ class Topic:
 
 class Topics:
     def __init__(self, settings: BrokerSettings, store: Store, journal: Journal) -> None:
-        self.on_change: Callable[[str], None] | None = None
         self.table: dict[str, Topic] = {}
         self.growing: set[str] = set()
         self.pins = Pins(self._has_messages)
@@ -110,10 +109,15 @@ class Topics:
         self._journal = journal
         self._configs: dict[str, TopicConfig] = {}
         self._queue_total = 0
+        self._watchers: list[Callable[[str], None]] = []
         # These follow the settings, until an operator changes one.
         self._built_in = _built_in_topics(settings)
         for config in self._built_in.values():
             self._set(config, 0)
+
+    def watch(self, tell: Callable[[str], None]) -> None:
+        """From now on, `tell` gets the name of each topic that is created, changed or deleted."""
+        self._watchers.append(tell)
 
     def find(self, name: str) -> Topic | None:
         return self.table.get(name)
@@ -230,8 +234,8 @@ class Topics:
 
     def apply_set(self, change: TopicSet) -> None:
         self._set(change.config, change.born)
-        if self.on_change is not None:
-            self.on_change(change.config.topic_name)
+        for tell in self._watchers:
+            tell(change.config.topic_name)
 
     def _set(self, config: TopicConfig, born: int) -> None:
         topic = self.table.get(config.topic_name)
@@ -254,8 +258,8 @@ class Topics:
         self._store.queues.drop(name, log_offset)
         if name in self._built_in:  # It was an ordinary topic under earlier settings.
             self._set(self._built_in[name], 0)
-        if self.on_change is not None:
-            self.on_change(name)
+        for tell in self._watchers:
+            tell(name)
 
     def state_of(self, name: str) -> TopicSet | None:
         topic = self.table.get(name)

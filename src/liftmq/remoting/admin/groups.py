@@ -56,7 +56,7 @@ class GroupAdminRequests:
                 yield
             return json_reply(request, GroupList(sorted(found)))
 
-        answer_when_done(self._broker, connection, request, job())
+        answer_when_done(self._broker.jobs, connection, request, job())
 
     def progress(self, connection: Connection, request: Command) -> None:
         broker, group, account = self._broker, request.text("consumerGroup"), connection.account
@@ -85,7 +85,7 @@ class GroupAdminRequests:
             rate = fastjson.encode(sum(rates, 0.0))
             return body_reply(request, b'{"consumeTps":%s,"offsetTable":{%s}}' % (rate, table))
 
-        answer_when_done(broker, connection, request, job())
+        answer_when_done(broker.jobs, connection, request, job())
 
     def all_offsets(self, connection: Connection, request: Command) -> None:
         table = self._broker.offsets.table
@@ -105,7 +105,7 @@ class GroupAdminRequests:
             version = fastjson.encode(data_version(self._broker))
             return body_reply(request, b'{"dataVersion":%s,"offsetTable":{%s}}' % (version, offsets))
 
-        answer_when_done(self._broker, connection, request, job())
+        answer_when_done(self._broker.jobs, connection, request, job())
 
     def reset(self, connection: Connection, request: Command) -> None:
         progress, group, topic = self._broker.progress, request.text("group"), request.text("topic")
@@ -124,7 +124,9 @@ class GroupAdminRequests:
             table = yield from joined(self._row(topic, *target) for target in targets.items())
             return body_reply(request, b'{"offsetTable":{%s}}' % table)
 
-        answer_when_done(self._broker, connection, request, job(), writes=not progress.is_broadcasting(group))
+        answer_when_done(
+            self._broker.jobs, connection, request, job(), writes=not progress.is_broadcasting(group)
+        )
 
     def _row(self, topic: str, queue_id: int, value: object) -> bytes:
         queue = MessageQueue(self._broker.settings.broker_name, queue_id, topic)

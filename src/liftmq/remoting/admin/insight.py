@@ -57,7 +57,7 @@ class InsightRequests:
                 return _reply(request, (yield from question(self._records(connection), request)))
 
             if not request.is_one_way:
-                answer_when_done(self._broker, connection, request, answer())
+                answer_when_done(self._broker.jobs, connection, request, answer())
 
         return handle
 

@@ -104,7 +104,7 @@ class TableRequests:
             yield
             return reply
 
-        answer_when_done(self._broker, connection, request, job())
+        answer_when_done(self._broker.jobs, connection, request, job())
 
 
 def _batches(names: list[str]) -> Iterator[list[str]]:

@@ -143,7 +143,7 @@ class JavaPopRequests:
                 yield
             return _acked(request, results)
 
-        answer_when_done(self._broker, connection, request, job(), writes=True)
+        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
         return None
 
 

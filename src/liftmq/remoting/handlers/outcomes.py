@@ -60,7 +60,7 @@ class OutcomeRequests:
             yield from self._broker.timers.recalling(request.text("topic"), handle)
             return request.reply({"msgId": handle.message_id})
 
-        answer_when_done(self._broker, connection, request, job(), writes=True)
+        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
 
     def send_reply(self, connection: Connection, request: Command) -> None:
         """Stores the reply, and acknowledges it once the requester has taken it."""

@@ -88,5 +88,5 @@ class PopRequests:
             results = yield from outcomes.settle_in_steps(settlement)
             return request.reply(body=pop.encode(results))
 
-        answer_when_done(self._broker, connection, request, job(), writes=True)
+        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
         return None

@@ -14,7 +14,7 @@ def test_a_lease_taken_in_the_midst_of_a_round_outlasts_it(rig, ticks, is_acknow
     rig.fill_segments(2)
     rig.clock.advance(10 * DAY)
     for _ in range(ticks):
-        rig.broker.tick()
+        rig.ticker.tick()
     leaser = Popper(rig)
     [message] = leaser.receive()
     rig.advance(ticks=8)

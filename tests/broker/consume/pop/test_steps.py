@@ -32,8 +32,8 @@ def turns(rig, request):
     opaque = client.post(request)
     while (reply := client.reply_to(opaque)) is None:
         yield None
-        rig.front.open_turn()
-        rig.front.finish_turn()
+        rig.scheduler.open()
+        rig.turn.finish()
     yield reply
 
 
@@ -142,7 +142,7 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     for number in range(MANY):
         waits.receive(PopRequest(f"g{number}", "orders", 0, wait_ms=SECOND), Waiter(answers))
     rig.client.post(send_request("orders"))
-    rig.broker.finish_turn()
+    rig.turn.commit()
     assert len(answers) <= MANY + STEP
     rig.settle()
     assert [each.has_more for each in answers[MANY:]] == [True] * MANY
