@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from liftmq.client.errors import ClientError, UnreachableError, UsageError
-from liftmq.client.logs import log
+from liftmq.client.logs import log_recovery, log_trouble
 from liftmq.client.namespace import Namespace
 from liftmq.client.times import seconds
 from liftmq.net.channel import CONNECT_TIMEOUT_S, Channel, ChannelPool, Credentials, RequestHandler
@@ -213,10 +213,10 @@ class Session:
         """Log the beginning and the end of a trouble that is retried, and not every attempt."""
         if error is not None and subject not in self._troubles:
             self._troubles.add(subject)
-            log.warning("cannot %s, and will keep trying: %s", subject, error)
+            log_trouble("cannot %s, and will keep trying: %s", subject, error)
         elif error is None and subject in self._troubles:
             self._troubles.discard(subject)
-            log.info("able to %s again", subject)
+            log_recovery("able to %s again", subject)
 
     async def close(self, membership: dict[str, str]) -> None:
         tasks = self._tasks - {asyncio.current_task()}

@@ -11,7 +11,7 @@ from typing import Final, cast
 from librt.strings import BytesWriter
 
 from liftmq.net import forks
-from liftmq.net.errors import NoReplyError, ServerError, UnreachableError, UsageError
+from liftmq.net.errors import NoReplyError, UnreachableError, UsageError, server_error
 from liftmq.net.tls_client import explain_distrust
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import MalformedError, Refusal
@@ -38,7 +38,10 @@ CloseHandler = Callable[["Channel"], None]
 
 @dataclass(frozen=True)
 class Credentials:
-    """An account's keys, with which every request is signed for a server that has access control on."""
+    """An account to sign requests as, for brokers that have access control.
+
+    `security_token` is for temporary credentials. Neither it nor the secret key shows in `repr`.
+    """
 
     access_key: str
     secret_key: str = field(repr=False)
@@ -105,7 +108,9 @@ class Channel(asyncio.Protocol):
                 )
         except (OSError, UnicodeError) as error:
             cause = _no_answer(timeout_s) if isinstance(error, TimeoutError) else _cause(error)
-            raise UnreachableError(f"cannot connect to {address}: {cause}") from None
+            failure = UnreachableError(f"cannot connect to {address}: {cause}")
+            failure.tls_error = error if isinstance(error, ssl.SSLError) else None
+            raise failure from None
         return channel
 
     @property
@@ -135,7 +140,7 @@ class Channel(asyncio.Protocol):
         """As `request`, but any code other than success raises ServerError."""
         reply = await self.request(command, timeout_s)
         if reply.code != Status.SUCCESS:
-            raise ServerError(self.address, reply.code, reply.remark)
+            raise server_error(self.address, reply)
         return reply
 
     async def send_one_way(self, command: Command, timeout_s: float) -> None:

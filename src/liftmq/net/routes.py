@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Final, TypeVar
 
 from liftmq.net.channel import ChannelPool
-from liftmq.net.errors import ClientError, NoReplyError, ServerError, UnreachableError, UsageError
+from liftmq.net.errors import ClientError, NoReplyError, ServerError, UnreachableError, UsageError, bad_reply
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.bodies.routes import BrokerData, ClusterInfo, TopicRoute
@@ -43,14 +43,14 @@ def read_body(reply: Command, shape: type[T]) -> T:
     try:
         return fastjson.decode(reply.body, shape)
     except MalformedError as error:
-        raise ClientError(f"a server's reply makes no sense: {error}") from None
+        raise bad_reply(error) from None
 
 
 def read_number(reply: Command, name: str) -> int:
     try:
         return int(reply.fields[name])
     except (KeyError, ValueError):
-        raise ClientError(f"a server's reply makes no sense: it has no number in the field {name}") from None
+        raise bad_reply(f"it has no number in the field {name}") from None
 
 
 class NameServers:
@@ -66,7 +66,7 @@ class NameServers:
         deadline_s = loop.time() + timeout_s
         count = len(self.addresses)
         first = self._preferred
-        failures: list[str] = []
+        failures: list[ClientError] = []
         for tried in range(count):
             index = (first + tried) % count
             address = self.addresses[index]
@@ -75,7 +75,7 @@ class NameServers:
             try:
                 reply = await self._pool.request(address, Command(code, dict(fields)), share_s)
             except (UnreachableError, NoReplyError) as error:
-                failures.append(str(error))
+                failures.append(error)
                 continue
             if reply.code == Status.SUCCESS:
                 self._preferred = index
@@ -87,8 +87,8 @@ class NameServers:
             if reply.code not in (Status.SYSTEM_ERROR, Status.SYSTEM_BUSY):
                 self._preferred = index
                 raise refusal
-            failures.append(str(refusal))
-        raise UnreachableError("no name server answers: " + "; ".join(failures))
+            failures.append(refusal)
+        raise _none_answers(failures)
 
     async def route(self, topic: str, timeout_s: float) -> TopicRoute | None:
         """None if no broker has the topic."""
@@ -105,16 +105,22 @@ class NameServers:
 
     async def local_ip(self, timeout_s: float) -> str:
         """The address that a connection to a name server leaves from. Raises if there can be none."""
-        failures: list[str] = []
+        failures: list[ClientError] = []
         for index, address in enumerate(self.addresses):
             try:
                 channel = await self._pool.get(address, timeout_s / len(self.addresses))
             except UnreachableError as error:
-                failures.append(str(error))
+                failures.append(error)
             else:
                 self._preferred = index
                 return channel.local_ip
-        raise UnreachableError("no name server answers: " + "; ".join(failures))
+        raise _none_answers(failures)
+
+
+def _none_answers(failures: list[ClientError]) -> UnreachableError:
+    error = UnreachableError("no name server answers: " + "; ".join(map(str, failures)))
+    error.tls_error = next((each.tls_error for each in failures if each.tls_error), None)
+    return error
 
 
 def queues_of(topic: str, counts: dict[str, int]) -> list[MessageQueue]:

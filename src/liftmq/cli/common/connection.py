@@ -41,10 +41,9 @@ class Troubles(logging.Handler):
     open = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        self.open += text.startswith("cannot ") - text.startswith("able to ")
+        self.open += getattr(record, "troubles", 0)
         if record.levelno >= logging.WARNING:
-            note(f"warning: {text}")
+            note(f"warning: {record.getMessage()}")
 
 
 @Parameter(name="*", group=Group("Connection", sort_key=1), show_default=False)
@@ -158,10 +157,9 @@ DEFAULTS: Final = Connection()
 
 
 def tls_remedy(error: ClientError) -> str | None:
-    text = str(error)
-    if "certificate verify failed" in text:
+    if isinstance(error.tls_error, ssl.SSLCertVerificationError):
         return "Pass --tls-ca with the certificate that vouches for the server, which must name this address."
-    if "SSL" in text:
+    if error.tls_error is not None:
         return "The server does not speak TLS here: leave out --tls, or set its tlsMode."
     return None
 

@@ -7,6 +7,7 @@ import time
 from liftmq.cli.common.connection import tls_remedy
 from liftmq.cli.doctor.agreement import AgreementDoctor
 from liftmq.client.admin.base import reader
+from liftmq.client.admin.messages import decode_reply
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
 from liftmq.config.network import is_loopback, is_wildcard
 from liftmq.net.routes import read_body, read_number
@@ -14,9 +15,9 @@ from liftmq.protocol.bodies.admin import TOOLS_GROUP
 from liftmq.protocol.bodies.common import MessageQueue, Subscription
 from liftmq.protocol.bodies.routes import MASTER_ID, BrokerData, KeyValues
 from liftmq.protocol.codes import PullFlag, Request, Status
-from liftmq.protocol.errors import MalformedError
+from liftmq.protocol.errors import MalformedError, Reason
 from liftmq.protocol.message.hosts import split_address
-from liftmq.protocol.message.record import Record, decode_records
+from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import is_topic_name
 from liftmq.protocol.remoting.command import Command
 
@@ -32,9 +33,7 @@ _SEND_REMEDIES = {
 
 def is_denial(error: ClientError) -> bool:
     """By access control, as against a setting of the broker or the topic."""
-    if not isinstance(error, ServerError):
-        return False
-    return "accesskey" in error.remark.lower() or "AclException" in error.remark
+    return error.refusal_reason is Reason.ACCESS_DENIED
 
 
 class BrokerDoctor(AgreementDoctor):
@@ -235,7 +234,4 @@ class BrokerDoctor(AgreementDoctor):
             if error.status in _PULL_ANSWERS:
                 return None
             raise
-        try:
-            return next(iter(decode_records(reply.body)), None)
-        except MalformedError as error:
-            raise ClientError(f"a server's reply makes no sense: {error}") from None
+        return next(iter(decode_reply(reply)), None)

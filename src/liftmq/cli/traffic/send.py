@@ -24,7 +24,7 @@ from liftmq.client.producing.blocking import Producer
 from liftmq.client.producing.options import Receipt, SendOptions
 from liftmq.errors import LiftmqError
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import quoted
+from liftmq.protocol.errors import Reason, quoted
 
 _UNREPORTED_LINES: Final = 2048
 
@@ -120,7 +120,8 @@ def _advising(topic: str) -> Iterator[None]:
 
 
 def _reason(error: SendError, topic: str) -> str:
-    if error.status == Status.TOPIC_NOT_EXIST and "`liftmq topic create" not in error.reason:
+    """Adds the advice to create a missing topic, unless the broker has given it."""
+    if error.status == Status.TOPIC_NOT_EXIST and error.refusal_reason is not Reason.TOPIC_NOT_CREATED:
         return f"{error.reason}: create it with `liftmq topic create {topic}`"
     return error.reason
 

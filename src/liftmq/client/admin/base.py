@@ -15,6 +15,7 @@ from liftmq.client.failover import FailoverWait, Retry
 from liftmq.client.session import ConnectionSettings
 from liftmq.clock import Clock
 from liftmq.net.channel import ChannelPool, Credentials
+from liftmq.net.errors import server_error
 from liftmq.net.routes import NameServers, read_body, read_number, reading_address
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.bodies.routes import MASTER_ID, BrokerData, KeyValues, TopicRoute
@@ -113,7 +114,7 @@ class AdminBase:
     async def _call(self, address: str, code: int, body: bytes = b"", /, **fields: object) -> Command:
         reply = await self._request(address, _command(code, body, fields))
         if reply.code != Status.SUCCESS:
-            raise ServerError(address, reply.code, reply.remark)
+            raise server_error(address, reply)
         return reply
 
     async def _request(self, address: str, command: Command) -> Command:

@@ -20,6 +20,7 @@ from liftmq.client.errors import (
     UnreachableError,
     UsageError,
 )
+from liftmq.net.errors import bad_reply
 from liftmq.protocol.bodies.routes import BrokerData
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import quoted
@@ -192,7 +193,7 @@ class InsightAdmin(MessageAdmin):
                 raise ServerError(address, error.status, "only a liftmq broker can tell this") from None
             raise
         except msgspec.DecodeError as error:
-            raise ClientError(f"a server's reply makes no sense: {error}") from None
+            raise bad_reply(error) from None
 
     async def _ask_all(
         self,

@@ -11,8 +11,9 @@ from liftmq.client.admin.base import master, millis, reader, together
 from liftmq.client.admin.groups import GroupAdmin
 from liftmq.client.admin.reach import fail_if_missed
 from liftmq.client.admin_types import StoredMessage
-from liftmq.client.errors import ClientError, NotFoundError, ServerError, UsageError
+from liftmq.client.errors import ClientError, NotFoundError, UsageError
 from liftmq.client.messages.compression import decompress
+from liftmq.net.errors import bad_reply, server_error
 from liftmq.net.routes import read_number
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
 from liftmq.protocol.bodies.common import MessageQueue
@@ -311,7 +312,7 @@ class MessageAdmin(GroupAdmin):
             }
             reply = await self._request(address, Command(Request.PULL_MESSAGE, fields))
             if reply.code != Status.SUCCESS and reply.code not in _NO_MESSAGES:
-                raise ServerError(address, reply.code, reply.remark)
+                raise server_error(address, reply)
             for record in decode_reply(reply):
                 if record.queue_offset < stretch.end:
                     yield record
@@ -364,7 +365,7 @@ def decode_reply(reply: Command) -> list[Record]:
     try:
         return decode_records(reply.body)
     except MalformedError as error:
-        raise ClientError(f"a server's reply makes no sense: {error}") from None
+        raise bad_reply(error) from None
 
 
 def stored_message(record: Record, broker_name: str) -> StoredMessage:

@@ -200,7 +200,9 @@ def fail_if_missed(missed: Mapping[str, ClientError], outcome: str) -> None:
         raise NoReplyError(text)
     for each in errors:
         if isinstance(each, ServerError):
-            raise ServerError(each.address, each.status, text)
+            refused = ServerError(each.address, each.status, text)
+            refused.refusal_reason = each.refusal_reason
+            raise refused
         if not isinstance(each, UnreachableError):
             raise type(each)(text)
     raise MissedBrokersError(text, sorted(missed))

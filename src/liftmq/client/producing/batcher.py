@@ -350,7 +350,9 @@ class Batcher:
     def _fail_message(self, message: Outgoing, error: Exception) -> None:
         self._buffered -= message.size
         if isinstance(error, SendError):
-            error = type(error)(error.reason, message.message_id, error.status)
+            own = type(error)(error.reason, message.message_id, error.status)
+            own.refusal_reason, own.tls_error = error.refusal_reason, error.tls_error
+            error = own
         # The error's traceback keeps the message alive, and must not delay the report of an unread future.
         future, message.future = message.future, None
         if not future.done():

@@ -191,7 +191,9 @@ class Sender:
 
 def as_send_error(cause: ClientError, message_id: str, *, may_be_stored: bool = False) -> SendError:
     kind = SendUnconfirmedError if may_be_stored else SendRefusedError
-    return kind(str(cause), message_id, _status(cause))
+    error = kind(str(cause), message_id, _status(cause))
+    error.refusal_reason, error.tls_error = cause.refusal_reason, cause.tls_error
+    return error
 
 
 def _status(error: ClientError) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 from liftmq.client.errors import ClientError, SendUnconfirmedError, ServerError, UsageError
-from liftmq.client.logs import log
+from liftmq.client.logs import log, log_trouble
 from liftmq.client.messages.message import Message
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.options import Receipt
@@ -137,7 +137,7 @@ class Transactions:
             try:
                 await channel.send_one_way(command, self._session.timeout)
             except ClientError as error:
-                log.warning("cannot answer the check of transaction %r: %s", message.id, error)
+                log_trouble("cannot answer the check of transaction %r: %s", message.id, error)
 
     async def _ask_checker(self, message: Message) -> bool | None:
         if self._checker is None:

@@ -13,7 +13,7 @@ from liftmq.client.consuming.pull.offsets import SEEDING_TIME
 from liftmq.client.consuming.pull.reader import POLL
 from liftmq.client.consuming.settings import ConsumerSettings, Position
 from liftmq.client.errors import ClientError, ServerError, UsageError
-from liftmq.client.logs import log
+from liftmq.client.logs import log, log_trouble
 from liftmq.client.messages.message import Message
 from liftmq.client.session import Backoff, wait_for_event
 from liftmq.client.times import DELAY_LEVELS, epoch_millis
@@ -202,4 +202,4 @@ class PopCore(ConsumerCore):
         try:
             await self.commit()
         except ClientError as error:
-            log.warning("cannot settle the last messages, so they may come again: %s", error)
+            log_trouble("cannot settle the last messages, so they may come again: %s", error)

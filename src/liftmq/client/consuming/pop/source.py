@@ -14,6 +14,7 @@ from liftmq.client.logs import log
 from liftmq.client.messages.message import Message
 from liftmq.client.session import Backoff, wait_for_event
 from liftmq.errors import LiftmqError
+from liftmq.net.errors import bad_reply
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.extensions import pop
@@ -89,7 +90,7 @@ class PopSource:
         try:
             return pop.decode(reply.body, shape)
         except MalformedError as error:
-            raise ClientError(f"a server's reply makes no sense: {error}") from None
+            raise bad_reply(error) from None
 
     async def _receive(self, count: int, wait: float, attempt_id: str) -> PopResult:
         settings = self._shared.settings

@@ -10,7 +10,7 @@ from liftmq.client.consuming.pull.offsets import OffsetStore, StartOffsets
 from liftmq.client.consuming.pull.requests import BrokerRequests, StalePositionError
 from liftmq.client.consuming.settings import ConsumerSettings
 from liftmq.client.errors import ClientError, ServerError, UnreachableError
-from liftmq.client.logs import log
+from liftmq.client.logs import log, log_trouble
 from liftmq.client.messages.message import messages_of
 from liftmq.client.session import Backoff, Session, wait_for_event
 from liftmq.errors import LiftmqError
@@ -137,7 +137,7 @@ class QueueReader:
                     await asyncio.wait([self._locking])
                 await self._shared.brokers.unlock(self.queue)
             except ClientError as error:
-                log.warning("cannot unlock %s, so its lock will run out by itself: %s", self._name, error)
+                log_trouble("cannot unlock %s, so its lock will run out by itself: %s", self._name, error)
 
     async def _commit_at_last(self, only_forward: bool = False) -> None:
         try:
@@ -147,7 +147,7 @@ class QueueReader:
                     return
             await self.commit()
         except ClientError as error:
-            log.warning("cannot commit %s, so some messages may come again: %s", self._name, error)
+            log_trouble("cannot commit %s, so some messages may come again: %s", self._name, error)
 
     def _obey(self, offset: int) -> None:
         log.info("the broker moves queue %d of %s to offset %d", self.queue.queue_id, self._name, offset)

@@ -9,6 +9,7 @@ from liftmq.client.messages.message import Message
 from liftmq.client.session import Session
 from liftmq.client.times import epoch_millis
 from liftmq.net.channel import Channel
+from liftmq.net.errors import server_error
 from liftmq.net.routes import read_body, read_number, reading_address
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import (
@@ -92,7 +93,7 @@ class BrokerRequests:
             stale.offset = read_number(reply, "nextBeginOffset")
             raise stale
         if reply.code != Status.SUCCESS:
-            raise ServerError(channel.address, reply.code, reply.remark)
+            raise server_error(channel.address, reply)
 
     async def offset_at(self, queue: MessageQueue, position: Position) -> int:
         fields = {"topic": queue.topic, "queueId": str(queue.queue_id), "bname": queue.broker_name}
@@ -132,7 +133,7 @@ class BrokerRequests:
         timeout = PULL_HOLD + _PULL_GRACE + self._session.timeout
         reply = await channel.request(Command(Request.PULL_MESSAGE, fields), timeout)
         if reply.code not in _PULL_ANSWERS:
-            raise ServerError(channel.address, reply.code, reply.remark)
+            raise server_error(channel.address, reply)
         return reply
 
     async def send_back(self, message: Message, level: int, max_retries: int) -> None:
