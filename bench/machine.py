@@ -11,9 +11,9 @@ from pathlib import Path
 _TICKS = os.sysconf("SC_CLK_TCK")
 _USER_TIME, _SYSTEM_TIME, _START_TIME = 14, 15, 22  # field numbers in proc_pid_stat(5)
 
-_QUIET_WINDOW_SECONDS = 0.25
+_QUIET_WINDOW_S = 0.25
 _QUIET_SHARE_OF_A_CORE = 0.15
-_QUIET_PATIENCE_SECONDS = 20
+_QUIET_PATIENCE_S = 20
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
@@ -39,12 +39,12 @@ def age_seconds(pid: int) -> float:
 
 def wait_for_quiet(*servers: Sequence[int]) -> bool:
     """Wait until each group of processes is nearly idle; False if that does not happen."""
-    deadline = time.monotonic() + _QUIET_PATIENCE_SECONDS
+    deadline = time.monotonic() + _QUIET_PATIENCE_S
     while time.monotonic() < deadline:
         before = [cpu_seconds(pids) for pids in servers]
-        time.sleep(_QUIET_WINDOW_SECONDS)
+        time.sleep(_QUIET_WINDOW_S)
         busiest = max(cpu_seconds(pids) - used for pids, used in zip(servers, before, strict=True))
-        if busiest <= _QUIET_WINDOW_SECONDS * _QUIET_SHARE_OF_A_CORE:
+        if busiest <= _QUIET_WINDOW_S * _QUIET_SHARE_OF_A_CORE:
             return True
     return False
 

@@ -16,7 +16,7 @@ from .model import BenchError, Result, Round, Series, Server, Workload
 _WARM_JIT_SHARE = 0.05
 _WARM_CLIENT_JIT_SHARE = 0.1  # What a client still compiles slows both servers' rounds alike.
 _FREE_BYTES_NEEDED = 4 * ROUND_BYTES  # a round, and the segments and indexes that are allocated ahead of it
-_BRIEF_SYNC_SECONDS = 0.25
+_BRIEF_SYNC_S = 0.25
 _ADMINS = {"remoting": admin, "kafka": kafka, "nats": nats}
 
 
@@ -106,7 +106,7 @@ def _sync(servers: Sequence[Server]) -> None:
     """A round has just ended with its server quiet, but one that waited for the disk may have more to do."""
     started = time.monotonic()
     os.sync()
-    if time.monotonic() - started > _BRIEF_SYNC_SECONDS:
+    if time.monotonic() - started > _BRIEF_SYNC_S:
         machine.wait_for_quiet(*(server.pids for server in servers))
 
 

@@ -18,7 +18,7 @@ BODY_SIZE = 128
 WINDOW = 50_000
 BATCH = 1000
 BATCHES_IN_FLIGHT = 16
-PATIENCE = 60
+PATIENCE_S = 60
 
 
 class Round:
@@ -26,7 +26,7 @@ class Round:
         self.topic = topic
         # A round's body is its own, so what an earlier round left uncommitted is not counted.
         self.body = bytes([marker]) * BODY_SIZE
-        self.producer = Producer(address, timeout=PATIENCE)
+        self.producer = Producer(address, timeout=PATIENCE_S)
         self.consumer = Consumer(
             address, group="bench-python", topics=topic, start="earliest", handle_sigterm=False
         )
@@ -54,14 +54,16 @@ class Round:
             self.consumer.stop()
             await consuming
         if not sent == self.consumed == sum(self.per_queue):
-            sys.exit(f"{sent} messages were sent, {sum(self.per_queue)} confirmed, {self.consumed} consumed")
+            sys.exit(
+                f"{sent} messages were sent, {sum(self.per_queue)} acknowledged, {self.consumed} consumed"
+            )
         return {"per_queue": self.per_queue, **spent}
 
     async def wait_until_consumed(self, count: int) -> None:
         self.awaited = count
         while self.consumed < count:
             self.progress.clear()
-            await asyncio.wait_for(self.progress.wait(), PATIENCE)
+            await asyncio.wait_for(self.progress.wait(), PATIENCE_S)
 
 
 class Batches(Round):

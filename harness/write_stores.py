@@ -41,7 +41,7 @@ def receipts(messages):
 
 
 def outlive_retention(rig):
-    """What is pending here is copied on, and the journal is restated, when the first segments go."""
+    """What is pending here is rewritten, and so is the journalled state, when the first segments go."""
     client = rig.client
     for topic in ("expired", "carried", "stalled"):
         rig.create_topic(topic)
@@ -110,7 +110,7 @@ def timers(rig, name):
     return {"due": due, "recall_handle": recallable}
 
 
-def halves(rig, name):
+def half_messages(rig, name):
     client, topic = rig.client, f"halves-{name}"
     rig.create_topic(topic)
     bodies = ("committed", "rolled back", "to commit", "to roll back", "to check")
@@ -125,7 +125,7 @@ def halves(rig, name):
     return {body: reply.fields for body, reply in prepared.items()}
 
 
-def leases(rig, name):
+def pops(rig, name):
     client = rig.client
     plain = Popper(rig, f"jobs-{name}", f"workers-{name}", invisible_ms=HOUR)
     rig.create_topic(plain.topic)
@@ -148,7 +148,7 @@ def leases(rig, name):
 
 
 def growths(rig, name):
-    """One queue is becoming two, and every send is funnelled into the first. Another growth is given up."""
+    """One queue is becoming two, and every send is routed to the first. Another growth is given up."""
     client, topic = rig.client, f"growing-{name}"
     for each in (f"abandoned-{name}", topic):
         rig.create_topic(each)
@@ -214,7 +214,11 @@ def main(target, scratch):
         promote(rig)
         rig.store.schedule.run_length = RUN_LENGTH
         messages(rig, name)
-        facts[name] = {"timers": timers(rig, name), "halves": halves(rig, name), "leases": leases(rig, name)}
+        facts[name] = {
+            "timers": timers(rig, name),
+            "halves": half_messages(rig, name),
+            "leases": pops(rig, name),
+        }
         growths(rig, name)
         rig.advance(500)
 

@@ -57,7 +57,7 @@ static long nats_take_receipt(Connection *connection) {
             if (batch > 1) fail("NATS broke off a batch: %.*s", (int)size, reply.header);
             if (count_failure(NUMBER(&reply, "code"))) fprintf(stderr, "first failure: %.*s\n", (int)size, reply.header);
         } else if (NUMBER(&reply, "seq") < 1 || (batch > 1 && NUMBER(&reply, "count") != batch))
-            fail("NATS confirmed something other than what was sent: %.*s", (int)size, reply.header);
+            fail("NATS acknowledged something other than what was sent: %.*s", (int)size, reply.header);
         else done[id] += batch;
         return id;
     }

@@ -26,8 +26,8 @@ _SPARE_BYTES = 12 << 30  # the rounds, the empty store and the segments that are
 _FILL_STEP = 5_000_000
 _SENDS = Sends(_BODY, connections=4, in_flight=128)
 _READS = Drain(_BODY, connections=1, in_flight=4, batch=32)
-_LATENCY_SECONDS = 3
-_SENDS_PER_MILLI = 10
+_LATENCY_S = 3
+_SENDS_PER_MS = 10
 
 
 def figures(size):
@@ -109,15 +109,15 @@ def _latencies(process):
     for _ in range(3):
         _evict(process)
         _paced_sends(process, 0.5)
-        alone.append(_paced_sends(process, _LATENCY_SECONDS))
+        alone.append(_paced_sends(process, _LATENCY_S))
         before = _bytes_read(process)
         faults -= _major_faults(process)
-        latency, outcome = _beside_consumer(process, _LATENCY_SECONDS)
+        latency, outcome = _beside_consumer(process, _LATENCY_S)
         from_disk.append((_bytes_read(process) - before) / outcome.messages)
         faults += _major_faults(process)
         cold.append(latency)
         cold_rates.append(outcome.rate / 1000)
-        latency, outcome = _beside_consumer(process, _LATENCY_SECONDS / 3)
+        latency, outcome = _beside_consumer(process, _LATENCY_S / 3)
         warm.append(latency)
         warm_rates.append(outcome.rate / 1000)
     yield "Senders' p99, alone", tools.spread(alone, "ms", 2)
@@ -136,8 +136,8 @@ def _latencies_with_flow_control(process):
     for _ in range(3):
         _evict(process)
         _paced_sends(process, 0.5)
-        alone = _paced_sends(process, _LATENCY_SECONDS)
-        latency, outcome = _beside_consumer(process, _LATENCY_SECONDS)
+        alone = _paced_sends(process, _LATENCY_S)
+        latency, outcome = _beside_consumer(process, _LATENCY_S)
         ratios.append(latency / alone)
         rates.append(outcome.rate / 1000)
     yield "With `coldDataFlowControlEnable`: ratio of the p99s", tools.spread(ratios, "x", 2)
@@ -156,7 +156,7 @@ def _beside_consumer(process, seconds):
 def _paced_sends(process, seconds):
     """The p99 in milliseconds. Sends that a slow reply holds up count from when they were due."""
     frames = []
-    for number in range(_SENDS_PER_MILLI):
+    for number in range(_SENDS_PER_MS):
         request = send_request("rate", b"x" * 128, number % 4)
         request.opaque = number
         frames.append(encode_frame(request))
@@ -169,7 +169,7 @@ def _paced_sends(process, seconds):
                 time.sleep(early)
                 due = time.perf_counter()
             link.socket.sendall(b"".join(frames))
-            for number in range(_SENDS_PER_MILLI):
+            for number in range(_SENDS_PER_MS):
                 succeeded(link.wait_for(number))
             waits.append(time.perf_counter() - due)
     return tools.p99(waits) * 1000

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.wire.link import Link
 from liftmq.protocol.codes import Request
 
-_PAUSE_SECONDS = 0.001
+_PAUSE_S = 0.001
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def _keep_asking(address, pid, pipe):
             link.call(Request.GET_MAX_OFFSET, topic="TBW102", queueId=0)
             worst_wait = max(worst_wait, time.perf_counter() - start)
             worst_cpu = max(worst_cpu, cpu_seconds() - cpu)
-            if pipe.poll(_PAUSE_SECONDS):
+            if pipe.poll(_PAUSE_S):
                 pipe.recv()
                 pipe.send((worst_cpu, worst_wait))
                 worst_cpu = worst_wait = 0

@@ -11,8 +11,8 @@ from .. import machine
 from ..model import BenchError
 from . import tools
 
-_HOLD = 60_000
-_IDLE_SECONDS = 3
+_HOLD_MS = 60_000
+_IDLE_S = 3
 
 
 def figures(size):
@@ -24,13 +24,13 @@ def figures(size):
         sender.create_topic("held", size)
         start = time.monotonic()
         links = [stack.enter_context(Link(process.broker_address)) for _ in range(size)]
-        pulls = [link.post(pull_request("held", 0, queue, hold=_HOLD)) for queue, link in enumerate(links)]
+        pulls = [link.post(pull_request("held", 0, queue, hold=_HOLD_MS)) for queue, link in enumerate(links)]
         for link in links:  # Requests are handled in order, so after this the pull is held.
             link.bounds("held")
         yield "Connected and held in", f"{time.monotonic() - start:.1f} s"
         before = machine.cpu_seconds([process.pid])
-        time.sleep(_IDLE_SECONDS)
-        share = (machine.cpu_seconds([process.pid]) - before) / _IDLE_SECONDS
+        time.sleep(_IDLE_S)
+        share = (machine.cpu_seconds([process.pid]) - before) / _IDLE_S
         yield "CPU while all wait", f"{share:.1%} of a core"
         waits = []
         for queue, link in enumerate(links):
@@ -39,7 +39,7 @@ def figures(size):
             _require(link.wait_for(pulls[queue]), b"one")
             waits.append(time.perf_counter() - start)
             succeeded(sender.wait_for(opaque))
-            pulls[queue] = link.post(pull_request("held", 1, queue, hold=_HOLD))
+            pulls[queue] = link.post(pull_request("held", 1, queue, hold=_HOLD_MS))
         yield "From a send to its held pull's answer: median, p99", tools.milliseconds(waits)
         start = time.monotonic()
         sender.ask_all([send_request("held", b"all", queue) for queue in range(size)])

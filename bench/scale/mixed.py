@@ -38,7 +38,7 @@ class _Load:
         self._link = link
         self._ids = (f"{number:032X}" for number in itertools.count())
         self._offsets = Counter()
-        for topic in ("pulled", "leased"):
+        for topic in ("pulled", "popped"):
             link.create_topic(topic, _QUEUES)
 
     def step(self, number):
@@ -50,16 +50,16 @@ class _Load:
             link.heartbeat(f"client-{number}", "readers", {"pulled": "*"})
             for each in range(_QUEUES):
                 self._pull(link, each)
-            self._lease(link)
+            self._pop(link)
 
     def _send(self, queue, key):
         def properties(**more):
             return {"UNIQ_KEY": next(self._ids), "TAGS": "a"} | more
 
-        due = str(int(time.time() * 1000) + 30_000)  # Retention has to carry these on.
+        due = str(int(time.time() * 1000) + 30_000)  # Retention has to rewrite these.
         requests = [
             batch_request("pulled", [(b"x" * 128, properties()) for _ in range(400)], queue),
-            *(send_request("leased", b"x" * 1024, queue, properties()) for _ in range(40)),
+            *(send_request("popped", b"x" * 1024, queue, properties()) for _ in range(40)),
             *(send_request("pulled", b"timer", queue, properties(TIMER_DELIVER_MS=due)) for _ in range(20)),
             send_request("pulled", b"keyed", queue, properties(KEYS=key)),
         ]
@@ -81,16 +81,16 @@ class _Load:
             else:
                 self.counts["consumed"] += len(decode_records(succeeded(reply).body))
 
-    def _lease(self, link):
+    def _pop(self, link):
         """One of each receive fails, and comes back."""
-        ask = pop.PopRequest("workers", "leased", 32, invisible_ms=30_000, start=pop.EARLIEST)
+        ask = pop.PopRequest("workers", "popped", 32, invisible_ms=30_000, start=pop.EARLIEST)
         while messages := popped_in(link.ask(pop.pop_command(ask))):
             failed = [each for each in messages[:1] if each.attempt == 1]
             for action, some, delay in (("retry", failed, 1000), ("ack", messages[len(failed) :], 0)):
                 if some:
                     receipts = [each.receipt for each in some]
-                    settlement = pop.AckRequest("workers", "leased", action, receipts, delay)
-                    succeeded(link.ask(pop.ack_command(settlement)))
+                    request = pop.AckRequest("workers", "popped", action, receipts, delay)
+                    succeeded(link.ask(pop.ack_command(request)))
             self.counts["consumed"] += len(messages) - len(failed)
 
 

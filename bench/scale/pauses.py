@@ -12,7 +12,7 @@ from harness.wire.grpc_calls import Caller
 from harness.wire.link import Link, succeeded
 from liftmq import Producer
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.extensions import pop as leases
+from liftmq.protocol.extensions import pop
 from liftmq.protocol.extensions.pop import PopRequest
 from liftmq.protocol.remoting.command import ONE_WAY, Command
 
@@ -21,8 +21,8 @@ from . import bystander, tools
 
 _MIB = 1024 * 1024
 _SEGMENT = 64 * _MIB
-_HOURS = 3_600_000
-_PATIENCE = 600
+_HOUR_MS = 3_600_000
+_PATIENCE_S = 600
 _SETTINGS = {"mappedFileSizeCommitLog": _SEGMENT, "flushConsumeQueueThoroughInterval": 1000}
 
 
@@ -34,7 +34,7 @@ def figures(percent):
 @contextmanager
 def _watched(process):
     """Gives a link, and a function that does some work and makes its row."""
-    with Link(process.broker_address, _PATIENCE) as link, bystander.watching(process) as worst:
+    with Link(process.broker_address, _PATIENCE_S) as link, bystander.watching(process) as worst:
 
         def row(label, work):
             worst()
@@ -50,8 +50,8 @@ def _terms(count):
 
 
 def _pop(link, group, topic, **options):
-    ask = PopRequest(group, topic, **{"start": leases.EARLIEST, "invisible_ms": 12 * _HOURS} | options)
-    return popped_in(link.ask(leases.pop_command(ask)))
+    ask = PopRequest(group, topic, **{"start": pop.EARLIEST, "invisible_ms": 12 * _HOUR_MS} | options)
+    return popped_in(link.ask(pop.pop_command(ask)))
 
 
 def _fill(link, topic, queues, count, times=1):
@@ -161,7 +161,9 @@ def _much_state(scaled):
             link.create_topic("kept", 1000)
             places = [(f"g{group}", "kept", queue) for group in range(scaled(990)) for queue in range(1000)]
             yield row("Committing 990,000 offsets", lambda: _and_save(process, _commit, link, places))
-            yield row("Taking 490,000 leases", lambda: _and_save(process, _lease, link, 100 * scaled(490)))
+            yield row(
+                "Popping 490,000 messages", lambda: _and_save(process, _pop_all, link, 100 * scaled(490))
+            )
             yield row("Opening 190,000 transactions", lambda: _and_save(process, _open, link, scaled(9_500)))
             yield row("A checkpoint of all that", lambda: _and_save(process, link.send, "kept"))
             yield row("Listing the offsets", lambda: link.call(Request.GET_ALL_CONSUMER_OFFSET))
@@ -180,7 +182,7 @@ def _much_state(scaled):
             yield row("The first checkpoint after a restart", lambda: _and_save(process, link.send, "kept"))
             yield row(
                 "Retention, which copies all that on",
-                lambda: wait_until(lambda: not last_full.exists(), _PATIENCE),
+                lambda: wait_until(lambda: not last_full.exists(), _PATIENCE_S),
             )
             delete = Command(Request.DELETE_TOPIC_IN_BROKER, {"topic": "kept"})
             yield row("Deleting the topic of those offsets", lambda: _and_save(process, link.ask, delete))
@@ -202,24 +204,26 @@ def _commit(link, places):
     _require(link.committed(topic, group, queue) == 0, "commit every offset")
 
 
-def _lease(link, each):
+def _pop_all(link, each):
     """Ten groups share the bound, since no one group may use it up."""
-    link.create_topic("leased", 1)
+    link.create_topic("popped", 1)
     for _ in range(each // 100):
-        _fill(link, "leased", 1, 100)
+        _fill(link, "popped", 1, 100)
     for group in range(10):
         count = 0
-        while taken := _pop(link, f"leasing-{group}", "leased", max_count=256):
+        while taken := _pop(link, f"popping-{group}", "popped", max_count=256):
             count += len(taken)
-        _require(count == each, "lease every message")
+        _require(count == each, "pop every message")
 
 
 def _open(link, each):
     """Twenty groups share the bound, since each may have only as many as remain free."""
     for group in range(20):
-        link.create_topic(f"halves-{group}")
+        link.create_topic(f"half-messages-{group}")
         properties = {"TRAN_MSG": "true", "PGROUP": f"producers-{group}"}
-        replies = link.ask_all([send_request(f"halves-{group}", b"half", 0, properties) for _ in range(each)])
+        replies = link.ask_all(
+            [send_request(f"half-messages-{group}", b"half", 0, properties) for _ in range(each)]
+        )
         _require({reply.code for reply in replies} == {Status.SUCCESS}, "open every transaction")
 
 
@@ -228,7 +232,7 @@ def _and_save(process, work, *arguments):
     snapshots = Path(process.data, "liftmq", "snapshots")
     work(*arguments)
     ended = time.time()
-    with Link(process.broker_address, _PATIENCE) as link:
+    with Link(process.broker_address, _PATIENCE_S) as link:
         link.send("TBW102")
-    wait_until(lambda: snapshots.stat().st_mtime > ended, _PATIENCE)
+    wait_until(lambda: snapshots.stat().st_mtime > ended, _PATIENCE_S)
     tools.settle(process)

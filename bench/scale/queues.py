@@ -8,7 +8,7 @@ from ..loads import Sends
 from . import tools
 
 _OPEN_FILES = 1024
-_SECONDS = 5  # Several checkpoints long, so that a round pays for its own.
+_ROUND_S = 5  # Several checkpoints long, so that a round pays for its own.
 
 
 class _UnderLimit(ServerProcess):
@@ -29,7 +29,7 @@ def figures(size):
                 "4 queues": (few, Sends(10, connections=4, in_flight=128)),
                 "all queues": (many, Sends(10, connections=4, in_flight=128, queues=size)),
             }
-            yield from tools.compare_sends(contenders, _SECONDS)
+            yield from tools.compare_sends(contenders, _ROUND_S)
         yield "Peak anonymous memory", str(peak)
         yield f"Descriptors, of {_OPEN_FILES:,}", str(tools.descriptors(many))
         allowed = int(Path("/proc/sys/vm/max_map_count").read_text())

@@ -14,7 +14,7 @@ from liftmq.protocol.remoting.frames import FrameReader, encode_frame
 from . import tools
 
 WINDOW = 1000
-DAY = 86_400_000
+DAY_MS = 86_400_000
 
 
 def now():
@@ -43,7 +43,7 @@ class Link:
     def ask(self, request):
         return self.exchange(encode_frame(request))
 
-    def park(self, topic, count, due_of):
+    def schedule(self, topic, count, due_of):
         frames = b"".join(encode_frame(timer(topic, due_of(number))) for number in range(WINDOW))
         for _ in range(count // WINDOW):
             self.exchange(frames, WINDOW)
@@ -70,7 +70,7 @@ def lateness(link):
 
 def burst(link, count, rate):
     due = now() + 1000 + 2 * count / rate * 1000
-    link.park("burst", count, lambda number: due + number)
+    link.schedule("burst", count, lambda number: due + number)
     if now() > due:
         sys.exit("the timers fell due before all were sent")
     time.sleep((due - now()) / 1000)
@@ -92,7 +92,7 @@ def figures(pending):
         yield "From due to a held pull's answer, on an idle broker", lateness(link)
         with tools.PeakMemory(server) as peak:
             start = now()
-            link.park("far", pending, lambda number: start + DAY + number * 7919 % WINDOW * 3_000_000)
+            link.schedule("far", pending, lambda number: start + DAY_MS + number * 7919 % WINDOW * 3_000_000)
             rate = pending / (now() - start) * 1000
         yield "Taken at", f"{rate / 1000:,.0f} k/s"
         yield "Peak anonymous memory", str(peak)

@@ -3,10 +3,10 @@
 from liftmq.protocol.codes import Request, Status
 
 
-def set_calendar(rig, millis):
+def set_calendar(rig, step_ms):
     """Step the calendar, and let no time pass."""
     rig.advance()
-    rig.clock._start += millis
+    rig.clock._start += step_ms
     rig.advance()
 
 

@@ -1,4 +1,4 @@
-"""A consumer that receives on lease, for the rig."""
+"""A consumer that pops, for the rig."""
 
 import shutil
 from typing import NamedTuple
@@ -86,9 +86,9 @@ def fill(rig, count, queues=(0,), topic="orders", **properties):
             assert reply.code == Status.SUCCESS, reply
 
 
-def step_calendar(rig, millis):
+def step_calendar(rig, step_ms):
     """As an operator or NTP would: no time passes."""
-    rig.clock._start += millis
+    rig.clock._start += step_ms
 
 
 def lose_snapshots(rig):

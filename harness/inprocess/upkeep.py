@@ -35,7 +35,7 @@ class Traffic:
 
     def __init__(self, rig, random):
         self.rig, self.random = rig, random
-        self.leased, self.halves = [], []
+        self.in_flight, self.half_messages = [], []
 
     def act(self):
         random, client, broker = self.random, self.rig.client, self.rig.broker
@@ -43,16 +43,16 @@ class Traffic:
         if broker.topics.find(topic) is None:
             return self.rig.create_topic(topic, 3)
         reader = Popper(self.rig, topic, group, invisible_ms=HOUR, ordered=topic == "c")
-        kinds = {"send": 8, "receive": 6, "settle": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
+        kinds = {"send": 8, "receive": 6, "ack": 6, "commit": 3, "lock": 2, "half": 2, "end": 2}
         kinds |= {"mode": 1, "reset": 0.7, "delete topic": 0.3, "delete group": 0.3}
         match random.choices(list(kinds), list(kinds.values()))[0]:
             case "send":
                 client.send(topic, b"x" * random.choice([1, 700]), queue)
             case "receive":
                 reply = client.ask(reader.request(2))
-                self.leased += [(reader, each) for each in popped_in(reply)]
-            case "settle" if self.leased:
-                reader, message = self.leased.pop(random.randrange(len(self.leased)))
+                self.in_flight += [(reader, each) for each in popped_in(reply)]
+            case "ack" if self.in_flight:
+                reader, message = self.in_flight.pop(random.randrange(len(self.in_flight)))
                 client.ask(reader.settlement(random.choice(["ack", "ack", "retry"]), [message]))
             case "commit":
                 client.commit(topic, random.randrange(3), "pullers", queue)
@@ -61,9 +61,9 @@ class Traffic:
             case "lock":
                 broker.locks.release(group, "member", topic, queue)
             case "half":
-                self.halves.append(client.prepare(topic))
-            case "end" if self.halves:
-                client.end_transaction(self.halves.pop(), SysFlag.COMMIT)
+                self.half_messages.append(client.prepare(topic))
+            case "end" if self.half_messages:
+                client.end_transaction(self.half_messages.pop(), SysFlag.COMMIT)
             case "mode":
                 broker.request_modes.set(group, topic, random.random() < 0.5)
             case "reset":

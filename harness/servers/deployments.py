@@ -9,11 +9,10 @@ from types import SimpleNamespace
 
 import uvloop
 
+from harness.servers.processes import Liftmq, LiftmqBroker, LiftmqNamesrv, LiftmqProxy
 from liftmq.clock import Clock
 from liftmq.config.settings import MIB, BrokerSettings, NamesrvSettings, ProxySettings
 from liftmq.server import start_broker, start_namesrv, start_proxy
-
-from .processes import Liftmq, LiftmqBroker, LiftmqNamesrv, LiftmqProxy
 
 MODES = ("local", "cluster")
 

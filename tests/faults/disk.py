@@ -224,7 +224,7 @@ class SimulatedDisk(Disk):
         finally:
             self.read_fault = fault
 
-    def mend(self):
+    def heal(self):
         self.is_full, self.fail_next, self.read_fault, self.crash_in = False, None, None, None
 
     def revive(self, after_power_cut):

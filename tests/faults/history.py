@@ -47,12 +47,12 @@ class Expected:
 
     body: bytes
     topic: str
-    life: str | None  # Which of the topics of that name.
+    generation: str | None  # Which of the topics of that name.
     sent: Attempt
     sent_at: object
     index: int = 0  # In its batch.
     is_direct: bool = True
-    due: int = 0
+    due_ms: int = 0
     delay_end_ms: int = 0  # If it asked for a delay and not a time: its end, by `furthest_ms`.
     needs_commit: bool = False
     is_abandoned: bool = False  # Its producer gives it no outcome.
@@ -65,10 +65,9 @@ class History:
         self.attempts = []
         self.next_number = itertools.count(1).__next__
         self.messages = {}  # By topic and body.
-        self.seen = {}  # By topic, life, queue and offset: the record.
-        self.values = defaultdict(
-            lambda: [Attempt(is_promised=True)]
-        )  # The changes of a topic's life or an offset.
+        self.seen = {}  # By topic, generation, queue and offset: the record.
+        # The changes of a topic's generation, or of a consumer offset.
+        self.values = defaultdict(lambda: [Attempt(is_promised=True)])
 
     def note(self, value=None):
         self.attempts.append(Attempt(value, self.next_number()))
@@ -91,20 +90,20 @@ class History:
         require(found in allowed, key, "is", found, "and not one of", allowed)
         self.values[key] = [Attempt(found, is_promised=True)]
 
-    def saw(self, life, record, slack_ms=0):
-        place = (record.topic, life, record.queue_id, record.queue_offset)
+    def saw(self, generation, record, slack_ms=0):
+        place = (record.topic, generation, record.queue_id, record.queue_offset)
         known = self.seen.setdefault(place, record)
         require(
             known.offset_id() == record.offset_id() and known.body == record.body, place, "names two messages"
         )
         message = self.messages.get((record.topic, record.body))
         require(message is not None, place, "holds a message that was never sent")
-        require(message.life == life, message, "outlived its topic")
+        require(message.generation == generation, message, "outlived its topic")
         require(not message.sent.is_refused, message, "was refused")
-        require(record.store_time_ms + slack_ms >= message.due, message, "came early")
+        require(record.store_time_ms + slack_ms >= message.due_ms, message, "came early")
 
-    def check_messages(self, lives, final_time):
-        """Only at the end, which has a `final_time`, must parked messages have arrived."""
+    def check_messages(self, generations, final_time_ms):
+        """Only at the end, which has a `final_time_ms`, must pending messages have arrived."""
         places = defaultdict(list)
         last_number = {}
         for place, record in sorted(self.seen.items(), key=lambda item: item[1].log_offset):
@@ -115,9 +114,9 @@ class History:
                 require(number > last_number.get(place[:3], -1), message, "is out of order")
                 last_number[place[:3]] = number
         for message in self.messages.values():
-            self._check_message(message, places[message], lives, final_time)
+            self._check_message(message, places[message], generations, final_time_ms)
 
-    def _check_message(self, message, places, lives, final_time):
+    def _check_message(self, message, places, generations, final_time_ms):
         require(len(places) <= 1, message, "is there twice:", places)
         is_cancelled = any(each.is_promised for each in message.cancels)
         is_committed = any(each.is_promised for each in message.commits)
@@ -126,18 +125,18 @@ class History:
             require(not is_cancelled, message, "was rolled back or recalled")
             may_be_committed = any(not each.is_refused for each in message.commits)
             require(may_be_committed or not message.needs_commit, message, "was never committed")
-        if message.life != lives[message.topic] or message.is_abandoned:
+        if message.generation != generations[message.topic] or message.is_abandoned:
             return
         if message.is_direct and message.sent.is_promised:
             fields = message.sent.reply.fields
             place = (
                 message.topic,
-                message.life,
+                message.generation,
                 int(fields["queueId"]),
                 int(fields["queueOffset"]) + message.index,
             )
             require(places == [place], message, "is not at", place)
         may_be_cancelled = any(not each.is_refused for each in message.cancels)
-        is_due = final_time is not None and (message.delay_end_ms or message.due < final_time)
+        is_due = final_time_ms is not None and (message.delay_end_ms or message.due_ms < final_time_ms)
         if is_due and (is_committed or (message.sent.is_promised and not may_be_cancelled)):
             require(places, message, "never arrived")

@@ -144,7 +144,7 @@ MENDS = [
     Mend(
         "a lease ends though the clock was ahead",
         [("broker/consume/pop/clock.py", "self.set_back_ms += self.latest_ms - now_ms", "return now_ms")],
-        "its lease never ends",
+        "stays invisible",
         4,
     ),
     Mend(
@@ -174,7 +174,7 @@ MENDS = [
     Mend(
         "deleting a topic frees its halves",
         [("broker/state.py", "self.transactions.drop_topic()", "pass")],
-        "halves outlive their topic",
+        "half messages outlive their topic",
         8,
     ),
 ]

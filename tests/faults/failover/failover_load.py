@@ -19,7 +19,7 @@ from liftmq.protocol.message.record import decode_records
 TOPIC = "orders"
 QUEUES = 3
 _PLAIN, _PARKED, _KEYED = range(QUEUES)
-_PACE = 0.01
+_PACE_S = 0.01
 _PADDING = b" " * 300
 
 
@@ -78,14 +78,14 @@ class Load:
     def _keep_dialling(self, address, step):
         key = f"{step.__name__[1:]}-{address}"
         numbers, offsets = itertools.count(), [0] * QUEUES
-        while not self._stopped.wait(_PACE):
+        while not self._stopped.wait(_PACE_S):
             try:
                 with Link(address, timeout=8) as link:
-                    while not self._stopped.wait(_PACE):
+                    while not self._stopped.wait(_PACE_S):
                         if not step(link, lambda: f"{key} {next(numbers)}".encode(), offsets):
-                            self._stopped.wait(5 * _PACE)
+                            self._stopped.wait(5 * _PACE_S)
             except OSError:
-                self._stopped.wait(5 * _PACE)
+                self._stopped.wait(5 * _PACE_S)
 
     def _file(self, body, reply, place=None):
         """True for a success. Until its reply is filed, a send is in doubt."""
@@ -149,7 +149,7 @@ class Load:
         history = self.history
         with Producer(address) as producer:
             for number in itertools.count():
-                if self._stopped.wait(_PACE):
+                if self._stopped.wait(_PACE_S):
                     return
                 body = f"sdk {number}".encode()
                 history.in_doubt.add(body)

@@ -71,7 +71,7 @@ class Node:
         self.is_serving = False
         self._service = None
         self._next_offsets = {}
-        self._life = None
+        self._run = None
 
     @property
     def is_master(self):
@@ -81,19 +81,19 @@ class Node:
         while "pause" in self.troubles or self.disk.is_dead:
             await asyncio.sleep(0.25)
 
-    def start(self, after=0):
-        self._life = asyncio.create_task(self._live(after))
-        self._life.add_done_callback(self._ended)
+    def start(self, delay_s=0):
+        self._run = asyncio.create_task(self._serve_after(delay_s))
+        self._run.add_done_callback(self._ended)
 
-    def _ended(self, life):
-        if not life.cancelled() and life is self._life:
-            if isinstance(life.exception(), Crash):
+    def _ended(self, run):
+        if not run.cancelled() and run is self._run:
+            if isinstance(run.exception(), Crash):
                 self.kill(self.simulation.random.random() < 0.5)
             else:
-                self.simulation.errors.append(life.exception())
+                self.simulation.errors.append(run.exception())
 
     def kill(self, power_cut):
-        self._life.cancel()
+        self._run.cancel()
         for task in self._service._tasks if self._service else ():
             task.cancel()
         self._hang_up()
@@ -111,8 +111,8 @@ class Node:
             channel.reset()
         self.channels, self.waiting, self._next_offsets = [], [], {}
 
-    async def _live(self, after):
-        await asyncio.sleep(after)
+    async def _serve_after(self, delay_s):
+        await asyncio.sleep(delay_s)
         rewind = None
         while True:
             await self.awake()
@@ -266,8 +266,8 @@ class ReplicaSimulation:
         await script(self)
         await self._finish()
 
-    async def until(self, condition, what, seconds=60):
-        for _ in range(seconds * 10):
+    async def until(self, condition, what, timeout_s=60):
+        for _ in range(timeout_s * 10):
             await asyncio.sleep(0.1)
             if self.errors:
                 raise self.errors[0]
@@ -312,8 +312,8 @@ class ReplicaSimulation:
         if kind == "trouble":
             troubles = random.choice(TROUBLES)
             node.troubles |= troubles
-            seconds = random.choice([1, 4, 7, 12])
-            asyncio.get_running_loop().call_later(seconds, node.troubles.difference_update, troubles)
+            duration_s = random.choice([1, 4, 7, 12])
+            asyncio.get_running_loop().call_later(duration_s, node.troubles.difference_update, troubles)
         elif kind in ("kill", "all"):
             for each in self.nodes if kind == "all" else [node]:
                 each.kill(random.random() < 0.7)
@@ -342,8 +342,8 @@ class ReplicaSimulation:
         return attempt
 
     def send_timer(self, node):
-        due = self.clock.now_ms() + self.random.choice([100, 2000, 15_000, 100_000])
-        self.send(node, {"TIMER_DELIVER_MS": str(due)}, is_direct=False, due=due)
+        due_ms = self.clock.now_ms() + self.random.choice([100, 2000, 15_000, 100_000])
+        self.send(node, {"TIMER_DELIVER_MS": str(due_ms)}, is_direct=False, due_ms=due_ms)
 
     def prepare(self, node):
         self.send(node, {"TRAN_MSG": "true", "PGROUP": "producers"}, is_direct=False, needs_commit=True)
@@ -361,9 +361,9 @@ class ReplicaSimulation:
     def end_transaction(self, node):
         if message := self._pick(lambda each: each.needs_commit):
             outcome = self.random.choice([SysFlag.COMMIT, SysFlag.ROLLBACK])
-            self._settle(node, message, message.sent.reply, outcome)
+            self._resolve(node, message, message.sent.reply, outcome)
 
-    def _settle(self, node, message, prepared, outcome):
+    def _resolve(self, node, message, prepared, outcome):
         attempt = self.history.note()
         (message.commits if outcome == SysFlag.COMMIT else message.cancels).append(attempt)
         node.post(attempt, end_request(prepared, outcome))
@@ -383,7 +383,7 @@ class ReplicaSimulation:
         def is_all_delivered():
             for check in master.rig.client.requests(Request.CHECK_TRANSACTION_STATE):
                 message = self.history.messages[TOPIC, Record(check.body).body]
-                self._settle(master, message, check, SysFlag.COMMIT)
+                self._resolve(master, message, check, SysFlag.COMMIT)
             return not master.rig.broker.transactions.pending and master.rig.store.schedule.count == 0
 
         await self.until(is_all_delivered, "timers and transactions")

@@ -43,7 +43,7 @@ def test_the_checker_catches_a_master_that_does_not_wait_for_its_slaves(monkeypa
         await a_send_to_another_succeeds(simulation, master)
         for _ in range(2):
             simulation.send(next(node for node in simulation.nodes if node.is_master and node is not master))
-        await simulation.until(lambda: False, "the checker", seconds=2)
+        await simulation.until(lambda: False, "the checker", timeout_s=2)
 
     with pytest.raises(BrokenPromise, match="names two messages"):
         ReplicaSimulation(0, flush_disk_type="ASYNC_FLUSH").run(script)
@@ -58,7 +58,7 @@ async def a_send_to_another_succeeds(simulation, old):
         )
         return any(each.is_promised for each in attempts)
 
-    await simulation.until(has_succeeded, "another master to take a send", seconds=15)
+    await simulation.until(has_succeeded, "another master to take a send", timeout_s=15)
 
 
 def test_a_master_that_no_slave_can_reach_makes_way():

@@ -123,9 +123,9 @@ _BODIES = {
         "acks": [{"c": "readers", "t": "fuzzed", "q": 0, "so": 0, "pt": 1, "rq": 0, "b": "AQ=="}]
     },
 }
-_LEASE = {"group": "readers", "topic": "fuzzed", "maxRetries": 1}
+_POP = {"group": "readers", "topic": "fuzzed", "maxRetries": 1}
 _PACKED_BODIES = {
-    Request.RECEIVE_ON_LEASE: _LEASE
+    Request.RECEIVE_ON_LEASE: _POP
     | {
         "maxCount": 4,
         "invisible": 10,
@@ -135,7 +135,7 @@ _PACKED_BODIES = {
         "maxBytes": 999,
         "attemptId": "a",
     },
-    Request.SETTLE_LEASES: _LEASE | {"action": "retry", "receipts": [[0, 0, 1, 0]], "delay": 1},
+    Request.SETTLE_LEASES: _POP | {"action": "retry", "receipts": [[0, 0, 1, 0]], "delay": 1},
 }
 
 

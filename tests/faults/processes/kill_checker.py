@@ -1,4 +1,4 @@
-"""Holds a restarted broker to the books."""
+"""Holds a restarted broker to the ledger."""
 
 from harness.inprocess.rig import bodies
 from harness.servers.processes import wait_until
@@ -10,9 +10,9 @@ from tests.faults.processes.kill_load import (
     LONGEST_DELAY_MS,
     ORDERS,
     QUEUES,
-    SETTLED,
     TIMED,
     TOPICS,
+    TRANSACTED,
     body_of,
     end_request,
     number_in,
@@ -20,8 +20,8 @@ from tests.faults.processes.kill_load import (
 
 
 class Checker:
-    def __init__(self, books):
-        self._books = books
+    def __init__(self, ledger):
+        self._ledger = ledger
         self._checked = 0  # Messages before this number were sent before the last check.
         self._start_reading()
 
@@ -32,12 +32,12 @@ class Checker:
 
     def after_restart(self, link):
         """Checks what is new since the last time, so that a round's cost does not grow with the store."""
-        recent = list(self._books.sent.values())[self._checked :]
+        recent = list(self._ledger.sent.values())[self._checked :]
         self._checked += len(recent)
-        self._settle([sent for sent in recent if sent.topic == SETTLED and sent.receipt], link)
+        self._resolve([sent for sent in recent if sent.topic == TRANSACTED and sent.receipt], link)
         self._find_by_key(self._read_on(link), link)
         self._require([sent for sent in recent if sent.topic != TIMED])
-        for queue, allowed in self._books.offsets.items():
+        for queue, allowed in self._ledger.offsets.items():
             committed = link.committed(ORDERS, "readers", queue)
             assert committed in allowed, f"queue {queue} is committed at {committed}, not one of {allowed}"
             allowed[:] = [committed]
@@ -49,12 +49,12 @@ class Checker:
         wait_until(lambda: link.drain("last"))
         self._start_reading()
         self._find_by_key(self._read_on(link), link)
-        self._require(self._books.sent.values())
+        self._require(self._ledger.sent.values())
 
-    def _settle(self, halves, link):
+    def _resolve(self, half_messages, link):
         """Repeat the outcomes that got no answer, decide what is open, and commit the rest in vain."""
         requests, allowed = [], []
-        for sent in halves:
+        for sent in half_messages:
             if sent.is_outcome_acknowledged:
                 requests.append(end_request(sent, SysFlag.COMMIT))
                 allowed.append([Status.ILLEGAL_OPERATION])
@@ -65,7 +65,7 @@ class Checker:
                 sent.outcome = sent.outcome or SysFlag.COMMIT
                 sent.is_outcome_acknowledged = True
                 requests.append(end_request(sent, sent.outcome))
-        for sent, reply, codes in zip(halves, link.ask_all(requests), allowed, strict=True):
+        for sent, reply, codes in zip(half_messages, link.ask_all(requests), allowed, strict=True):
             assert reply.code in codes, f"{reply} to the outcome of {sent}"
 
     def _read_on(self, link):
@@ -82,7 +82,7 @@ class Checker:
         return found
 
     def _admit(self, record, topic, queue):
-        sent = self._books.sent[number_in(record.body)]
+        sent = self._ledger.sent[number_in(record.body)]
         place = (record.offset_id(), record.queue_offset)
         assert sent.number not in self._seen, f"twice: {sent}"
         assert (sent.topic, sent.queue, body_of(sent.number, sent.size)) == (topic, queue, record.body)
@@ -94,7 +94,7 @@ class Checker:
             assert sent.number > self._last_from.get((sent.sender, queue), -1), f"out of order: {sent}"
             self._last_from[sent.sender, queue] = sent.number
         elif topic == TIMED:
-            assert record.store_time_ms >= sent.due, f"early: {sent}"
+            assert record.store_time_ms >= sent.due_ms, f"early: {sent}"
             assert not sent.is_outcome_acknowledged, f"recalled, yet delivered: {sent}"
         else:
             assert sent.outcome == SysFlag.COMMIT, f"not committed, yet delivered: {sent}"

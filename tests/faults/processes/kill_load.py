@@ -1,4 +1,4 @@
-"""Load for a broker that is about to be killed, and the books on all that it was asked and answered."""
+"""Load for a broker that is about to be killed, and a ledger of all that it was asked and answered."""
 
 import collections
 import itertools
@@ -14,7 +14,7 @@ from liftmq.protocol.remoting.command import Command
 
 QUEUES = 3
 # A plain or batched message goes to the first, a timer to the second and a transaction to the third.
-TOPICS = ORDERS, TIMED, SETTLED = "orders", "timed", "settled"
+TOPICS = ORDERS, TIMED, TRANSACTED = "orders", "timed", "transacted"
 LONGEST_DELAY_MS = 1500
 _IN_FLIGHT = 64
 
@@ -38,14 +38,14 @@ class Sent:
     queue: int
     size: int
     sender: tuple  # The round and the connection.
-    due: int = 0
+    due_ms: int = 0
     receipt: tuple | None = None  # The offset id and the queue offset.
     outcome: int = 0  # What the producer decided: a commit or a rollback. A recall counts as a rollback.
     is_outcome_acknowledged: bool = False
     found_at: tuple | None = None
 
 
-class Books:
+class Ledger:
     def __init__(self):
         self.sent = {}
         self.counts = collections.Counter()
@@ -67,9 +67,9 @@ def _properties(sent, **more):
 class Sender:
     """One pipelined connection."""
 
-    def __init__(self, address, books, random, identity):
+    def __init__(self, address, ledger, random, identity):
         self.link = Link(address)
-        self._books = books
+        self._ledger = ledger
         self._random = random
         self._identity = identity
         self._out = []
@@ -98,14 +98,14 @@ class Sender:
     def _enter(self, topic, queue=None):
         random = self._random
         size = random.randrange(20_000) if random.random() < 0.01 else random.randrange(300)
-        return self._books.enter(
+        return self._ledger.enter(
             topic, random.randrange(QUEUES) if queue is None else queue, size, self._identity
         )
 
     def _send(self, sent, kind, then=lambda reply: None, **properties):
         def acknowledged(reply):
             sent.receipt = (succeeded(reply).fields["msgId"], int(reply.fields["queueOffset"]))
-            self._books.counts[kind] += 1
+            self._ledger.counts[kind] += 1
             then(reply)
 
         body = body_of(sent.number, sent.size)
@@ -115,7 +115,7 @@ class Sender:
         sent = self._enter(ORDERS)
 
         def note_end(reply):
-            self._books.ends[sent.queue] = max(self._books.ends[sent.queue], sent.receipt[1] + 1)
+            self._ledger.ends[sent.queue] = max(self._ledger.ends[sent.queue], sent.receipt[1] + 1)
 
         self._send(sent, "single sends", note_end)
 
@@ -127,26 +127,26 @@ class Sender:
             ids, first = succeeded(reply).fields["msgId"].split(","), int(reply.fields["queueOffset"])
             for position, (sent, offset_id) in enumerate(zip(batch, ids, strict=True)):
                 sent.receipt = (offset_id, first + position)
-            self._books.counts["batched messages"] += len(batch)
+            self._ledger.counts["batched messages"] += len(batch)
 
         entries = [(body_of(sent.number, sent.size), _properties(sent)) for sent in batch]
         self._post(batch_request(ORDERS, entries, queue), acknowledged)
 
     def _timer(self):
         sent = self._enter(TIMED)
-        delay = self._random.randrange(1, LONGEST_DELAY_MS)
-        sent.due = now() + delay
+        delay_ms = self._random.randrange(1, LONGEST_DELAY_MS)
+        sent.due_ms = now() + delay_ms
 
         def maybe_recall(reply):
-            if self._random.random() < 0.3 and delay > LONGEST_DELAY_MS // 2:
+            if self._random.random() < 0.3 and delay_ms > LONGEST_DELAY_MS // 2:
                 sent.outcome = SysFlag.ROLLBACK
                 fields = {"topic": TIMED, "recallHandle": reply.fields["recallHandle"]}
                 self._post(Command(Request.RECALL_MESSAGE, fields), self._outcome_taken(sent, "recalls"))
 
-        self._send(sent, "timers", maybe_recall, TIMER_DELAY_MS=str(delay))
+        self._send(sent, "timers", maybe_recall, TIMER_DELAY_MS=str(delay_ms))
 
     def _half(self):
-        sent = self._enter(SETTLED)
+        sent = self._enter(TRANSACTED)
 
         def maybe_end(reply):
             if self._random.random() < 0.9:
@@ -163,15 +163,15 @@ class Sender:
                 return
             succeeded(reply)
             sent.is_outcome_acknowledged = True
-            self._books.counts[kind] += 1
+            self._ledger.counts[kind] += 1
 
         return acknowledged
 
     def _commit_offset(self):
         queue = self._random.randrange(QUEUES)
-        allowed = self._books.offsets[queue]
+        allowed = self._ledger.offsets[queue]
         offset = (allowed[-1] or 0) + 1
-        if offset > self._books.ends[queue]:
+        if offset > self._ledger.ends[queue]:
             self._plain()
             return
         allowed.append(offset)
@@ -179,7 +179,7 @@ class Sender:
         def acknowledged(reply):
             succeeded(reply)
             del allowed[: allowed.index(offset)]
-            self._books.counts["offset commits"] += 1
+            self._ledger.counts["offset commits"] += 1
 
         fields = {"consumerGroup": "readers", "topic": ORDERS, "queueId": str(queue)}
         self._post(
@@ -198,13 +198,13 @@ def end_request(sent, outcome):
     return Command(Request.END_TRANSACTION, fields)
 
 
-def load_until_killed(address, books, random, identities, under_way):
+def load_until_killed(address, ledger, random, identities, under_way):
     """Calls `under_way` as replies come. Those that are read after the kill count too."""
     with selectors.DefaultSelector() as selector:
         senders = []
         try:
             for identity in identities:
-                senders.append(Sender(address, books, random, identity))
+                senders.append(Sender(address, ledger, random, identity))
                 selector.register(senders[-1].link.socket, selectors.EVENT_READ, senders[-1])
                 senders[-1].top_up()
             while True:

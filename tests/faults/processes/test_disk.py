@@ -132,7 +132,7 @@ def open_shop(tmp_path, disk):
 @pytest.mark.parametrize(("floor", "mode"), [(MIB, "ASYNC_FLUSH"), (0, "SYNC_FLUSH")])
 def test_sends_are_refused_while_reads_go_on_and_resume_unaided(open_shop, disk, floor, mode):
     shop = open_shop(diskMinFreeBytes=floor, flushDiskType=mode)
-    half = shop.link.prepare("settled")
+    half = shop.link.prepare("transacted")
     disk.fill()
     shop.send_until_refused()
 
@@ -149,7 +149,7 @@ def test_sends_are_refused_while_reads_go_on_and_resume_unaided(open_shop, disk,
     shop.end("kill")
     shop.start()
     shop.check()
-    assert shop.link.bodies("settled") == [b"half"]
+    assert shop.link.bodies("transacted") == [b"half"]
 
 
 @pytest.mark.parametrize(("floor", "ending"), [(MIB, "stop"), (0, "kill")])

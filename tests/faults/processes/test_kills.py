@@ -17,7 +17,7 @@ import pytest
 from harness.servers.processes import Liftmq, wait_until
 from harness.wire.link import Link
 from tests.faults.processes.kill_checker import Checker
-from tests.faults.processes.kill_load import QUEUES, TOPICS, Books, load_until_killed
+from tests.faults.processes.kill_load import QUEUES, TOPICS, Ledger, load_until_killed
 
 ROUNDS = int(os.environ.get("LIFTMQ_KILL_ROUNDS", "4"))
 SEED = int(os.environ.get("LIFTMQ_KILL_SEED", random.randrange(1 << 32)))
@@ -36,9 +36,9 @@ SMALL = {
 
 class Trial:
     def __init__(self, folder, mode, chance):
-        self.books = Books()
+        self.ledger = Ledger()
         self.server = Liftmq(folder, SMALL | {"flushDiskType": mode})
-        self.checker = Checker(self.books)
+        self.checker = Checker(self.ledger)
         self._chance = chance
 
     def __enter__(self):
@@ -62,7 +62,7 @@ class Trial:
         self.server.start()
 
     def kill_under_load(self):
-        counts = self.books.counts
+        counts = self.ledger.counts
         enough = counts.total() + self._chance.randrange(200, 3000)
         # From another thread, so that the moment owes nothing to the rhythm of the load.
         killer = threading.Timer(self._chance.uniform(0, 0.02), self.server.kill)
@@ -72,7 +72,7 @@ class Trial:
                 killer.start()
 
         senders = [(counts["kills under load"], connection) for connection in range(3)]
-        load_until_killed(self.server.broker_address, self.books, self._chance, senders, under_way)
+        load_until_killed(self.server.broker_address, self.ledger, self._chance, senders, under_way)
         assert killer.ident is not None, f"the broker hung up by itself:\n{self.server.output}"
         killer.join()
         counts["kills under load"] += 1
@@ -90,7 +90,7 @@ class Trial:
             finally:
                 process.kill()
             was_serving = b"boot success" in process.stdout.read()
-        self.books.counts["kills just after recovery" if was_serving else "kills during recovery"] += 1
+        self.ledger.counts["kills just after recovery" if was_serving else "kills during recovery"] += 1
 
     def restart_and_check(self):
         self._start()
@@ -103,7 +103,7 @@ class Trial:
         assert self.server.stop() == 0
         for alarm in ("ERROR", "CRITICAL", "Traceback", "left unused"):
             assert alarm not in self.server.output, self.server.output
-        self.books.counts["torn tails cut"] += self.server.output.count("set aside")
+        self.ledger.counts["torn tails cut"] += self.server.output.count("set aside")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -120,7 +120,7 @@ def test_nothing_acknowledged_is_lost_repeated_or_reordered(tmp_path, mode):
                     trial.kill_during_recovery()
                 trial.restart_and_check()
             trial.finish()
-        counts += trial.books.counts
+        counts += trial.ledger.counts
     print(mode, dict(sorted(counts.items())))
     assert all(
         counts[kind] for kind in ("single sends", "batched messages", "timers", "commits", "rollbacks")

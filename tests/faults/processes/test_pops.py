@@ -1,4 +1,4 @@
-"""The SDK's consumer on lease, against brokers that are killed and added."""
+"""The SDK's consumer that pops, against brokers that are killed and added."""
 
 import contextlib
 

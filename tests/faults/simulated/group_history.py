@@ -17,17 +17,17 @@ class GroupHistory:
     def __init__(self, name, history):
         self.name = name
         self._history = history
-        self._resets = defaultdict(list)  # By topic, life and queue.
+        self._resets = defaultdict(list)  # By topic, generation and queue.
 
-    def note_reset(self, line, attempt, skipped):
-        self._resets[line].append(Reset(attempt, skipped))
+    def note_reset(self, queue, attempt, skipped):
+        self._resets[queue].append(Reset(attempt, skipped))
 
-    def line_of(self, record):
-        return record.topic, self._history.messages[record.topic, record.body].life, record.queue_id
+    def queue_of(self, record):
+        return record.topic, self._history.messages[record.topic, record.body].generation, record.queue_id
 
     def _resets_of(self, record):
         """Those that may have taken effect."""
-        return [each for each in self._resets.get(self.line_of(record), ()) if not each.attempt.is_refused]
+        return [each for each in self._resets.get(self.queue_of(record), ()) if not each.attempt.is_refused]
 
     def last_reset_at(self, record):
         resets = self._resets_of(record)

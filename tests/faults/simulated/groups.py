@@ -25,7 +25,7 @@ class PullingGroup:
         self.name = name
         self.group = GroupHistory(name, simulation.history)
         self.handed_at = {}  # By body: when the copy arrived that a member last finished.
-        self.locks = {}  # By life and queue: the last holder, its request, and when it asked.
+        self.locks = {}  # By generation and queue: the last holder, its request, and when it asked.
         self.client_ids = 0
         kind, count, self.expression = KINDS[name]
         self.members = [kind(self) for _ in range(count)]
@@ -34,8 +34,8 @@ class PullingGroup:
         self.client_ids += 1
         return f"{self.name}-{self.client_ids}"
 
-    def life(self):
-        return self.observer.life_of(self.topic)
+    def generation(self):
+        return self.observer.generation_of(self.topic)
 
     def count(self, what):
         self.simulation.counts[f"pulls: {what}"] += 1
@@ -72,7 +72,7 @@ class PullingGroup:
                 cursor = offsets.find(self.name, self.topic, position.queue_id)
                 position.is_forgotten = cursor is None and not offsets.has_outlived(self.name, self.topic)
         if any(
-            each.life != self.life()
+            each.true_generation != self.generation()
             for member in self.members
             for each in member.positions.values()
             if each.next
@@ -88,10 +88,10 @@ class PullingGroup:
     def is_wanted(self, record):
         return self.expression == "*" or self.expression == record.properties().get("TAGS")
 
-    def owed(self, line, before=None):
+    def owed(self, queue, before=None):
         return [
             record
-            for record in self.observer.records(*line)
+            for record in self.observer.records(*queue)
             if (before is None or record.queue_offset < before)
             and self.group.is_owed(record, self.handed_at.get(record.body, 0))
             and self.is_wanted(record)
@@ -104,28 +104,30 @@ class PullingGroup:
         self.group.check_not_skipped(record, pull.number)
         if pull.number > self.group.last_reset_at(record):
             in_hand = {each.body: arrived_at for each, arrived_at in position.buffer.values()}
-            for earlier in self.owed(self.group.line_of(record), record.queue_offset):
+            for earlier in self.owed(self.group.queue_of(record), record.queue_offset):
                 is_passed = self.group.is_owed(earlier, in_hand.get(earlier.body, 0))
                 require(not is_passed, self.name, "skips", earlier.body[:8], "and is handed", record.body[:8])
 
     def finished(self, record, arrived_at):
         self.handed_at[record.body] = max(arrived_at, self.handed_at.get(record.body, 0))
 
-    def check_locked(self, member, queue_id, life, attempt, asked_at_ms):
-        holder, request, since_ms = self.locks.get((life, queue_id), (None, None, 0))
-        if holder not in (None, member.client_id) and request.is_promised and life == self.life():
+    def check_locked(self, member, queue_id, generation, attempt, asked_at_ms):
+        holder, request, since_ms = self.locks.get((generation, queue_id), (None, None, 0))
+        if holder not in (None, member.client_id) and request.is_promised and generation == self.generation():
             held_ms = self.simulation.clock.elapsed_ms() - since_ms
             require(held_ms >= LOCK_LIFETIME_MS, "two members hold the lock of queue", queue_id)
-        self.locks[life, queue_id] = member.client_id, attempt, asked_at_ms
+        self.locks[generation, queue_id] = member.client_id, attempt, asked_at_ms
         for other in self.members:
             if other is not member:  # Its next rebalance would tell it.
                 other.let_go(queue_id)
 
     def check_offsets(self):
         """A member that started now would miss nothing."""
-        for queue_id in range(QUEUES) if self.life() else ():
+        for queue_id in range(QUEUES) if self.generation() else ():
             cursor = self.simulation.server.broker.offsets.find(self.name, self.topic, queue_id)
-            for record in self.owed((self.topic, self.life(), queue_id), cursor.committed) if cursor else ():
+            for record in (
+                self.owed((self.topic, self.generation(), queue_id), cursor.committed) if cursor else ()
+            ):
                 require(False, self.name, "skips", record.body[:8], "with its offset", cursor.committed)
 
     def get_stuck_and_reset(self):
@@ -148,7 +150,7 @@ class PullingGroup:
             held = [
                 record for position in member.positions.values() for record, _ in position.buffer.values()
             ]
-            held = [each for each in held if self.group.line_of(each)[1] == self.life()]
+            held = [each for each in held if self.group.queue_of(each)[1] == self.generation()]
             if not any(map(self.group.is_skipped, held)):
                 return
             member.commit()
@@ -162,9 +164,9 @@ class PullingGroup:
         """With no more faults, the group gets all that it is owed."""
         member, server = self.members[0], self.simulation.server
         self.check_freed(member)
-        lines = [(self.topic, self.life(), queue_id) for queue_id in range(QUEUES)]
+        queues = [(self.topic, self.generation(), queue_id) for queue_id in range(QUEUES)]
         for number in range(_MAX_ROUNDS):
-            if not (owed := [record for line in lines for record in self.owed(line)]):
+            if not (owed := [record for queue in queues for record in self.owed(queue)]):
                 self.check_offsets()
                 return
             if number % 8 == 7:  # For a held pull, a lock or the pause after a notice to end.

@@ -6,14 +6,14 @@ from liftmq.broker.deferred.parsed_message import PLANNED_DUE
 from liftmq.protocol.extensions.proxying import KNOWN_QUEUES
 from liftmq.protocol.message.record import Record, decode_records
 from tests.faults.history import require
-from tests.faults.simulated.server import RETENTION
+from tests.faults.simulated.server import RETENTION_MS
 
 TOPICS = ("orders", "payments")
 RETRY_TOPIC = "%RETRY%readers"
-DEAD_LETTERS = "%DLQ%leasers"
-LEASE_RETRIES = "%RETRY%leasers"
+DEAD_LETTERS = "%DLQ%poppers"
+POP_RETRIES = "%RETRY%poppers"
 QUEUES = 2
-LIFE = KNOWN_QUEUES  # An attribute that only proxies read. Here it tells the topics of one name apart.
+GENERATION = KNOWN_QUEUES  # An attribute that only proxies read. Here it tells the topics of one name apart.
 # A turn stamps its records with the time at which it began, and a slow one takes this long.
 _SLOW_TURN_MS = 400
 
@@ -25,7 +25,7 @@ def key_of(body):
 class Observer:
     def __init__(self, server, history):
         self.dead_letters = set()
-        self.lease_retries = {}  # By body: the log offset at which retention's copy has come back.
+        self.pop_retries = {}  # By body: the log offset at which retention's copy has come back.
         self.expired_before = 0  # The furthest that the log's start has been.
         self._server = server
         self._clock = server.clock
@@ -35,9 +35,9 @@ class Observer:
         self._polled_at = None
         self._moments = [(0, self._clock.moment())]  # What follows each log offset was stored no earlier.
 
-    def life_of(self, name):
+    def generation_of(self, name):
         topic = self._server.broker.topics.find(name)
-        return None if topic is None or name == RETRY_TOPIC else topic.config.attributes[LIFE]
+        return None if topic is None or name == RETRY_TOPIC else topic.config.attributes[GENERATION]
 
     def note_time(self):
         """Call it when the clock has been moved, and after recovery."""
@@ -60,7 +60,7 @@ class Observer:
             return
         self._polled_at = store.high_watermark
         with self._server.disk.reading_soundly():
-            for name in filter(topics.find, (*TOPICS, RETRY_TOPIC, DEAD_LETTERS, LEASE_RETRIES)):
+            for name in filter(topics.find, (*TOPICS, RETRY_TOPIC, DEAD_LETTERS, POP_RETRIES)):
                 for queue in topics.get(name).queues():
                     for record in self._new_records(queue):
                         self._saw(name, record)
@@ -78,36 +78,37 @@ class Observer:
         if name == DEAD_LETTERS:
             self.dead_letters.add(record.body)
             return
-        if name == LEASE_RETRIES:
-            self.lease_retries[record.body] = record.log_offset
+        if name == POP_RETRIES:
+            self.pop_retries[record.body] = record.log_offset
             return
-        life = self.life_of(name)
+        generation = self.generation_of(name)
         message = self._history.messages.get((name, record.body))
         slack_ms = _SLOW_TURN_MS if self._clock.slowness else 0
         if message is not None and message.delay_end_ms and PLANNED_DUE in record.properties():
             # The calendar was set back, so the stopwatch decided.
             require(self._clock.furthest_ms() >= message.delay_end_ms, message, "came early")
-            slack_ms = message.due
-        self._history.saw(life, record, slack_ms)
-        self._readable.add((name, life, record.queue_id, record.queue_offset))
+            slack_ms = message.due_ms
+        self._history.saw(generation, record, slack_ms)
+        self._readable.add((name, generation, record.queue_id, record.queue_offset))
 
     def check(self, random, is_final):
         """Read everything afresh, and hold it against the history."""
-        history, lives = self._history, {name: self.life_of(name) for name in (*TOPICS, RETRY_TOPIC)}
+        history = self._history
+        generations = {name: self.generation_of(name) for name in (*TOPICS, RETRY_TOPIC)}
         for name in TOPICS:
-            history.check_value(name, lives[name])
+            history.check_value(name, generations[name])
             for queue_id in range(QUEUES):
                 cursor = self._server.broker.offsets.find("readers", name, queue_id)
                 committed = cursor.committed if cursor and cursor.committed >= 0 else None
-                history.check_value((name, lives[name], queue_id), committed)
+                history.check_value((name, generations[name], queue_id), committed)
         self._next_offsets.clear()
         self._readable.clear()
         self._polled_at = None
         self.poll()
         for place, record in history.seen.items():
-            if place[1] == lives[place[0]] and place not in self._readable:
+            if place[1] == generations[place[0]] and place not in self._readable:
                 require(record.log_offset < self.expired_before, place, "was seen and is gone")
-        history.check_messages(lives, self._clock.now_ms() if is_final else None)
+        history.check_messages(generations, self._clock.now_ms() if is_final else None)
         with self._server.disk.reading_soundly():
             # A crash can bring back a segment that had expired, without its part of the key index.
             kept = sorted(at for at in self._readable if history.seen[at].log_offset >= self.expired_before)
@@ -122,17 +123,17 @@ class Observer:
         index = bisect_right(self._moments, record.log_offset, key=lambda each: each[0]) - 1
         stored = self._moments[index][1]
         by_calendar_ms = self._clock.peak_since(stored) - min(record.store_time_ms, stored.calendar_ms)
-        return max(self._clock.elapsed_ms() - stored.monotonic_ms, by_calendar_ms) >= RETENTION
+        return max(self._clock.elapsed_ms() - stored.monotonic_ms, by_calendar_ms) >= RETENTION_MS
 
-    def records(self, topic, life, queue_id):
+    def records(self, topic, generation, queue_id):
         """Those that have been seen and that retention has not taken, oldest first.
 
         A power cut can bring back a segment that had expired, and that a group has passed.
         """
         self.poll()
-        line = (topic, life, queue_id)
+        queue = (topic, generation, queue_id)
         return [
             record
             for place, record in self._history.seen.items()
-            if place[:3] == line and record.log_offset >= self.expired_before
+            if place[:3] == queue and record.log_offset >= self.expired_before
         ]

@@ -4,7 +4,7 @@ from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Request
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.remoting.command import Command
-from tests.faults.simulated.observer import LIFE, QUEUES, TOPICS
+from tests.faults.simulated.observer import GENERATION, QUEUES, TOPICS
 
 WAYS = ("start", "end", "offset")  # Of a reset. The last moves one queue.
 
@@ -13,7 +13,7 @@ class SimulatedOperator:
     def __init__(self, simulation):
         self.simulation = simulation
         self.random, self.history, self.server = simulation.random, simulation.history, simulation.server
-        self.life_of = simulation.observer.life_of
+        self.generation_of = simulation.observer.generation_of
         self.session = simulation.new_session()
         self.number = 0
 
@@ -27,11 +27,11 @@ class SimulatedOperator:
         return name
 
     def create_topic(self, name):
-        if self.life_of(name) is None:
+        if self.generation_of(name) is None:
             self.number += 1
-            life = f"life:{self.number}"
-            config = TopicConfig(name, QUEUES, QUEUES, attributes={LIFE: life})
-            self.change_topic(name, life, lambda: self.server.broker.topics.update(config))
+            generation = f"born:{self.number}"
+            config = TopicConfig(name, QUEUES, QUEUES, attributes={GENERATION: generation})
+            self.change_topic(name, generation, lambda: self.server.broker.topics.update(config))
 
     def delete_topic(self):
         name = self.pick_name()
@@ -40,18 +40,18 @@ class SimulatedOperator:
                 group.note_change()
         self.change_topic(name, None, lambda: self.server.broker.topics.delete(name))
 
-    def change_topic(self, name, life, change):
+    def change_topic(self, name, generation, change):
         """Its reply would wait for the name servers too, so this watches the store in its place."""
         self.server.serve_deferred()
         self.simulation.observer.poll()
-        attempt = self.history.note(life)
+        attempt = self.history.note(generation)
         self.history.values[name].append(attempt)
         try:
             change()
         except (Refusal, OSError):
             attempt.is_refused = True
             return
-        self.simulation.counts["topics deleted"] += life is None
+        self.simulation.counts["topics deleted"] += generation is None
         attempt.log_end = self.server.store.log.end
         if self.random.random() < 0.7:
             self.server.quiesce()
@@ -60,13 +60,13 @@ class SimulatedOperator:
     def commit_offset(self):
         """As a tool does, for a group that has no members."""
         topic, queue_id = self.pick_topic(), self.random.randrange(QUEUES)
-        if (life := self.life_of(topic)) is None:
+        if (generation := self.generation_of(topic)) is None:
             return
         offset = self.random.randint(0, self.server.broker.topics.get(topic).queue(queue_id).visible)
         fields = {"consumerGroup": "readers", "topic": topic, "queueId": str(queue_id)}
         self.session.post(Command(Request.GET_MAX_OFFSET, fields))
         attempt = self.history.note(offset)
-        self.history.values[topic, life, queue_id].append(attempt)
+        self.history.values[topic, generation, queue_id].append(attempt)
         request = Command(Request.UPDATE_CONSUMER_OFFSET, fields | {"commitOffset": str(offset)})
         self.session.post(request, self.committed, attempt)
 
@@ -75,12 +75,12 @@ class SimulatedOperator:
         self.simulation.log_has_all_state &= attempt.is_promised or attempt.is_refused
 
     def reset_any(self):
-        consumers = self.random.choice([self.simulation.leases, *self.simulation.pulling_groups * 2])
+        consumers = self.random.choice([self.simulation.pops, *self.simulation.pulling_groups * 2])
         self.reset(consumers.group, self.random.choice(consumers.topics), self.random.choice(WAYS))
 
     def reset(self, group, topic, way):
         self.server.quiesce()
-        if (life := self.life_of(topic)) is None:
+        if (generation := self.generation_of(topic)) is None:
             return
         queues = self.server.broker.topics.get(topic).queues()
         fields = {"group": group.name, "topic": topic, "timestamp": "0", "isForce": "true"}
@@ -93,9 +93,9 @@ class SimulatedOperator:
             fields["timestamp"] = "-1" if way == "end" else "0"
         attempt = self.history.note()
         for queue_id, target in targets.items():
-            records = self.simulation.observer.records(topic, life, queue_id)
+            records = self.simulation.observer.records(topic, generation, queue_id)
             skipped = {record.body for record in records if record.queue_offset < target}
-            group.note_reset((topic, life, queue_id), attempt, skipped)
+            group.note_reset((topic, generation, queue_id), attempt, skipped)
         self.session.post(Command(Request.INVOKE_BROKER_TO_RESET_OFFSET, fields), self.count_reset, attempt)
         self.server.settle()
 

@@ -1,4 +1,4 @@
-"""The simulation's consumer on lease, and the checker of what leases promise. Bodies name the messages."""
+"""The simulation's consumer that pops, and the checker of what pop promises. Bodies name the messages."""
 
 import math
 from collections import defaultdict
@@ -13,8 +13,8 @@ from tests.faults.history import Attempt, require
 from tests.faults.simulated.group_history import GroupHistory
 from tests.faults.simulated.observer import DEAD_LETTERS, TOPICS
 
-GROUP = "leasers"
-TIMES = (1000, 30_000, 90_000)
+GROUP = "poppers"
+TIMES_MS = (1000, 30_000, 90_000)
 
 
 class Held(NamedTuple):
@@ -23,12 +23,12 @@ class Held(NamedTuple):
     receive: Attempt
 
     @property
-    def line(self):
+    def message_group(self):
         receipt = self.message.receipt
         return self.topic, receipt.queue_id, receipt.pop_id, key_of(self.message.record)
 
 
-class SimulatedLeases:
+class SimulatedPops:
     """Each request about a message is kept with the receive that it follows from: a reset voids those."""
 
     topics = TOPICS
@@ -42,18 +42,18 @@ class SimulatedLeases:
         self.max_retries = self.random.choice([1, 3])
         self.held = []  # Until the consumer is done with them.
         self.acks = defaultdict(list)
-        self.ends = defaultdict(list)  # The requests that set when a lease ends, with that as their value.
+        self.ends = defaultdict(list)  # The requests that set an invisible time. The value is its end.
         self.attempts = {}  # The last delivery's request, and its count.
-        self.last_in_line = {}  # By delivery and key: the last ack or burial.
-        self.follows = {}  # The same for the message before an ack's own, in its line.
+        self.last_in_group = {}  # By delivery and key: the last ack or burial.
+        self.follows = {}  # The same for the message before an ack's own, in its message group.
 
-    def leaser(self, topic):
+    def popper(self, topic):
         return Popper(None, topic, GROUP, ordered=self.is_ordered, max_retries=self.max_retries)
 
     def receive(self, topic=None, count=None):
-        topic, invisible = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES)
-        attempt = self.simulation.history.note(self.clock.furthest_ms() + invisible)
-        request = self.leaser(topic).request(count or self.random.choice([1, 4]), invisible_ms=invisible)
+        topic, invisible_ms = topic or self.simulation.operator.pick_topic(), self.random.choice(TIMES_MS)
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + invisible_ms)
+        request = self.popper(topic).request(count or self.random.choice([1, 4]), invisible_ms=invisible_ms)
         return self.session.post(request, lambda attempt: self.received(topic, attempt), attempt)
 
     def received(self, topic, attempt):
@@ -67,7 +67,7 @@ class SimulatedLeases:
                 self.ends[message.body].append((attempt, attempt))
                 self.attempts[message.body] = (attempt, message.attempt)
             self.held.append(Held(topic, message, attempt))
-            self.simulation.counts["leases: returned" if message.attempt > 1 else "leases: given"] += 1
+            self.simulation.counts["pops: returned" if message.attempt > 1 else "pops: given"] += 1
 
     def check_delivery(self, message, attempt):
         body, name, reset_at = message.body, message.body[:8], self.group.last_reset_at(message.record)
@@ -77,7 +77,7 @@ class SimulatedLeases:
         require(not any(map(self.is_firm, acks)), name, "came back after its ack")
         ends = [each for each, receive in self.ends[body] if not each.is_refused and receive.number in since]
         promised = [index for index, each in enumerate(ends) if each.is_promised]
-        # In order, an ack ends the lease even if a power cut has taken the one before it, so both come again.
+        # In order, an ack ends the invisible time even if a power cut took the one before: both come again.
         if promised and not (self.is_ordered and any(not each.is_refused for each in acks)):
             earliest = min(each.value for each in ends[promised[-1] :])
             require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
@@ -88,21 +88,22 @@ class SimulatedLeases:
         require(message.attempt <= self.max_retries + 1, name, "was delivered past its limit")
 
     def is_firm(self, ack):
-        """In order, an ack counts only if those before it in its line do."""
+        """In order, an ack counts only if those before it in its message group do."""
         return ack is None or (ack.is_promised and self.is_firm(self.follows.get(ack)))
 
     def check_order(self, message, attempt, before_in_batch):
         record, excused = message.record, {each.body for each in before_in_batch}
-        line = self.group.line_of(record)
-        if line[1] != self.observer.life_of(line[0]) or attempt.number < self.group.last_reset_at(record):
+        topic, generation, _ = queue = self.group.queue_of(record)
+        is_before_reset = attempt.number < self.group.last_reset_at(record)
+        if generation != self.observer.generation_of(topic) or is_before_reset:
             return
-        for earlier in self.observer.records(*line):
+        for earlier in self.observer.records(*queue):
             if earlier.queue_offset < record.queue_offset and key_of(earlier) == key_of(record):
                 is_in_turn = earlier.body in excused or not self.is_owed(earlier)
                 require(is_in_turn or self.is_given_up(earlier), message.body[:8], "came out of order")
 
     def is_given_up(self, record):
-        """Retention has parked it as a dead letter, which the next tick delivers."""
+        """Retention has made it a pending dead letter, which the next tick delivers."""
         with self.simulation.disk.reading_soundly():
             key = record.properties().get("UNIQ_KEY", record.offset_id())
             copies = list(self.simulation.server.store.search(TIMER_TOPIC, key, past_watermark=True))
@@ -114,7 +115,7 @@ class SimulatedLeases:
         acked = [receive.answered_at for ack, receive in self.acks[record.body] if not ack.is_refused]
         return self.group.is_owed(record, max(acked, default=0))
 
-    def settle(self):
+    def answer(self):
         if self.held:
             action = self.random.choice(["ack"] * 5 + ["renew", "retry", "retry", "bury"])
             self.tell(self.random.choice(self.held[-6:]), action)
@@ -124,12 +125,12 @@ class SimulatedLeases:
             if attempt.is_promised and pop.decode(attempt.reply.body, list[bool]) != [True]:
                 attempt.is_promised, attempt.is_refused = False, True
 
-        delay, is_last = self.random.choice((0, *TIMES)), action in ("ack", "bury")
-        attempt = self.simulation.history.note(self.clock.furthest_ms() + delay)
+        delay_ms, is_last = self.random.choice((0, *TIMES_MS)), action in ("ack", "bury")
+        attempt = self.simulation.history.note(self.clock.furthest_ms() + delay_ms)
         if self.is_ordered and is_last:
-            held = next(each for each in self.held if each.line == held.line)
-            self.follows[attempt] = self.last_in_line.get(held.line)
-            self.last_in_line[held.line] = attempt
+            held = next(each for each in self.held if each.message_group == held.message_group)
+            self.follows[attempt] = self.last_in_group.get(held.message_group)
+            self.last_in_group[held.message_group] = attempt
         if is_last or (action == "retry" and not self.is_ordered):
             self.held.remove(held)
         message = held.message
@@ -137,47 +138,49 @@ class SimulatedLeases:
             self.acks[message.body].append((attempt, held.receive))
         elif action != "bury" and message.receipt.queue_id >= 0:
             self.ends[message.body].append((attempt, held.receive))
-        request = self.leaser(held.topic).settlement(action, [message], delay, max_retries=self.max_retries)
+        request = self.popper(held.topic).settlement(
+            action, [message], delay_ms, max_retries=self.max_retries
+        )
         self.session.post(request, answered, attempt)
 
     def finish(self):
-        """With no more faults, every lease runs out, and the group gets all that it has not finished."""
+        """With no more faults, every invisible time ends, and the group gets all that it has not finished."""
         simulation, server = self.simulation, self.simulation.server
-        topics = list(filter(self.observer.life_of, TOPICS))
-        # Retention may be copying a lease as it ends, and the copy then comes a moment later.
-        for pause_ms in (max(TIMES), 1000, 1000, 1000):
+        topics = list(filter(self.observer.generation_of, TOPICS))
+        # Retention may be rewriting a message as its invisible time ends, and the copy comes a moment later.
+        for pause_ms in (max(TIMES_MS), 1000, 1000, 1000):
             simulation.pass_time(pause_ms)
             server.run_ticks(1)
             for topic in topics:
                 self.drain(topic)
             if not (owed := self.all_owed()):
                 break
-        require(not owed, owed and owed[0].body[:8], "was skipped, or its lease never ends")
+        require(not owed, owed and owed[0].body[:8], "was skipped, or stays invisible")
         for queue in (queue for topic in topics for queue in server.broker.topics.get(topic).queues()):
             committed = server.broker.offsets.find(GROUP, queue.topic, queue.queue_id).committed
             require(max(committed, queue.first) == queue.visible, queue.name, "has its offset at", committed)
-        simulation.counts["leases: dead letters"] += len(self.observer.dead_letters)
+        simulation.counts["pops: dead letters"] += len(self.observer.dead_letters)
 
     def all_owed(self):
         self.observer.poll()
         return [
             record
-            for (topic, life, _, _), record in self.simulation.history.seen.items()
-            if topic in TOPICS and life == self.observer.life_of(topic)
+            for (topic, generation, _, _), record in self.simulation.history.seen.items()
+            if topic in TOPICS and generation == self.observer.generation_of(topic)
             if (record.log_offset >= self.observer.expired_before or self.outlasts_retention(record))
             and self.is_owed(record)
         ]
 
     def outlasts_retention(self, record):
-        """A message on lease is copied on. In the retry topic it waits no longer than any other."""
+        """Retention rewrites an in-flight message. In the retry topic it waits no longer than any other."""
         if (
             self.is_ordered
-            or self.observer.lease_retries.get(record.body, math.inf) < self.observer.expired_before
+            or self.observer.pop_retries.get(record.body, math.inf) < self.observer.expired_before
         ):
             return False
         receive, _ = self.attempts.get(record.body, (None, 0))
-        is_leased = receive and receive.is_promised and receive.number > self.group.last_reset_at(record)
-        return is_leased and self.simulation.has_retention_kept_all()
+        is_in_flight = receive and receive.is_promised and receive.number > self.group.last_reset_at(record)
+        return is_in_flight and self.simulation.has_retention_kept_all()
 
     def drain(self, topic):
         server, log_end = self.simulation.server, None
@@ -192,7 +195,7 @@ class SimulatedLeases:
                 for held in self.held:
                     self.acks[held.message.body].append((ack := self.simulation.history.note(), attempt))
                     ack.is_promised = True
-                self.session.post(self.leaser(topic).settlement("ack", [each.message for each in self.held]))
+                self.session.post(self.popper(topic).settlement("ack", [each.message for each in self.held]))
                 server.quiesce()
 
 

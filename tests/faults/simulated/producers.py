@@ -8,7 +8,7 @@ from tests.faults.history import Expected, require
 from tests.faults.simulated.observer import QUEUES, RETRY_TOPIC, TOPICS, key_of
 from tests.faults.simulated.server import heartbeat_request
 
-LONGEST_DELAY = 9 * HOUR
+LONGEST_DELAY_MS = 9 * HOUR
 _FIRST_RETRY_MS = 10_000
 
 
@@ -28,9 +28,9 @@ class SimulatedProducer:
         return b"%d:" % self.number + filling
 
     def expect(self, topic, body, attempt, **facts):
-        life = self.simulation.observer.life_of(topic)
+        generation = self.simulation.observer.generation_of(topic)
         self.history.messages[topic, body] = Expected(
-            body, topic, life, attempt, self.clock.moment(), **facts
+            body, topic, generation, attempt, self.clock.moment(), **facts
         )
 
     def send(self, properties=None, topic=None, body=None, **facts):
@@ -54,10 +54,10 @@ class SimulatedProducer:
 
     def send_timer(self):
         topic = self.simulation.operator.pick_topic()
-        delay_ms = self.random.choice([500, 30_000, 4 * HOUR, LONGEST_DELAY])
+        delay_ms = self.random.choice([500, 30_000, 4 * HOUR, LONGEST_DELAY_MS])
         if self.random.random() < 0.5:
-            due = self.clock.now_ms() + delay_ms
-            self.send({"TIMER_DELIVER_MS": str(due)}, topic, is_direct=False, due=due)
+            due_ms = self.clock.now_ms() + delay_ms
+            self.send({"TIMER_DELIVER_MS": str(due_ms)}, topic, is_direct=False, due_ms=due_ms)
         else:
             self.send({"TIMER_DELAY_MS": str(delay_ms)}, topic, **self.delayed_by(delay_ms))
 
@@ -70,12 +70,12 @@ class SimulatedProducer:
         clock = self.clock
         return {
             "is_direct": False,
-            "due": clock.now_ms() + delay_ms,
+            "due_ms": clock.now_ms() + delay_ms,
             "delay_end_ms": clock.furthest_ms() + delay_ms,
         }
 
     def prepare(self):
-        if self.simulation.server.max_halves < 10 and self.random.random() < 0.6:
+        if self.simulation.server.max_half_messages < 10 and self.random.random() < 0.6:
             self.prepare_and_leave()
         else:
             self.prepare_as("producers")
@@ -87,12 +87,12 @@ class SimulatedProducer:
         """For a group that never comes back."""
         self.prepare_as("absent", is_abandoned=True)
 
-    def has_open_halves(self):
+    def has_pending_half_messages(self):
         return any(
             half.group == "producers" for half in self.simulation.server.broker.transactions.pending.values()
         )
 
-    def check_bound_on_halves(self):
+    def check_bound_on_half_messages(self):
         """At the end. What the absent group has left shuts no other out, and goes with its topic."""
         server = self.simulation.server
         if server.broker.transactions.pending:
@@ -102,7 +102,7 @@ class SimulatedProducer:
             for topic in filter(server.broker.topics.find, TOPICS):
                 server.broker.topics.delete(topic)
             server.run_ticks(1)
-            require(not server.broker.transactions.pending, "halves outlive their topic")
+            require(not server.broker.transactions.pending, "half messages outlive their topic")
 
     def pick_message(self, wanted):
         """Half of the time, one that has had no outcome."""
@@ -116,14 +116,14 @@ class SimulatedProducer:
         return self.random.choice(choices) if choices else None
 
     def is_open(self, message):
-        """Whether it is parked for certain, and no request can have ended that."""
+        """Whether it is pending for certain, and no request can have ended that."""
         is_untouched = all(each.is_refused for each in message.commits + message.cancels)
-        is_alive = message.life == self.simulation.observer.life_of(message.topic)
+        is_alive = message.generation == self.simulation.observer.generation_of(message.topic)
         return message.sent.is_promised and is_untouched and is_alive
 
     def recall(self):
         def answered(attempt):
-            is_in_time = self.clock.peak_since(message.sent_at) < message.due
+            is_in_time = self.clock.peak_since(message.sent_at) < message.due_ms
             is_in_time &= not message.delay_end_ms or self.clock.furthest_ms() < message.delay_end_ms
             if attempt.reply.code == Status.ILLEGAL_OPERATION:
                 require(not (is_in_time and self.is_open(message)), message, "cannot be recalled in time")
@@ -147,7 +147,7 @@ class SimulatedProducer:
         def answered(attempt):
             if attempt.reply.code == Status.ILLEGAL_OPERATION:
                 is_first = all(each.is_refused for each in earlier)
-                is_alive = message.life == self.simulation.observer.life_of(message.topic)
+                is_alive = message.generation == self.simulation.observer.generation_of(message.topic)
                 is_open = message.sent.is_promised and is_first and is_alive
                 require(not is_open, message, "has its first outcome refused:", attempt.reply.remark)
 

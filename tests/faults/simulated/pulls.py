@@ -28,8 +28,8 @@ class Position:
     is_asking: bool = False
     moving_to: int | None = None
     generation: str = "0"
-    # For the checker: the life of the topic that it last read, and whether a crash left no trace of that.
-    life: str | None = None
+    # For the checker: the topic generation that it really last read, and whether a crash left no trace of it.
+    true_generation: str | None = None
     is_forgotten: bool = False
 
 
@@ -132,7 +132,7 @@ class PushConsumer:
             self.move(position, int(reply.fields["nextBeginOffset"]))
         elif reply.code in (Status.SUCCESS, Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY):
             position.next = int(reply.fields["nextBeginOffset"])
-            position.life, position.is_forgotten = self.group.life(), False
+            position.true_generation, position.is_forgotten = self.group.generation(), False
             position.generation = reply.fields.get("generation", position.generation)
             for record in decode_records(reply.body):
                 self.group.check_fetched(record, attempt, position)
@@ -191,11 +191,11 @@ class OrderlyConsumer(PushConsumer):
         def answered(attempt):
             if attempt.reply.code == Status.SUCCESS:
                 for queue in fastjson.decode(attempt.reply.body, LockResult).granted:
-                    self.group.check_locked(self, queue.queue_id, life, attempt, asked_at_ms)
+                    self.group.check_locked(self, queue.queue_id, generation, attempt, asked_at_ms)
                     self.locked_at_ms[queue.queue_id] = asked_at_ms
                     self.positions.setdefault(queue.queue_id, Position(queue.queue_id))
 
-        asked_at_ms, life = self.clock.elapsed_ms(), self.group.life()
+        asked_at_ms, generation = self.clock.elapsed_ms(), self.group.generation()
         wanted = [each for each in range(QUEUES) if not self.may_read(Position(each))]
         if wanted:
             queues = [MessageQueue("broker-a", each, self.group.topic) for each in wanted]

@@ -12,24 +12,24 @@ def state_of(broker):
         "queue ends": {
             queue.name: queue.end for topic in broker.topics.table.values() for queue in topic.queues()
         },
-        "offsets": {_place(each): each.committed for each in offsets if each.group in ("readers", "leasers")},
+        "offsets": {_place(each): each.committed for each in offsets if each.group in ("readers", "poppers")},
         "resets": {_place(each): each.reset_at for each in offsets if each.reset_at},
         "locks": {_place(each): each.client_id for each in broker.locks.state()},
-        "leases": {
-            (each.pop_topic.group, each.pop_topic.topic, each.queue_id): _book(each)
+        "pops": {
+            (each.pop_topic.group, each.pop_topic.topic, each.queue_id): _in_flight(each)
             for each in broker.pop_state.all()
         },
-        "halves": {
+        "half messages": {
             at: (half.group, half.queue_offset, half.checks)
             for at, half in broker.transactions.pending.items()
         },
     }
 
 
-def _book(pop_queue):
-    leases = (*pop_queue.leases.values(), *pop_queue.copies.values())
+def _in_flight(pop_queue):
+    messages = (*pop_queue.leases.values(), *pop_queue.copies.values())
     return pop_queue.next, [
-        (each.offset, each.state, each.attempts, each.ticket, each.until, each.copy) for each in leases
+        (each.offset, each.state, each.attempts, each.ticket, each.until, each.copy) for each in messages
     ]
 
 

@@ -11,7 +11,7 @@ from liftmq.store.io.workers import Workers
 from tests.faults.disk import SlowWorker
 from tests.faults.history import require
 
-RETENTION = 2 * HOUR
+RETENTION_MS = 2 * HOUR
 _MAX_TURNS = 5000
 
 
@@ -29,7 +29,7 @@ class SimulatedServer(Rig):
             max_index_num=40,
             flush_consume_queue_least_pages=random.choice([0, 2]),
             flush_commit_log_least_pages=random.choice([0, 4]),
-            file_reserved_time=RETENTION // HOUR,
+            file_reserved_time=RETENTION_MS // HOUR,
             delete_when=EVERY_HOUR,
             clean_resource_interval=1000,
             disk_min_free_bytes=random.choice([0, 1]),
@@ -39,7 +39,7 @@ class SimulatedServer(Rig):
         self.sessions = []
         self.is_async = self.settings.flush_disk_type == "ASYNC_FLUSH"
         self._run_length = random.choice([3, 1000])
-        self.max_halves = random.choice([6, 1000, 1000])
+        self.max_half_messages = random.choice([6, 1000, 1000])
 
     def start(self):
         try:
@@ -48,7 +48,7 @@ class SimulatedServer(Rig):
             self.broker = None  # It can crash after the store has opened, too.
             raise
         self.store.schedule.run_length = self._run_length
-        self.broker.transactions.max_pending = self.max_halves
+        self.broker.transactions.max_pending = self.max_half_messages
 
     def forget_connections(self):
         for session in self.sessions:

@@ -20,8 +20,8 @@ from tests.faults.simulated.clock import SimulatedClock
 from tests.faults.simulated.groups import KINDS, PullingGroup
 from tests.faults.simulated.observer import TOPICS, Observer
 from tests.faults.simulated.operator import SimulatedOperator
-from tests.faults.simulated.pops import SimulatedLeases
-from tests.faults.simulated.producers import LONGEST_DELAY, SimulatedProducer
+from tests.faults.simulated.pops import SimulatedPops
+from tests.faults.simulated.producers import LONGEST_DELAY_MS, SimulatedProducer
 from tests.faults.simulated.rebuilt_state import check_same, state_of
 from tests.faults.simulated.server import Session, SimulatedServer
 
@@ -41,7 +41,7 @@ class Simulation:
         self.observer = Observer(self.server, self.history)
         self.operator = SimulatedOperator(self)
         self.producer = SimulatedProducer(self)
-        self.leases = SimulatedLeases(self)
+        self.pops = SimulatedPops(self)
         self.pulling_groups = [PullingGroup(self, name) for name in random.sample(sorted(KINDS), 2)]
         self.log_has_all_state = True  # While the log takes nothing, retention goes on without copying.
         self.log_start_at_recovery = 0
@@ -57,7 +57,7 @@ class Simulation:
         for theme in (
             {producer.send_timer: 8, producer.recall: 4, producer.send_back: 3},
             {producer.prepare: 6, producer.end_transaction: 6},
-            {self.leases.receive: 9, self.leases.settle: 10},
+            {self.pops.receive: 9, self.pops.answer: 10},
             {group.consume: 9 for group in self.pulling_groups},
             {group.interrupt: 0.7 for group in self.pulling_groups},
             {operator.commit_offset: 2},
@@ -87,7 +87,7 @@ class Simulation:
 
     def finish(self):
         """With a sound disk and a right clock, everything that is owed must happen."""
-        self.disk.mend()
+        self.disk.heal()
         if self.random.random() < 0.7 or self.server.store.failure():
             self.recover(after_power_cut=True, calmly=True)
             if self.log_has_all_state and self.random.random() < 0.5:
@@ -100,12 +100,12 @@ class Simulation:
         self.server.run_ticks(2)
         for group in self.pulling_groups:
             group.finish()
-        self.leases.finish()
+        self.pops.finish()
         if self.random.random() < 0.1:
             self.pulling_groups[0].get_stuck_and_reset()
         self.let_everything_fall_due()
         self.check(is_final=True)
-        self.producer.check_bound_on_halves()
+        self.producer.check_bound_on_half_messages()
 
     def let_everything_fall_due(self):
         log = self.server.store.log
@@ -113,9 +113,9 @@ class Simulation:
         for number in range(_MAX_LAST_ROUNDS):
             self.server.quiesce()
             self.observer.poll()
-            if number >= 2 and log.start >= last_segment and not self.producer.has_open_halves():
+            if number >= 2 and log.start >= last_segment and not self.producer.has_pending_half_messages():
                 return
-            self.pass_time(LONGEST_DELAY // 2 + 1000)
+            self.pass_time(LONGEST_DELAY_MS // 2 + 1000)
             self.producer.heartbeat()
             self.server.run_ticks(4 if number < 2 else 8)
             self.producer.answer_checks()
@@ -130,9 +130,9 @@ class Simulation:
 
     # Time.
 
-    def pass_time(self, millis):
+    def pass_time(self, duration_ms):
         self.observer.note_log_start()
-        self.clock.advance(millis)
+        self.clock.advance(duration_ms)
         self.observer.note_time()
 
     def tick(self):
@@ -210,9 +210,9 @@ class Simulation:
         self.recover(self.random.random() < 0.5)
 
     def recover(self, after_power_cut, calmly=False):
-        server, synced_end, life = self.server, 0, None
+        server, synced_end, generation = self.server, 0, None
         if server.broker is not None:
-            synced_end, life = server.store.log.flushed, self.observer.life_of(TOPICS[0])
+            synced_end, generation = server.store.log.flushed, self.observer.generation_of(TOPICS[0])
             self.end_process()
         while server.broker is None:
             if after_power_cut and server.is_async:
@@ -236,7 +236,7 @@ class Simulation:
         self.history.end_of_run()
         self.observer.note_time()
         for group in self.pulling_groups:
-            group.note_recovery(self.observer.life_of(TOPICS[0]) not in (life, None))
+            group.note_recovery(self.observer.generation_of(TOPICS[0]) not in (generation, None))
         self.check(is_final=False)
 
     def end_process(self):

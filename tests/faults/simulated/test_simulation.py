@@ -37,7 +37,7 @@ def test_every_promise_holds(first):
         "resets",
         "topics deleted",
     )
-    outcomes = ("leases: returned", "leases: dead letters", "pulls: positions moved", "recalls")
+    outcomes = ("pops: returned", "pops: dead letters", "pulls: positions moved", "recalls")
     assert [
         each for each in (*hardships, *outcomes, "recoveries without snapshots") if not counts[each]
     ] == []
@@ -68,12 +68,12 @@ def test_the_checker_catches_a_removed_sync(skips_sync, flush):
         (journal.InFlightRewritten, "was skipped|out of order|while it was invisible"),
     ],
 )
-def test_the_checker_catches_leases_that_recovery_forgets(monkeypatch, kind, complaint):
+def test_the_checker_catches_pops_that_recovery_forgets(monkeypatch, kind, complaint):
     apply = PopState.apply
 
-    def forgetful(leases, change):
+    def forgetful(state, change):
         if type(change) is not kind or simulation.server.broker is not None:
-            apply(leases, change)
+            apply(state, change)
 
     monkeypatch.setattr(PopState, "apply", forgetful)
     for seed in range(300):

@@ -1,0 +1,1 @@
+"""A real process that is killed, flooded, fuzzed or short of disk. Read `test_kills` first."""
