@@ -17,20 +17,20 @@ class Clock:
         """For durations: liveness, locks, held pulls and flush intervals."""
         return time.monotonic_ns() // 1_000_000
 
-    def advance(self, millis: int) -> None:
-        self._lead += millis
+    def advance(self, by_ms: int) -> None:
+        self._lead += by_ms
 
 
 class Every:
     """Tells a frequently called `tick` when its periodic work is due."""
 
-    def __init__(self, interval: int, start: int) -> None:
-        self._interval = interval
-        self._last = start
+    def __init__(self, interval_ms: int, start_ms: int) -> None:
+        self._interval_ms = interval_ms
+        self._last_ms = start_ms
 
-    def due(self, now: int) -> bool:
+    def due(self, now_ms: int) -> bool:
         # The absolute value keeps work going after the calendar is set back.
-        if abs(now - self._last) < self._interval:
+        if abs(now_ms - self._last_ms) < self._interval_ms:
             return False
-        self._last = now
+        self._last_ms = now_ms
         return True

@@ -1,4 +1,4 @@
-"""Keeps the garbage collector's pauses short, however many offsets and leases a server holds."""
+"""Keeps the garbage collector's pauses short, however much state a server holds."""
 
 import gc
 from typing import Final

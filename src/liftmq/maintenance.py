@@ -22,9 +22,11 @@ from liftmq.store.lifecycle.recovery import ProgressCallback
 
 @dataclass
 class StoppedStore:
+    """A locked store that no broker is using, whether liftmq or Apache's broker had it last."""
+
     store_lock: StoreLock
     identity: Identity
-    from_apache: Survey | None  # What moving in would find, if Apache's broker had the store last.
+    from_apache: Survey | None  # What a migration would find, if Apache's broker had the store last.
 
     def audit(self) -> Audit:
         return Audit(self.store_lock, self.identity)

@@ -112,7 +112,7 @@ def test_the_wait_for_a_segment_is_bounded(make_rig, monkeypatch):
             return super().usage(path)
 
     rig_is_up = threading.Event()
-    monkeypatch.setattr(allocator, "MAX_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(allocator, "MAX_WAIT_S", 0.01)
     rig = make_rig(disk=Stuck(), make_workers=lambda: Workers(lambda name: ThreadWorker(name, lambda: None)))
     rig.workers.drain()
     rig_is_up.set()

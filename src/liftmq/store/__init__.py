@@ -1,1 +1,11 @@
-"""The commit log and what is derived from it. docs/architecture.md has the formats."""
+"""One broker's messages on disk: the commit log, and the indexes that are derived from it.
+
+Read `store.py` first, and then `watermarks.py`. The store knows nothing of groups, connections or roles.
+Imports point down this list:
+
+- `lifecycle/` opens, recovers, checkpoints, trims and closes a store.
+- `store.py` appends and reads, with `watermarks.py`, `window.py`, `page_cache.py` and `selection.py`.
+- `index/` has the consume queues, the key index and the timer schedule.
+- `log/` has the commit log.
+- `io/` has the disk, the worker threads and the formats of small files.
+"""

@@ -1,7 +1,4 @@
-"""Keeps consumers of old data from stalling the loop: what is not in the page cache, a worker loads first.
-
-It changes only when a read happens. The reader is woken, and reads and checks everything as it always does.
-"""
+"""Keeps consumers of old data from stalling the event loop on the disk."""
 
 import contextlib
 import time
@@ -24,12 +21,18 @@ _ENTRIES_AHEAD: Final = 4096
 _BLOCKS_AHEAD: Final = 64
 _LOAD_STEP: Final = 1024 * 1024
 _PACED_STEP: Final = 64 * 1024
-_PAUSE_SECONDS: Final = 0.0004
-_BUSY_TURN: Final = 32 * 1024
+_PAUSE_S: Final = 0.0004
+_BUSY_TURN_BYTES: Final = 32 * 1024
 _WARM_STEP: Final = 4 * 1024 * 1024
 
 
 class PageCache:
+    """Tells whether a read would wait for the disk, and has a worker load the data if so.
+
+    It holds no data, and decides only when a read happens. After a load the reader is woken, and reads and
+    checks everything as it always does. So a wrong guess costs time, and never a message.
+    """
+
     def __init__(
         self,
         log: Segments,
@@ -48,14 +51,14 @@ class PageCache:
         self._last_path = -1, ""
         self._loading: set[ConsumeQueue] = set()
         self._checking: dict[Extent, list[Callable[[], None]]] = {}
-        self._is_failing = False  # Loading is of no use, so readers go ahead and meet the error themselves.
+        self._is_failing = False  # A load has failed, so readers go ahead and meet the error themselves.
         self._is_closed = False
         self._last_written = 0
         self._warm_until = 0
         self._is_warming = False
 
     def forget(self) -> None:
-        """Call it every second or so: the system evicts pages without telling."""
+        """Drop what the probes have found. Call it often: the system evicts pages without telling."""
         self._is_cached.clear()
         self._last_cached = -1
         self._is_failing = False
@@ -68,6 +71,7 @@ class PageCache:
         return queue.entries(offset, count) if self._is_failing else queue.cached_entries(offset, count)
 
     def holds(self, log_offset: int, size: int) -> bool:
+        """Whether these bytes of the commit log can be read without waiting."""
         first, last = log_offset >> _BLOCK_BITS, (log_offset + size - 1) >> _BLOCK_BITS
         if first == last == self._last_cached or self._is_failing or not self._is_in_log(log_offset, size):
             return True
@@ -151,7 +155,7 @@ class PageCache:
                 self._load(path, position, size)
                 offset += size
                 if self._is_paced:
-                    time.sleep(_PAUSE_SECONDS)
+                    time.sleep(_PAUSE_S)
 
     def _load(self, path: str, position: int, size: int) -> bytes:
         with contextlib.closing(self._log.disk.open(path)) as file:
@@ -160,7 +164,7 @@ class PageCache:
     def keep_ahead_of_writes(self) -> None:
         """Under heavy sends, finding pages for the log is a third of the work. The worker does it first."""
         written = self._log.written
-        is_busy = written - self._last_written >= _BUSY_TURN
+        is_busy = written - self._last_written >= _BUSY_TURN_BYTES
         self._last_written = written
         if is_busy and not self._is_warming and self._warm_until < written + 2 * _WARM_STEP:
             self._warm(max(self._warm_until, written))
@@ -192,13 +196,13 @@ class PageCache:
         self._worker.submit(unless_closed, done)
 
     def check_next_index(self) -> None:
-        """Ahead of the first search, which would have to wait for every file."""
+        """Check one key index file in the background, so that the first search need not wait for all."""
         extent = self._reader.next_unchecked_index() if len(self._checking) == 0 else None
         if extent is not None:
             self._check(extent, lambda: None)
 
     def _check(self, extent: Extent, then: Callable[[], None]) -> None:
-        """A step at a time, so that loads get their turns."""
+        """Check a file's checksum a step at a time, so that loads can go in between."""
         if extent in self._checking:
             self._checking[extent].append(then)
             return
@@ -218,14 +222,14 @@ class PageCache:
 
     def when_cached(self, attempt: Callable[[], bool]) -> None:
         """Run a read until it returns True: again after each load that it needs, or else in a later turn."""
-        self._reader.is_impatient = not self._is_failing
+        self._reader.must_not_wait = not self._is_failing
         try:
             if not attempt():
                 self._submit(lambda: None, lambda: self.when_cached(attempt))
         except NotCachedError as miss:
             self._load_for(miss.places, lambda: self.when_cached(attempt))
         finally:
-            self._reader.is_impatient = False
+            self._reader.must_not_wait = False
 
     def _load_for(self, places: list[tuple[str, int, int]], then: Callable[[], None]) -> None:
         def job() -> None:
@@ -239,8 +243,8 @@ class PageCache:
             self._check(extent, then)
 
     def require_record(self, log_offset: int) -> None:
-        """Within `when_cached`, before a read from a mapped segment."""
-        if self._reader.is_impatient and self._is_in_log(log_offset, 4):
+        """Within `when_cached`: raise NotCachedError unless the record here can be read at once."""
+        if self._reader.must_not_wait and self._is_in_log(log_offset, 4):
             path, position = self._place_of(log_offset)
             size = min(int(read_i32_be(self._reader.read(path, position, 4), 0)), _LOAD_STEP)
             if self._is_in_log(log_offset, size):

@@ -1,4 +1,4 @@
-"""What a read of a queue asks for, and what it gives."""
+"""What `Store.read` is asked for, and what it returns."""
 
 from typing import Final
 
@@ -7,17 +7,18 @@ from mypy_extensions import i64, mypyc_attr
 
 
 class Selector:
-    """Takes every record. A subclass rules entries out unread, or decides on the records that are left."""
+    """Chooses the records of a read. This one takes them all, and the broker's filters subclass it."""
 
     def __init__(self, takes_all: bool = True) -> None:
         self.takes_all = takes_all
-        self.cost: i64 = 0  # A measure of its work for each byte, where a count of records bounds no time.
+        self.cost: i64 = 0  # Its work for each byte, if that can be high. The read then watches the clock.
 
     def may_want(self, tag_code: i64) -> bool:
+        """The first test, on the consume queue entry alone. False saves reading the record."""
         return True
 
     def wants(self, data: bytes, start: i64, end: i64) -> bool:
-        """Of the sound record that lies there."""
+        """The second test, on the undamaged record at `data[start:end]`."""
         return True
 
 
@@ -26,7 +27,7 @@ EVERY_RECORD: Final = Selector()
 
 @mypyc_attr(acyclic=True)
 class ReadResult:
-    """The records that a read chose. Those that lay side by side stay together, which saves copying each."""
+    """The records that a read took. Neighbours stay together in one run, which saves copying each."""
 
     def __init__(self) -> None:
         self.runs: list[bytes] = []

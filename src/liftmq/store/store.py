@@ -1,4 +1,4 @@
-"""Appending and reading messages. A turn of the event loop appends many times and commits once."""
+"""Appends and reads messages. A turn of the event loop appends many times, and commits once."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,27 +26,44 @@ from liftmq.store.selection import EVERY_RECORD, ReadResult, Selector
 from liftmq.store.watermarks import Watermarks
 from liftmq.store.window import LogWindow
 
-# Records in these topics change the broker's state, and recovery shows them to it again.
+# Records in these topics change the broker's state, so replay hands them to its `StateMachine`.
 INTERNAL_PREFIX: Final = "rmq_sys_liftmq_"
 # Queue and index entries that may wait in memory for a checkpoint, at 20 bytes each.
 MAX_UNSAVED_ENTRIES: Final = 4_000_000
 
-END_OF_TIME: Final = 0x3FFF_FFFF_FFFF_FFFF  # The most that compiled code compares without a call.
+END_OF_TIME: Final = 0x3FFF_FFFF_FFFF_FFFF  # Above any time or offset, and yet a cheap int when compiled.
 
 _UNSAVED_PROBLEM: Final = "the disk has fallen behind in saving the consume queues: try again shortly"
-_MAX_STAGED: Final = 1024 * 1024
-_MAX_STEP_BACK: Final = 3_600_000
+_NOT_COMPARED: Final = "this broker has yet to compare its log with its replicas'"
+_MAX_STAGED_BYTES: Final = 1024 * 1024
+_MAX_STEP_BACK_MS: Final = 3_600_000
 # This much of what was written last is taken to be in the page cache.
-_RECENT: Final = 64 * 1024 * 1024
+_RECENT_BYTES: Final = 64 * 1024 * 1024
+_QUEUE_OFFSET_AT: Final = 20  # In a record.
 _ENTRIES_AT_ONCE: Final = 256
-_MAX_SCAN: Final = 16_000
-_MAX_SCAN_RECORDS: Final = 800
+# One read's bounds, for a selector that takes few records.
+_MAX_SCAN_ENTRIES: Final = 16_000
+_MAX_REJECTED: Final = 800
 _MAX_SCAN_BYTES: Final = 4 * 1024 * 1024
-# Bytes times a selector's cost. A read this small is done whole, however late in a turn it comes.
+# In bytes times the selector's cost. A read this small is done whole, even if the time budget is spent.
 _UNTIMED_WORK: Final = 256 * 1024
 
 
 class Store:
+    """Keeps the commit log and its indexes in step, and shows readers only what is safe.
+
+    A message takes three steps:
+    1. `put` stages its record in memory, and makes its consume queue and key index entries.
+    2. `commit`, at the end of the turn, writes all that is staged, and under SYNC_FLUSH starts a sync.
+    3. The first `commit` that finds it below the high watermark makes it visible, and wakes its readers.
+
+    What always holds:
+    - One thread calls it. Workers do what blocks, and hand their results back to that thread.
+    - Whatever can refuse a message comes before it is staged, so a refusal means "not stored".
+    - A record and its entries are made in one step, and a queue's entries are in log order.
+    - `read` returns nothing above the high watermark, and no record that fails its checksum.
+    """
+
     def __init__(
         self,
         commit_log: CommitLog,
@@ -78,7 +95,7 @@ class Store:
         self.last_store_time_ms = 0
         self.last_segment_problem: str | None = None  # Set while the disk has no room for another segment.
         self.disk_problem: str | None = None  # Set while less than diskMinFreeBytes is free.
-        self._clock = clock
+        self.clock = clock
         self._sync_flush = sync_flush
         self._write_refusal: str | None = None
         self._now_ms = 0  # Stamps this turn's records. 0 until the first one reads the clock.
@@ -105,7 +122,7 @@ class Store:
         self._write_refusal = reason
 
     def failure(self) -> str | None:
-        """Why what is appended cannot become stable."""
+        """Why the disk keeps what has been appended from becoming durable, if it does."""
         return self.log.sync_problem or self.log.write_problem
 
     def admit(self, size: int) -> None:
@@ -116,13 +133,9 @@ class Store:
         room = commit_log.segment_end - commit_log.end - size
         if problem is None and 8 * room < commit_log.segment_size:
             problem = commit_log.allocator.problem
-            # Retention may need a whole segment to copy timers into before it can free one.
-            if (
-                problem is None
-                and room < BLANK_SIZE
-                and self.schedule.count > 0
-                and self._has_older_segment()
-            ):
+            # Retention may need a whole segment to rewrite timers into before it can free an older one.
+            has_older = commit_log.segment_end - commit_log.start > commit_log.segment_size
+            if problem is None and room < BLANK_SIZE and self.schedule.count > 0 and has_older:
                 problem = self.last_segment_problem
         if problem is None and self.unsaved_entries > MAX_UNSAVED_ENTRIES:
             problem = _UNSAVED_PROBLEM
@@ -130,11 +143,11 @@ class Store:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
         commit_log.make_room(size)
 
-    def _has_older_segment(self) -> bool:
-        return self.log.segment_end - self.log.start > self.log.segment_size
-
     def append(self, queue: ConsumeQueue, message: Message) -> int:
-        """Stage a message, and return its log offset. Only the broker's bookkeeping may skip `admit`."""
+        """Stage one of the broker's own records, and return its log offset.
+
+        It skips `admit`, so that offsets and retention can still be recorded on a disk that is nearly full.
+        """
         problem = self._write_refusal or self.failure()
         if problem is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
@@ -152,31 +165,31 @@ class Store:
         """The segment must have room for it."""
         commit_log = self.log
         if self._now_ms == 0:
-            now = self._clock.now_ms()
-            # Searches by time need stamps in order. A long step back is more likely the end of an error.
-            self._now_ms = (
-                self.last_store_time_ms if 0 < self.last_store_time_ms - now <= _MAX_STEP_BACK else now
-            )
+            now_ms = self.clock.now_ms()
+            # Searches by time need stamps in order, so they wait for a clock that was set back a little.
+            # A long step back more likely corrects a wrong clock, and is followed.
+            step_back_ms = self.last_store_time_ms - now_ms
+            self._now_ms = self.last_store_time_ms if 0 < step_back_ms <= _MAX_STEP_BACK_MS else now_ms
         offset: i64 = commit_log.end
         self.writer.write(
             commit_log.staged, message, queue.encoded_topic, queue.queue_id, queue.end, offset, self._now_ms
         )
         commit_log.end = offset + size
         self.add_entries(queue, message.property_index, offset, size, self._now_ms)
-        if offset + size - commit_log.written > _MAX_STAGED:
+        if offset + size - commit_log.written > _MAX_STAGED_BYTES:
             commit_log.write()
         return offset
 
     def touch(self, queue: ConsumeQueue) -> None:
-        """Its new entries are to be shown once they are stable."""
+        """Have the next commit note the queue's end, to make it visible once that is safe."""
         if not queue.is_touched:
             queue.is_touched = True
             self._touched.append(queue)
 
     def append_copy(self, records: bytes, ends_segment: bool) -> None:
-        """Write bytes of a master's log. A replay then derives what follows from them.
+        """On a slave: write bytes of the master's log. `Replay` then makes their entries.
 
-        It goes below diskMinFreeBytes: neither side can free a segment until this has what retention wrote.
+        It ignores diskMinFreeBytes: no segment can be freed until the slave has what retention rewrote.
         """
         problem = self.failure()
         if problem is None and self.unsaved_entries > MAX_UNSAVED_ENTRIES:
@@ -186,6 +199,7 @@ class Store:
         self.log.append_copy(records, ends_segment)
 
     def put(self, queue: ConsumeQueue, message: Message) -> int:
+        """Stage a client's message, or refuse it. Returns its log offset."""
         size = self.checked_size(queue, message)
         self.admit(size)
         self.touch(queue)
@@ -198,7 +212,7 @@ class Store:
         self.admit(size)
 
     def put_all(self, queue: ConsumeQueue, messages: list[Message]) -> list[int]:
-        """All of them side by side, or none. Returns their log offsets."""
+        """Stage all of them side by side, or none. Returns their log offsets."""
         self.admit_all(queue, messages)
         self.touch(queue)
         topic = queue.encoded_topic
@@ -207,6 +221,7 @@ class Store:
     def add_entries(
         self, queue: ConsumeQueue, property_index: PropertyIndex, offset: i64, size: i64, store_time_ms: i64
     ) -> None:
+        """Index a record. An append and a replay both come here, so they derive the same."""
         queue.add(offset, size, property_index.tag_code())
         self.last_store_time_ms = store_time_ms
         self.unsaved_entries += 1 + int(self.index.add(queue.key_seed, property_index, offset, store_time_ms))
@@ -223,7 +238,7 @@ class Store:
             queue.visible = queue.end
 
     def commit(self) -> None:
-        """Write what is staged, and move `stable` as far as the flush mode allows."""
+        """Write what is staged, raise the high watermark, and make visible what it has passed."""
         commit_log = self.log
         self._now_ms = 0
         if commit_log.write() and len(self._touched) > 0:
@@ -257,13 +272,13 @@ class Store:
         """The visible records from queue offset `offset` on, and before `until`, that `wanted` selects.
 
         The first is returned whatever its size. The work is bounded, so an empty result need not be the
-        queue's end: go on from `next_offset`. With `may_defer` the read never holds up the loop. It stops
+        queue's end: go on from `next_offset`. With `may_defer` the read spares the event loop: it stops
         short of what is not in the page cache, and when a costly selector has spent the time budget.
         """
         self._require_readable()
         result = ReadResult()
-        end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN))
-        probe_before = max(self.recovered_end, self.log.written - _RECENT) if may_defer else 0
+        end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN_ENTRIES))
+        probe_before = max(self.recovered_end, self.log.written - _RECENT_BYTES) if may_defer else 0
         window = LogWindow(self.log, self.cache, probe_before)
         cost: i64 = wanted.cost if may_defer else 0
         while offset < end:
@@ -298,17 +313,15 @@ class Store:
     ) -> bool:
         """True if the window holds the entry's record, undamaged. False if that is damaged and skipped."""
         data, start = window.data, log_offset - window.start
-        if (
-            self.log.is_sound_at(data, start, start + size, log_offset)
-            and read_i64_be(data, start + 20) == offset
-        ):
+        is_sound = self.log.is_sound_at(data, start, start + size, log_offset)
+        if is_sound and read_i64_be(data, start + _QUEUE_OFFSET_AT) == offset:
             return True
         queue.require_intact(offset)  # If it is the entry that is damaged, skipping would lose a message.
         self.damaged.skip(log_offset, size)
         return False
 
     def _has_scanned_enough(self, result: ReadResult, cost: i64) -> bool:
-        if result.scanned_bytes > _MAX_SCAN_BYTES or result.rejected_count >= _MAX_SCAN_RECORDS:
+        if result.scanned_bytes > _MAX_SCAN_BYTES or result.rejected_count >= _MAX_REJECTED:
             return True
         return result.scanned_bytes * cost > _UNTIMED_WORK and self.budget.is_spent()
 
@@ -316,9 +329,7 @@ class Store:
         if self.read_refusal is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self.read_refusal)
         if self.watermarks.replicated_offset < self.recovered_end:
-            raise Refusal(
-                Status.SERVICE_NOT_AVAILABLE, "this broker has yet to compare its log with its replicas'"
-            )
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, _NOT_COMPARED)
 
     def _record_at(self, log_offset: int) -> bytes | None:
         """Records are read from the log's files, so one that is still staged is written first."""
@@ -327,7 +338,7 @@ class Store:
         return self.log.record_at(log_offset)
 
     def pending_record(self, log_offset: int) -> Record | None:
-        """A record whose offset the broker has kept. None if it is damaged or has expired."""
+        """A record whose log offset the broker has kept, as for a timer. None if it is damaged or expired."""
         data = self._record_at(log_offset)
         if data is None and log_offset >= self.log.start:
             claimed = int.from_bytes(self.log.read(log_offset, 4), "big")
@@ -335,7 +346,11 @@ class Store:
         return None if data is None else Record(data)
 
     def live_record(self, log_offset: int, past_watermark: bool = False) -> bytes | None:
-        """The record at an offset that a client names, unless its topic is gone or it is part of a body."""
+        """The record at a log offset that a client names, if it is a visible message of an existing queue.
+
+        A body can imitate a record, so its consume queue must point at it too. `past_watermark` also finds a
+        message that is not visible yet.
+        """
         if not past_watermark:
             self._require_readable()
         data = self._record_at(log_offset) if past_watermark else self.log.record_at(log_offset)
@@ -343,30 +358,31 @@ class Store:
             return None
         record = Record(data)
         queue = self.queues.find(record.topic, record.queue_id)
-        if queue is None or not queue.first <= record.queue_offset < (
-            queue.end if past_watermark else queue.visible
-        ):
+        end = 0 if queue is None else queue.end if past_watermark else queue.visible
+        if queue is None or not queue.first <= record.queue_offset < end:
             return None
         return data if queue.entry(record.queue_offset)[0] == log_offset else None
 
     def search(
-        self, topic: str, key: str, begin: int = 0, end: int = END_OF_TIME, past_watermark: bool = False
+        self, topic: str, key: str, begin_ms: int = 0, end_ms: int = END_OF_TIME, past_watermark: bool = False
     ) -> Iterator[bytes]:
         """All that `begin_search` finds, at once."""
-        search = self.begin_search(topic, key, begin, end, past_watermark)
+        search = self.begin_search(topic, key, begin_ms, end_ms, past_watermark)
         while not search.is_over:
             data = search.step()
             if data is not None:
                 yield data
 
     def begin_search(
-        self, topic: str, key: str, begin: int, end: int, past_watermark: bool = False
+        self, topic: str, key: str, begin_ms: int, end_ms: int, past_watermark: bool = False
     ) -> KeySearch:
+        """For the messages with this id or key that were stored between the two times."""
+
         def record_at(log_offset: int) -> bytes | None:
             self.cache.require_record(log_offset)
             return self.live_record(log_offset, past_watermark)
 
-        return KeySearch(self.index, record_at, topic, key, begin, end)
+        return KeySearch(self.index, record_at, topic, key, begin_ms, end_ms)
 
     def store_time_ms(self, queue: ConsumeQueue, offset: int) -> int | None:
         """When the first readable message at or after `offset` was stored."""
@@ -378,13 +394,13 @@ class Store:
             offset = found.next_offset
         return None
 
-    def offset_at_time(self, queue: ConsumeQueue, time: int) -> int:
-        """The first offset stored at or after `time`, or the queue's end."""
+    def offset_at_time(self, queue: ConsumeQueue, time_ms: int) -> int:
+        """The first offset stored at or after `time_ms`, or the queue's end."""
         low, high = queue.first, queue.visible
-        while low < high and time > 0:
+        while low < high and time_ms > 0:
             middle = (low + high) // 2
-            stored = self.store_time_ms(queue, middle)
-            if stored is not None and stored < time:
+            stored_ms = self.store_time_ms(queue, middle)
+            if stored_ms is not None and stored_ms < time_ms:
                 low = middle + 1
             else:
                 high = middle

@@ -16,7 +16,7 @@ class Watermarks:
 
     What always holds:
     - The high watermark is at or below both offsets.
-    - It rises only in `Store.commit`, which also makes the messages that it has passed visible.
+    - After recovery it rises only in `Store.commit`, which makes the messages it has passed visible.
     - It never falls, except in `restore_replicated`, before anything has been served.
     """
 

@@ -57,7 +57,7 @@ def test_the_loop_lends_a_bounded_time_to_a_checkpoint_that_falls_behind(make_ri
     def worker(name):
         return ThreadWorker(name, lambda: None) if name == "checkpoint" else Worker()
 
-    monkeypatch.setattr("liftmq.store.lifecycle.checkpoints._ENTRIES_PER_LENT_MILLI", 1)
+    monkeypatch.setattr("liftmq.store.lifecycle.checkpoints._ENTRIES_PER_LENT_MS", 1)
     rig = make_rig(disk=SlowDisk(), make_workers=lambda: Workers(worker))
     rig.create_topic("orders", 50)
     rig.client.send("orders")

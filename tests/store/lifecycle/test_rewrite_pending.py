@@ -1,11 +1,11 @@
-"""Retention copies on leases, timers and half messages, each at its own cost."""
+"""Retention rewrites in-flight messages, timers and half messages, each at its own cost."""
 
 from harness.inprocess.popping import Popper
 from harness.inprocess.rig import HOUR
 
 
-def test_the_lease_books_are_not_gone_through_again_for_each_few_timers(rig, monkeypatch):
-    rig.client.send("orders", b"leased meanwhile")
+def test_the_pop_queues_are_not_gone_through_again_for_each_few_timers(rig, monkeypatch):
+    rig.client.send("orders", b"popped meanwhile")
     Popper(rig, group="early").drain()
     for _ in range(600):
         rig.client.send("later", TIMER_DELAY_SEC=3600)

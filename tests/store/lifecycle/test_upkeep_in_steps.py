@@ -57,7 +57,7 @@ def journal_since(rig, offset):
 
 
 def populate(rig, count):
-    """So many groups, each with an offset, a lock and a lease, and so many topics, queues and halves."""
+    """So many groups, each with an offset, a lock and a pop, and so many topics, queues and half messages."""
     for number in range(count):
         topic, group = f"topic-{number}", f"group-{number}"
         rig.create_topic(topic)
@@ -166,7 +166,7 @@ def begin_slow_checkpoint(rig):
     return end
 
 
-def test_a_snapshot_waits_until_all_that_it_holds_is_confirmed(start):
+def test_a_snapshot_waits_until_all_that_it_holds_is_replicated(start):
     rig = start()
     end = begin_slow_checkpoint(rig)
     rig.store.watermarks.restore_replicated(end)
@@ -205,7 +205,7 @@ def test_a_receive_during_a_checkpoint_counts_once(start, ordered):
 
 
 @pytest.mark.parametrize("ending", ["reset", "group deleted", "topic deleted"])
-def test_leases_that_ended_with_no_record_of_their_own_leave_the_snapshot(rig, ending):
+def test_pops_that_ended_with_no_record_of_their_own_leave_the_snapshot(rig, ending):
     rig.create_topic("orders")
     rig.client.send("orders")
     Popper(rig).receive()
@@ -245,11 +245,11 @@ def test_a_large_book_is_restored_and_rebuilt_as_it_was(start):
     length = rig.broker.journal.length
     rig.broker.state.rewrite_state()
     rig.settle()
-    restated = journal_since(rig, length)
-    assert [each for each in restated if isinstance(each, journal.PopChangeBase) and each.group] == before
+    rewritten = journal_since(rig, length)
+    assert [each for each in rewritten if isinstance(each, journal.PopChangeBase) and each.group] == before
 
 
-def test_a_restated_reset_of_a_retry_queue_leaves_its_later_leases(start):
+def test_a_rewritten_reset_of_a_retry_queue_leaves_its_later_pops(start):
     rig = start()
     rig.client.send("orders")
     rig.broker.groups.prepare_for("readers")
@@ -278,7 +278,7 @@ def test_sampling_rates_counts_a_topics_queues_as_work(rig):
     assert totals == [1, 2, 3]
 
 
-def test_retention_restates_only_what_it_would_take_away(start):
+def test_retention_rewrites_only_what_it_would_take_away(start):
     rig = start()
     for group in ("idle", "busy"):
         rig.create_topic(group)
@@ -290,7 +290,7 @@ def test_retention_restates_only_what_it_would_take_away(start):
     rig.client.send("busy")
     rig.client.commit("busy", 1, group="busy")
 
-    def restated(millis):
+    def rewritten(millis):
         length, start = rig.broker.journal.length, rig.store.log.start
         rig.run_retention(millis)
         assert rig.store.log.start > start
@@ -300,8 +300,8 @@ def test_retention_restates_only_what_it_would_take_away(start):
             if isinstance(each, journal.OffsetSet | journal.QueueReached) and each.topic in ("idle", "busy")
         }
 
-    assert restated(2 * DAY) == {("OffsetSet", "idle"), ("QueueReached", "idle")}
-    assert restated(2 * DAY) == set()
+    assert rewritten(2 * DAY) == {("OffsetSet", "idle"), ("QueueReached", "idle")}
+    assert rewritten(2 * DAY) == set()
     before = saved(rig)
     lose_snapshots(rig)
     assert saved(rig) == before
@@ -317,14 +317,14 @@ def test_a_round_of_retention_takes_a_little_of_each_turn(start):
     rig.checkpoint()
     rig.clock.advance(4 * DAY)
     cursors = [rig.broker.offsets.find("readers", "orders", each) for each in range(100)]
-    restated, swept = [], [0]
+    rewritten, swept = [], [0]
     while swept[-1] < 100:
         length = rig.broker.journal.length
         upkeep(rig)
-        restated.append(len(journal_since(rig, length)))
+        rewritten.append(len(journal_since(rig, length)))
         swept.append(sum(each.missed for each in cursors))
         assert len(swept) < 1000
-    assert max(restated) < 600 < 3000 < sum(restated)
+    assert max(rewritten) < 600 < 3000 < sum(rewritten)
     assert max(later - earlier for earlier, later in pairwise(swept)) < 10
 
 

@@ -1,4 +1,4 @@
-"""Reads derived files, and checks each against its checksum before any of it is believed."""
+"""Reads the files that are derived from the log, and notices when one is damaged."""
 
 import logging
 
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class NotCachedError(Exception):
+    """A read would have waited for the disk. `PageCache.when_cached` loads `places` and tries again."""
+
     def __init__(self, path: str, position: int, size: int) -> None:
         super().__init__(path)
         # What stopped the read, and then whatever else it is known to need.
@@ -22,12 +24,18 @@ class NotCachedError(Exception):
 
 
 class CheckedReader(FileReader):
+    """Trusts no byte of a file from before this start until the file's checksum has been checked.
+
+    Recovery checks the newest files, and leaves the rest to `check_later`. Reads of a damaged file are
+    refused, and `needs_rebuild` has the next start make it again from the log.
+    """
+
     def __init__(self, disk: Disk, layout: Layout) -> None:
         super().__init__(disk)
         self.extents = Extents()  # What checkpoints have written to each file.
         self.log_start = 0
         self.needs_rebuild = False
-        self.is_impatient = False  # A read that would wait for the disk raises NotCachedError instead.
+        self.must_not_wait = False  # A read that would wait for the disk raises NotCachedError instead.
         self._layout = layout
         self._unchecked: dict[str, list[Extent]] = {}
         self._damaged: dict[str, list[Extent]] = {}
@@ -49,7 +57,7 @@ class CheckedReader(FileReader):
         self._damaged.pop(path, None)
 
     def read(self, path: str, position: int, size: int) -> bytes:
-        if self.is_impatient:
+        if self.must_not_wait:
             data = self.read_cached(path, position, size)
             if data is None:
                 raise NotCachedError(path, position, size)
@@ -73,10 +81,7 @@ class CheckedReader(FileReader):
 
     def _live_at(self, extents: list[Extent], position: int) -> Extent | None:
         for each in extents:
-            if (
-                each.position <= position < each.position + each.size
-                and each.last_log_offset >= self.log_start
-            ):
+            if 0 <= position - each.position < each.size and each.last_log_offset >= self.log_start:
                 return each
         return None
 
@@ -115,7 +120,7 @@ class CheckedReader(FileReader):
             raise self._refusal(path)
 
     def _refusal(self, path: str) -> Refusal:
-        """Skipping could pass over a sound message, so whoever needs the file has to wait."""
+        """Skipping a damaged entry could lose a sound message, so whoever needs the file has to wait."""
         remark = f"{path} is damaged: restart the broker to rebuild it"
         if not self.needs_rebuild:
             self.needs_rebuild = True

@@ -20,7 +20,21 @@ _MAX_READING_AHEAD: Final = 256
 
 
 class ConsumeQueue:
-    """Offsets from `first` to `visible` can be pulled. Those from there to `end` are not yet stable."""
+    """One queue of a topic: maps each queue offset to a record in the commit log.
+
+        first <= visible <= end
+
+    - `first`: the oldest message that retention has left.
+    - `visible`: consumers read up to here. What follows is above the high watermark.
+    - `end`: the next message gets this queue offset.
+
+    What always holds:
+    - Queue offsets have no gaps. One whose record is lost keeps an entry, with the size `NO_RECORD`.
+    - Entries before `unsaved.saved` are in files, and the rest are in memory. Adding one reads and writes no
+      file, so it cannot fail once the record is in the log.
+    - A checkpoint saves the queue as it was at `QueueTable.capture`, however it has grown since. It calls
+      `take`, then `file_writes` on its thread, and then `release`.
+    """
 
     def __init__(self, table: "QueueTable", topic: str, queue_id: int) -> None:
         self.topic = topic
@@ -42,15 +56,15 @@ class ConsumeQueue:
         self._first_holds_for = 0  # The start of the log when `_first` was last found.
         self.swept_until = 0  # Retention has nothing to do here until the log starts after this.
         self._noted_in: i64 = -1  # The table's `captures` when it last changed.
-        self._end_at_capture = 0  # If that was since the last one.
-        # What a checkpoint has taken, for its thread to read. A million objects would set off the collector.
+        self._end_at_capture = 0  # Its end at the last capture, if it has changed since.
+        # What a checkpoint has taken, for its thread. An object for each queue would burden the collector.
         self._taken_of: UnsavedEntries | None = None
         self._taken = b""
         self._taken_from = 0
         self._taken_padding = False
 
     def note_change(self, stated_at: int | None) -> None:
-        """Call it before the change. From `stated_at` on, the log tells where the queue ends."""
+        """Call it before the change. From the log offset `stated_at` on, replay can tell the queue's end."""
         table = self._table
         if self._noted_in != table.captures:
             self._noted_in = table.captures
@@ -165,11 +179,11 @@ class ConsumeQueue:
 
     @property
     def known_first(self) -> int:
-        """With no search, so it may be from before the last segments went."""
+        """`first` without its search, so it may be from before retention's last removal."""
         return self._first
 
     def take(self) -> None:
-        """Put its bounds at the last capture in the table's rows, and take the entries that it then had."""
+        """For a checkpoint: encode its bounds at the capture, and set apart the entries that were unsaved."""
         table = self._table
         end = self._end_at_capture if self._noted_in == table.captures else 0 if self.is_dropped else self.end
         if end == 0:
@@ -184,7 +198,7 @@ class ConsumeQueue:
         table.taken.append(self)
 
     def file_writes(self) -> list[FileWrite]:
-        """Of what has been taken. Any thread may ask."""
+        """The writes that save what `take` has set apart. Any thread may call it."""
         data = self._taken
         file_size = self._table.file_size
         start = self._taken_from * ENTRY_SIZE
@@ -196,11 +210,8 @@ class ConsumeQueue:
         done = 0
         while done < len(data):
             position = (start + done) % file_size
-            piece = (
-                data
-                if position + len(data) <= file_size and done == 0
-                else data[done : done + file_size - position]
-            )
+            fits_whole = done == 0 and position + len(data) <= file_size
+            piece = data if fits_whole else data[done : done + file_size - position]
             last = int(read_i64_be(piece, len(piece) - ENTRY_SIZE))
             name = self.file_of((start + done) // ENTRY_SIZE)
             writes.append(FileWrite(QUEUE, name, file_size, position, piece, last))
@@ -220,7 +231,7 @@ class ConsumeQueue:
 
 
 class QueueTable:
-    """Every queue, and which of them have changed since a checkpoint last looked."""
+    """Every consume queue, and which of them have changed since the last checkpoint's capture."""
 
     def __init__(self, folder: str, file_size: int, reader: CheckedReader) -> None:
         self.folder = folder
@@ -228,7 +239,7 @@ class QueueTable:
         self.reader = reader
         # For the next checkpoint to remove, before it writes any entry.
         self.dropped_folders: list[str] = []
-        # A topic's records before this log offset are of an earlier topic, which was deleted.
+        # A topic's records before this log offset belong to an earlier, deleted generation of it.
         self.deleted_before: dict[str, int] = {}
         # For snapshots: the bounds of every queue that has ever held a message, and `deleted_before`.
         self.rows: Rows[ConsumeQueue] = Rows()
@@ -249,9 +260,8 @@ class QueueTable:
 
     def padding(self) -> memoryview:
         if len(self._padding) == 0:
-            self._padding = (bytes(8) + NO_RECORD.to_bytes(4, "big") + bytes(8)) * (
-                self.file_size // ENTRY_SIZE
-            )
+            entry = bytes(8) + NO_RECORD.to_bytes(4, "big") + bytes(8)
+            self._padding = entry * (self.file_size // ENTRY_SIZE)
         return memoryview(self._padding)
 
     def start_again(self, queue: ConsumeQueue) -> None:
@@ -263,7 +273,7 @@ class QueueTable:
         return None if queues is None else queues.get(queue_id)
 
     def get(self, topic: str, queue_id: int) -> ConsumeQueue:
-        """`topic` must be a checked name: it becomes a folder."""
+        """Finds or creates it. `topic` must be a checked name, since it becomes a folder."""
         queue = self.find(topic, queue_id)
         if queue is None:
             queue = ConsumeQueue(self, topic, queue_id)
@@ -284,6 +294,7 @@ class QueueTable:
         self.deletions.note(topic, self.deleted_before[topic])
 
     def drop(self, topic: str, log_offset: int) -> None:
+        """Delete a topic's queues. Replay will ignore its records before `log_offset`."""
         self._note_deletion(topic, log_offset)
         queues = self._topics.pop(topic, None)
         if queues is not None:

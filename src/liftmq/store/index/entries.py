@@ -1,21 +1,27 @@
 """Fixed-size entries that are derived from the log, and wait in memory for the next checkpoint."""
 
+from typing import NamedTuple
+
 from librt.strings import BytesWriter
 
 
 class UnsavedEntries:
-    """The entries from number `saved` on. Append to `fresh`: that is all that the hot path pays."""
+    """The entries from number `saved` on, which are in no file yet.
+
+    An append only writes to `fresh`. A read moves those bytes to `_readable`, and a checkpoint moves all to
+    `_frozen`, which its thread can read while more are appended.
+    """
 
     def __init__(self, saved: int, entry_size: int) -> None:
         self.saved = saved
         self.fresh = BytesWriter()
         self._frozen = b""  # What a checkpoint has taken, shared with it.
-        self._settled = bytearray()
+        self._readable = bytearray()
         self._entry_size = entry_size
 
-    def _settle(self) -> None:
+    def _make_readable(self) -> None:
         if len(self.fresh) > 0:
-            self._settled += self.fresh.getvalue()
+            self._readable += self.fresh.getvalue()
             self.fresh = BytesWriter()
 
     def read(self, number: int, count: int) -> bytes:
@@ -23,15 +29,16 @@ class UnsavedEntries:
         start = (number - self.saved) * self._entry_size
         if start < len(self._frozen):
             return self._frozen[start : start + count * self._entry_size]
-        self._settle()
+        self._make_readable()
         start -= len(self._frozen)
-        return bytes(self._settled[start : start + count * self._entry_size])
+        return bytes(self._readable[start : start + count * self._entry_size])
 
     def all(self) -> bytes:
+        """Freeze them all for a checkpoint, and return them."""
         fresh, self.fresh = self.fresh.getvalue(), BytesWriter()
-        if len(self._frozen) > 0 or len(self._settled) > 0:
-            fresh = b"".join([self._frozen, self._settled, fresh])
-            self._settled.clear()
+        if len(self._frozen) > 0 or len(self._readable) > 0:
+            fresh = b"".join([self._frozen, self._readable, fresh])
+            self._readable.clear()
         self._frozen = fresh
         return fresh
 
@@ -41,21 +48,12 @@ class UnsavedEntries:
         self.saved = end
 
 
-class FileWrite:
+class FileWrite(NamedTuple):
     """Bytes for a checkpoint to put in a derived file. They name no record after `last_log_offset`."""
 
-    def __init__(
-        self,
-        kind: str,
-        name: str,
-        file_size: int,
-        position: int,
-        data: bytes | memoryview,
-        last_log_offset: int,
-    ) -> None:
-        self.kind = kind
-        self.name = name
-        self.file_size = file_size
-        self.position = position
-        self.data = data
-        self.last_log_offset = last_log_offset
+    kind: str
+    name: str
+    file_size: int
+    position: int
+    data: bytes | memoryview
+    last_log_offset: int

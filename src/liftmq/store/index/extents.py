@@ -16,6 +16,8 @@ _READ_STEP = 4 * 1024 * 1024
 
 
 class Extent(NamedTuple):
+    """The stretch of a derived file that checkpoints have written, and its checksum."""
+
     kind: str
     name: str
     position: int
@@ -64,7 +66,7 @@ class Extents:
         self._runs &= runs
 
     def forget_queues(self, folders: set[str]) -> Iterator[str | None]:
-        """Those in these folders of topics or queues. Gives each file's name, and None for a pause."""
+        """Forget the files in these folders of topics or queues. Yields each name, and None for a pause."""
 
         def is_within(key: tuple[str, str]) -> bool:
             kind, name = key
@@ -85,7 +87,7 @@ def is_present(disk: Disk, layout: Layout, extent: Extent) -> bool:
 
 
 class ExtentCheck:
-    """Compares a file with its extent's checksum."""
+    """Compares a file with its extent's checksum, a few mebibytes at each step."""
 
     def __init__(self, disk: Disk, layout: Layout, extent: Extent) -> None:
         self.is_over = False

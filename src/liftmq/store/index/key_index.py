@@ -48,28 +48,25 @@ def _slots_of(data: bytes) -> BytesWriter:
 
 
 class IndexFile:
+    """One file of the key index: its header's fields, and what has yet to be written to it."""
+
     def __init__(self, folder: str, state: IndexState) -> None:
-        self.name, self.first_time, self.last_time, self.first_offset, self.last_offset = state[:5]
+        self.name, self.first_time_ms, self.last_time_ms, self.first_offset, self.last_offset = state[:5]
         self.used_slots = state[5]
         self.count: i64 = state[6]
         self.path = f"{folder}/{self.name}"
         self.unsaved = UnsavedEntries(self.count, _ENTRY_SIZE)
         self.slots: BytesWriter | None = None  # None while the file's own are up to date.
 
+    def _bounds(self) -> tuple[int, int, int, int]:
+        return self.first_time_ms, self.last_time_ms, self.first_offset, self.last_offset
+
     def state(self) -> IndexState:
-        return (
-            self.name,
-            self.first_time,
-            self.last_time,
-            self.first_offset,
-            self.last_offset,
-            self.used_slots,
-            self.count,
-        )
+        return self.name, *self._bounds(), self.used_slots, int(self.count)
 
     def header(self) -> bytes:
         out = BytesWriter()
-        for value in (self.first_time, self.last_time, self.first_offset, self.last_offset):
+        for value in self._bounds():
             write_i64_be(out, value)
         write_i32_be(out, self.used_slots)
         write_i32_be(out, int(self.count))
@@ -79,7 +76,7 @@ class IndexFile:
 class Chain:
     """The entries of one file that share a key's slot, from the newest back."""
 
-    def __init__(self, index: "KeyIndex", file: IndexFile, key_hash: int, begin: int, end: int) -> None:
+    def __init__(self, index: "KeyIndex", file: IndexFile, key_hash: int, begin_ms: int, end_ms: int) -> None:
         self.candidates: list[int] = []  # Log offsets of records that may have the key and be in time.
         self.is_over = False
         self.steps = 0
@@ -87,12 +84,12 @@ class Chain:
         self._index = index
         self._file = file
         self._key_hash = key_hash
-        self._begin = begin
-        self._end = end
+        self._begin_ms = begin_ms
+        self._end_ms = end_ms
         self._number = 0
 
     def advance(self) -> None:
-        """One read. If that raises, nothing has changed."""
+        """Follow one link, with one read. If that raises, nothing has changed."""
         file = self._file
         if file.last_offset <= self.after:
             self.is_over = True
@@ -102,12 +99,12 @@ class Chain:
         else:
             entry = self._index.entry(file, self._number)
             seconds = int(read_i32_be(entry, 12))
-            earliest = file.first_time + 1000 * seconds
+            earliest_ms = file.first_time_ms + 1000 * seconds
             log_offset = int(read_i64_be(entry, 4))
-            if log_offset <= self.after or (seconds > 0 and earliest + 1000 <= self._begin):
+            if log_offset <= self.after or (seconds > 0 and earliest_ms + 1000 <= self._begin_ms):
                 self.is_over = True
                 return
-            if int(read_i32_be(entry, 0)) == self._key_hash and (seconds == 0 or earliest <= self._end):
+            if int(read_i32_be(entry, 0)) == self._key_hash and (seconds == 0 or earliest_ms <= self._end_ms):
                 self.candidates.append(log_offset)
             limit, self._number = self._number, int(read_i32_be(entry, 16))
         self.steps += 1
@@ -115,6 +112,8 @@ class Chain:
 
 
 class KeyIndex:
+    """The index files, oldest first. It gives candidates by hash, and `KeySearch` checks their records."""
+
     def __init__(self, folder: str, slot_count: int, entry_count: int, reader: FileReader) -> None:
         self.files: list[IndexFile] = []
         self.folder = folder
@@ -158,30 +157,31 @@ class KeyIndex:
         out = file.unsaved.fresh
         write_i32_be(out, i32(key_hash))
         write_i64_be(out, log_offset)
-        seconds = (int(store_time_ms) - file.first_time) // 1000 if store_time_ms >= file.last_time else 0
+        is_in_order = store_time_ms >= file.last_time_ms
+        seconds = (int(store_time_ms) - file.first_time_ms) // 1000 if is_in_order else 0
         write_i32_be(out, min(seconds, 0x7FFF_FFFF))
         write_i32_be(out, i32(previous))
         if previous == 0:
             file.used_slots += 1
         file.count += 1
         file.last_offset = log_offset
-        if store_time_ms > file.last_time:
-            file.last_time = store_time_ms
+        if store_time_ms > file.last_time_ms:
+            file.last_time_ms = store_time_ms
 
-    def _start_file(self, log_offset: int, now: int) -> None:
-        number = int(time.strftime("%Y%m%d%H%M%S", time.localtime(now // 1000))) * 1000 + now % 1000
+    def _start_file(self, log_offset: int, now_ms: int) -> None:
+        number = int(time.strftime("%Y%m%d%H%M%S", time.localtime(now_ms // 1000))) * 1000 + now_ms % 1000
         number = self._last_number = max(number, self._last_number + 1)
-        file = IndexFile(self.folder, (str(number), now, now, log_offset, log_offset, 0, 1))
+        file = IndexFile(self.folder, (str(number), now_ms, now_ms, log_offset, log_offset, 0, 1))
         file.slots = _slots_of(bytes(4 * self._slot_count))
         self.files.append(file)
 
-    def chains(self, topic: str, key: str, begin: int, end: int) -> list[Chain]:
-        """The one to follow first is the last."""
+    def chains(self, topic: str, key: str, begin_ms: int, end_ms: int) -> list[Chain]:
+        """The key's chain in each file that may hold a match. The one to follow first is the last."""
         key_hash = int(_positive(hash_text(f"{topic}#{key}")))
-        files = [file for file in self.files if file.last_time >= begin]
-        # A file that began after `end` can match only if the clock has been set back.
-        files.sort(key=lambda file: file.first_time <= end)
-        return [Chain(self, file, key_hash, begin, end) for file in files]
+        files = [file for file in self.files if file.last_time_ms >= begin_ms]
+        # A file that began after `end_ms` can match only if the clock has been set back.
+        files.sort(key=lambda file: file.first_time_ms <= end_ms)
+        return [Chain(self, file, key_hash, begin_ms, end_ms) for file in files]
 
     def newest_in_slot(self, file: IndexFile, key_hash: int) -> int:
         at = 4 * (key_hash % int(self._slot_count))
@@ -217,9 +217,8 @@ class KeyIndex:
         writes: list[FileWrite] = []
         if file.unsaved.saved < file.count:
             position = self._entries_at + file.unsaved.saved * _ENTRY_SIZE
-            writes.append(
-                FileWrite(INDEX, file.name, self.file_size, position, file.unsaved.all(), file.last_offset)
-            )
+            data = file.unsaved.all()
+            writes.append(FileWrite(INDEX, file.name, self.file_size, position, data, file.last_offset))
         slots = file.slots
         if with_slots and slots is not None:
             for position, data in ((0, file.header()), (_HEADER_SIZE, slots.getvalue())):

@@ -15,27 +15,24 @@ MAX_STEPS: Final = 100_000
 _FILES_AHEAD: Final = 16
 _STEPS_AHEAD: Final = 32
 
+# Given a log offset: the record there, if a client may see it.
+RecordAt = Callable[[int], bytes | None]
+
 
 class KeySearch:
-    """Finds the records with an id or key that were stored from `begin` to `end`, newest first."""
+    """Finds the records with an id or key that were stored from `begin_ms` to `end_ms`, newest first."""
 
     def __init__(
-        self,
-        index: KeyIndex,
-        record_at: Callable[[int], bytes | None],
-        topic: str,
-        key: str,
-        begin: int,
-        end: int,
+        self, index: KeyIndex, record_at: RecordAt, topic: str, key: str, begin_ms: int, end_ms: int
     ) -> None:
         self.is_cut_short = False
         self.max_steps: int = MAX_STEPS
         self._record_at = record_at
         self._topic = topic
         self._key = key
-        self._begin = begin
-        self._end = end
-        self._chains = index.chains(topic, key, begin, end)
+        self._begin_ms = begin_ms
+        self._end_ms = end_ms
+        self._chains = index.chains(topic, key, begin_ms, end_ms)
         self._steps = 0
         self._previous = -1
 
@@ -76,12 +73,12 @@ class KeySearch:
     def _matches(self, record: Record) -> bool:
         properties = record.properties()
         keys = [properties.get(Property.UNIQ_KEY), *properties.get(Property.KEYS, "").split(" ")]
-        is_in_time = self._begin <= record.store_time_ms <= self._end
+        is_in_time = self._begin_ms <= record.store_time_ms <= self._end_ms
         return self._key in keys and record.topic == self._topic and is_in_time
 
 
 def _run_ahead(chain: Chain) -> list[tuple[str, int, int]]:
-    """Returns where it has to wait for the disk."""
+    """Follow a chain until it would wait for the disk, and return what it needs loaded."""
     try:
         while not chain.is_over and chain.steps < _STEPS_AHEAD:
             chain.advance()

@@ -1,9 +1,4 @@
-"""A priority queue of 128-bit numbers that keeps little in memory: the order in which timers fall due.
-
-New numbers go into a heap. A full heap becomes a sorted run, which the next checkpoint puts in a file.
-`push` and `drop_through` follow an append to the log, so they never fail. A read that fails is made again by
-the next `peek`, which does raise.
-"""
+"""The order in which timers fall due, with little of it in memory."""
 
 import heapq
 from collections.abc import Iterator
@@ -36,6 +31,8 @@ def _in_order(keys: list[int]) -> Iterator[int]:
 
 
 class Run:
+    """Sorted keys, in memory until a checkpoint has saved them. The first `taken` have been dropped."""
+
     def __init__(self, folder: str, state: RunState) -> None:
         self.number, self.length, self.taken = state
         self.name = file_name(self.number)
@@ -65,6 +62,13 @@ class Run:
 
 
 class TimerSchedule:
+    """A priority queue of 128-bit keys, each a due time above a log offset.
+
+    New keys go into a heap. A full heap becomes a sorted run, which the next checkpoint puts in a file.
+    `push` and `drop_through` follow an append to the log, so they never fail. A read that fails in them is
+    made again by the next `peek`, which does raise.
+    """
+
     def __init__(self, folder: str, reader: FileReader) -> None:
         self.runs: dict[int, Run] = {}
         self.run_length = RUN_LENGTH
@@ -73,10 +77,9 @@ class TimerSchedule:
         self._folder = folder
         self._reader = reader
         self._heap: list[int] = []
-        self._heads: list[tuple[int, int]] = []  # Each run's smallest number, and the run's own.
-        self._unread: dict[
-            int, int
-        ] = {}  # Runs that could not be read, and what they have yet to drop through.
+        self._heads: list[tuple[int, int]] = []  # Each run's smallest key, and its number.
+        # Runs that could not be read, and the key through which each has yet to be dropped.
+        self._unread: dict[int, int] = {}
         self._dropped: list[int] = []
 
     def push(self, key: int) -> None:
@@ -105,7 +108,7 @@ class TimerSchedule:
         return self._heap[0] if len(self._heap) > 0 else None
 
     def drop_through(self, last: int) -> list[int]:
-        """Take out every number up to `last`. Returns those that have gone since the last call."""
+        """Take out every key up to `last`. Returns those that have gone since the last call."""
         while len(self._heap) > 0 and self._heap[0] <= last:
             self._drop(heapq.heappop(self._heap))
         for number in self._unread:
@@ -140,7 +143,7 @@ class TimerSchedule:
             del self._unread[number]
 
     def sorted_parts(self, after: int) -> list[Iterator[int]]:
-        """Between them, the numbers above `after`. They may be read while the schedule goes on changing."""
+        """Between them, the keys above `after`. They may be read while the schedule goes on changing."""
         parts = [self._run_from(run, after) for run in self.runs.values()]
         parts.append(_in_order([key for key in self._heap if key > after]))
         return parts

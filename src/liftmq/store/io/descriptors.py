@@ -15,6 +15,8 @@ _WANTED: Final = MAX_CONNECTIONS + _MAX_HTTP + _MAX_FILES + _MAX_SEGMENTS + _MAX
 
 
 class DescriptorShares(NamedTuple):
+    """How many file descriptors each use may hold."""
+
     connections: int
     http_connections: int  # Of the console and the metrics.
     files: int  # Open queue, index and timer files.
@@ -31,7 +33,7 @@ def shares_of(limit: int) -> DescriptorShares:
 
 
 def descriptor_shares() -> DescriptorShares:
-    """It first raises the limit as far as is useful and allowed."""
+    """Raise the process's limit as far as is useful and allowed, and share it out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or soft >= _WANTED:
         return shares_of(_WANTED)

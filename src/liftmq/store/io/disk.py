@@ -26,6 +26,8 @@ class View(Protocol):
 
 
 class File:
+    """An open file, read and written by position."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._reads_ahead = True
@@ -54,7 +56,7 @@ class File:
         return self.read(position, size)
 
     def load(self, position: int, size: int) -> bytes:
-        """Read, so that `read_cached` succeeds."""
+        """Read, waiting if need be, so that a later `read_cached` succeeds."""
         self._stop_reading_ahead()
         data = self.read(position, size)
         if self.read_cached(position, 1) is None:
@@ -67,7 +69,7 @@ class File:
             os.preadv(self._descriptor, [bytearray(_WARM_PIECE)] * (size // _WARM_PIECE), position)
 
     def _stop_reading_ahead(self) -> None:
-        """The system's read-ahead is started by whichever thread comes by, which would be the loop's."""
+        """The system's read-ahead runs on whichever thread comes by, and that could be the event loop's."""
         if sys.platform == "linux" and self._reads_ahead:
             self._reads_ahead = False
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
@@ -101,7 +103,7 @@ class File:
 
 
 class Disk:
-    """Subclasses replace the primitive operations; the last three methods are built on them."""
+    """The real file system. Subclasses replace the primitives; the last three methods are built on them."""
 
     def open(self, path: str, write: bool = False) -> File:
         """For reading, or for writing too, which creates a missing file."""
@@ -267,6 +269,6 @@ class FileReader:
         self._files.popitem(last=False)[1].close()
 
     def close(self) -> None:
-        """Let go of every file, as is due when some are removed. Reading opens them again."""
+        """Close every file, which is needed after some have been removed. Reading opens them again."""
         while self._files:
             self._files.popitem()[1].close()

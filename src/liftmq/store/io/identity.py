@@ -12,13 +12,15 @@ log = logging.getLogger(__name__)
 
 
 class Identity(msgspec.Struct, frozen=True):
+    """A store's id and file sizes. A master and its slaves have the same identity."""
+
     # Fixed when the store is created.
     store_id: str
     segment_size: int
     queue_file_size: int
     index_slots: int
     index_entries: int
-    # The stretches of the log that Apache's broker wrote, whose checksums cover only the bodies.
+    # The stretches of the log that Apache's broker wrote, where checksums cover only the bodies.
     foreign: list[tuple[int, int]] = []
     # In those stretches, the log offset before which a topic's records are of a deleted topic.
     deleted_before: dict[str, int] = {}

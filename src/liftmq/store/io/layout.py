@@ -6,9 +6,9 @@ from typing import Final
 from liftmq.config.settings import BrokerSettings
 from liftmq.store.io.disk import Disk
 
-ENTRY_SIZE: Final = 20
+ENTRY_SIZE: Final = 20  # Of a consume queue entry.
 
-# The kinds of derived file. The slots are the front part of an index file.
+# The kinds of file that are derived from the log. The slots are the front part of an index file.
 QUEUE: Final = "queue"
 INDEX: Final = "index"
 SLOTS: Final = "slots"
@@ -28,6 +28,8 @@ def numbers_in(disk: Disk, folder: str) -> list[int]:
 
 
 class Layout:
+    """The path of every file and folder of a store."""
+
     def __init__(self, settings: BrokerSettings) -> None:
         self.root = os.path.abspath(settings.store_path_root_dir)
         self.commit_log = os.path.abspath(settings.commit_log_dir)

@@ -1,4 +1,4 @@
-"""A broker's hold on a store. Taking it changes nothing, so a store that is refused stays as it was."""
+"""Keeps two brokers, or a broker and a tool, from using one store at once."""
 
 import errno
 import os
@@ -14,6 +14,12 @@ _OWN_SIGNATURE = b"liftmq\n"
 
 
 class StoreLock:
+    """The file locks on a store, with the disk and the layout that reach it.
+
+    Taking it changes nothing on the disk, so a store that is refused stays as it was. Tools take it
+    `read_only`, which they can share with each other but not with a broker.
+    """
+
     def __init__(self, disk: Disk, layout: Layout, read_only: bool = False) -> None:
         self.disk = disk
         self.layout = layout
@@ -23,19 +29,15 @@ class StoreLock:
             require_writable(disk, layout)
         require_own_folders(disk, layout)
         try:
-            self._lock_what_exists()
+            for path in filter(disk.exists, self._lockable()):
+                self._lock(path)
             require_log(disk, layout)
         except BaseException:
             self.close()
             raise
 
-    def _lock_what_exists(self) -> None:
-        for path in self._lockable():
-            if self.disk.exists(path):
-                self._lock(path)
-
     def _lockable(self) -> tuple[str, ...]:
-        """The folders too, since two roots can name the same ones."""
+        """The folders are locked too, since two roots can be configured with the same ones."""
         return self.layout.lock, self.layout.commit_log, self.layout.queues, self.layout.index
 
     def _lock(self, path: str) -> None:
@@ -61,7 +63,7 @@ class StoreLock:
         return "liftmq" if signature == _OWN_SIGNATURE else None
 
     def make_folders(self) -> None:
-        """The first step that changes anything."""
+        """Create and lock what is missing. This is the first step that changes the disk."""
         self.disk.ensure_folder(self.layout.root)
         self._lock(self.layout.lock)
         for folder in self.layout.folders():
@@ -79,6 +81,7 @@ class StoreLock:
                         raise
 
     def sign(self) -> None:
+        """Write in the lock file that liftmq had the store last."""
         if self.last_holder() != "liftmq":
             lock = self._locks[self.layout.lock]
             lock.write(0, _OWN_SIGNATURE)

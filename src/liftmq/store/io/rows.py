@@ -11,7 +11,7 @@ Key = TypeVar("Key", bound=Hashable)
 # Work that yields wherever it may be left for a later turn.
 Steps = Iterator[None]
 
-# The log offset of a row that retention never has to see to.
+# The `stated_at` of a row that never needs rewriting.
 NEVER: Final = 2**63 - 1
 
 _SHARDS: Final = 31  # One dict of a million keys takes too long to grow.
@@ -23,7 +23,7 @@ encode: Final = msgspec.msgpack.encode
 
 
 class Encoded(Protocol):
-    """So many MessagePack values, end to end."""
+    """`count` MessagePack values, end to end, in `size` bytes."""
 
     count: int
     size: int
@@ -35,15 +35,20 @@ Part = bytes | Encoded
 
 
 class _Slots(dict[Key, int]):
-    """The collector lets go of a plain dict like this one, and searches it all again once a key is added."""
+    """Not a plain dict, which the collector would untrack, and then search whole when a key is added."""
 
 
 class Rows(Generic[Key]):
-    """For each key of a table: its encoded row, whether that is out of date, and a log offset.
+    """For each key of a table: its encoded row, whether that is out of date, and where the log has it.
 
-    The offset is where the log last stated the row whole, or 0 if that is not known. Only a checkpoint
-    calls `put`, and never while its worker reads `pieces`. Everything is kept in flat arrays by slot, so a
-    scan can be resumed whatever has changed meanwhile, and the garbage collector has no objects to follow.
+    The table's owner calls `note` at each change. A checkpoint calls `capture`, and then `put` for each
+    `captured` key. Only a checkpoint calls `put`, and never while its worker reads `pieces`.
+
+    `stated_at` is the log offset at which the log last held the whole row, or 0 if that is not known.
+    Retention has a row rewritten before it removes that part of the log.
+
+    Everything is kept in flat arrays by slot, so a scan can be resumed whatever has changed meanwhile, and
+    the garbage collector has no objects to follow.
     """
 
     def __init__(self) -> None:
@@ -126,14 +131,14 @@ class Rows(Generic[Key]):
         self.put(key, b"", 0)
 
     def matching(self, is_wanted: Callable[[Key], bool]) -> Iterator[Key | None]:
-        """Now and then it gives None, so that the caller can pause."""
+        """The keys that match, with a None now and then so that the caller can pause."""
         for start in range(0, len(self._keys), _SCANNED_PER_STEP):
             keys = self._keys[start : start + _SCANNED_PER_STEP]
             yield from [key for key in keys if key is not None and is_wanted(key)]
             yield None
 
     def stated_before(self, log_offset: int) -> Iterator[Key | None]:
-        """It gives None as `matching` does."""
+        """The keys that only the log before this offset holds whole, with pauses as in `matching`."""
         for start in range(0, len(self._keys), _SCANNED_PER_STEP):
             offsets = self._stated_at[start : start + _SCANNED_PER_STEP]
             if min(offsets) < log_offset:
@@ -172,7 +177,7 @@ def spliced(struct: msgspec.Struct, **large: list[Part]) -> list[Part]:
 
 
 def pieces_of(parts: Sequence[Part]) -> Iterator[bytes]:
-    """Of about a mebibyte each: a thread that joined them all would keep the interpreter from the loop."""
+    """About a mebibyte at a time: joining them all at once would hold the GIL, and stall the loop."""
     waiting: list[bytes] = []
     size = 0
     for part in parts:

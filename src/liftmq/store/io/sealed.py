@@ -1,4 +1,7 @@
-"""The wrapping of liftmq's own files: `LMQ\\0 | u32 CRC-32 of the rest | u16 format | MessagePack`."""
+"""Sealed files: the checksummed format of liftmq's own small files.
+
+One holds `LMQ` and a zero byte, a CRC-32 of the rest, a 16-bit format version, and MessagePack.
+"""
 
 from collections.abc import Iterator
 from typing import Final, TypeVar
@@ -22,6 +25,7 @@ def seal(value: object) -> bytes:
 
 
 def seal_synced(log_offset: int) -> bytes:
+    """What `Layout.synced` holds: a log offset up to which the commit log is on the disk."""
     return seal(log_offset.to_bytes(8))  # Of one length, so that it can be overwritten in place.
 
 

@@ -10,7 +10,11 @@ Done = Callable[[OSError | None], None]
 
 
 class Worker:
-    """Runs jobs in order, when `collect` is called. Callers keep at most a few jobs outstanding."""
+    """Runs jobs in order, and then each one's `done`. Callers keep at most a few jobs outstanding.
+
+    This one has no thread, and runs them when `collect` is called. That suits tools, and makes tests
+    repeatable.
+    """
 
     def __init__(self) -> None:
         self.waiting: deque[tuple[Job, Done]] = deque()
@@ -23,7 +27,7 @@ class Worker:
         while self.waiting:
             self.wait()
 
-    def wait(self, seconds: float | None = None) -> bool:
+    def wait(self, timeout_s: float | None = None) -> bool:
         """Block for the oldest job and hand over its result. False if there is none, or on a timeout."""
         if not self.waiting:
             return False
@@ -40,7 +44,7 @@ class Worker:
 
 
 class ThreadWorker(Worker):
-    """Runs jobs on its own thread, which calls `wake` to ask the owner for a `collect`."""
+    """Runs jobs on its own thread, and calls `wake` there to ask the store's thread for a `collect`."""
 
     def __init__(self, name: str, wake: Callable[[], None]) -> None:
         super().__init__()
@@ -55,15 +59,15 @@ class ThreadWorker(Worker):
         self._jobs.put(job)
 
     def collect(self) -> None:
-        # Only those that are ready now: a result may submit another job, and the owner has more to do.
+        # Only those that are ready now: a result may submit another job, and the loop has more to do.
         for _ in range(self._results.qsize()):
             self.wait(0)
 
-    def wait(self, seconds: float | None = None) -> bool:
+    def wait(self, timeout_s: float | None = None) -> bool:
         if not self.waiting:
             return False
         try:
-            error = self._results.get(timeout=seconds)
+            error = self._results.get(timeout=timeout_s)
         except Empty:
             return False
         self.waiting.popleft()[1](error)
@@ -78,7 +82,7 @@ class ThreadWorker(Worker):
         while (job := self._jobs.get()) is not None:
             try:
                 self._results.put(attempt(job))
-            except Exception as error:  # The owner waits for a result, whatever went wrong.
+            except Exception as error:  # The store waits for a result, whatever went wrong.
                 self._results.put(OSError(f"unexpected {error!r}"))
             del job  # It may hold megabytes.
             self._wake()

@@ -2,7 +2,6 @@
 
 import logging
 
-from liftmq.clock import Clock
 from liftmq.protocol.message.record import Record
 from liftmq.store.store import Store
 
@@ -18,23 +17,23 @@ log = logging.getLogger(__name__)
 class SegmentAges:
     """A segment is as old as the first record after it whose stamp can be believed.
 
-    A stamp is doubted if it is in the future, or earlier than one before it that is believed. Such a record
-    is at least as old as the time for which this broker has known it. A file's time will not do:
-    it changes when the file is copied.
+    A stamp is doubted if it is in the future, or earlier than a believed one before it. Such a record counts
+    its age from when this broker first doubted it. A file's own time will not do: it changes when the file is
+    copied.
     """
 
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store) -> None:
         # By segment: its latest stamp, if the calendar went back after that.
         self.set_back_from: dict[int, int] = {}
         self._store = store
-        self._clock = clock
+        self._clock = store.clock
         self._last_stamp_ms = 0
         self._last_end = 0
         self._first_stamps_ms: dict[int, int | None] = {}
         self._doubted_since_ms: dict[int, int] = {}  # On the monotonic clock.
 
     def watch(self) -> None:
-        """Call it often: the first records of segments do not show a step back that is shorter than one."""
+        """Note steps back of the clock, which the segments' first records may not show. Call it often."""
         store = self._store
         if store.last_store_time_ms < self._last_stamp_ms:
             base = store.log.base_of(self._last_end - 1)

@@ -18,6 +18,8 @@ _RECORDS_PER_REPORT = 20_000
 
 @dataclass
 class Findings:
+    """What `liftmq store verify` reports."""
+
     record_count: int = 0
     log_start: int = 0
     log_end: int = 0
@@ -28,6 +30,8 @@ class Findings:
 
 
 class Audit:
+    """Scans the log and checks the derived files, for `liftmq store verify`, `dump` and `inspect`."""
+
     def __init__(self, store_lock: StoreLock, identity: Identity) -> None:
         self._disk, self._layout = store_lock.disk, store_lock.layout
         self._segments = Segments(store_lock.disk, store_lock.layout.commit_log, identity)
@@ -54,9 +58,8 @@ class Audit:
             if isinstance(found, Record):
                 findings.record_count += 1
             else:
-                (findings.set_aside if found.offset in known else findings.damaged_records).append(
-                    found.offset
-                )
+                offsets = findings.set_aside if found.offset in known else findings.damaged_records
+                offsets.append(found.offset)
         findings.log_end = self._end
         findings.has_torn_end = self._end < self._limit and any(self._segments.read_unmapped(self._end, 4096))
         return findings

@@ -14,7 +14,7 @@ _MANY_QUEUES = 128
 
 
 class DerivedFiles:
-    """Remove, write, and then sync, so that one journal commit of the file system covers most of it."""
+    """Call `remove`, `write` and then `sync`. Syncing last lets the file system cover most in one commit."""
 
     def __init__(self, disk: Disk, layout: Layout, extents: Extents, queue_count: int) -> None:
         self._disk = disk

@@ -1,20 +1,11 @@
-"""Saves what is derived from the log, so that recovery has only the log's last stretch to read.
-
-A checkpoint fixes a log offset, and then encodes what had changed by then, a little each turn. What changes
-meanwhile is left to the next one, so it ends under any load. Its thread only writes.
-
-Nothing is written before the log that it describes is synced, so no file is ever ahead of the log. The
-snapshot comes last, and the one before it is kept in case it is damaged.
-"""
+"""Saves what is derived from the log, so that recovery has only the log's last stretch to replay."""
 
 import contextlib
 import logging
 from collections.abc import Generator
 
-from liftmq.clock import Clock
-from liftmq.store.index.extents import Extents
 from liftmq.store.io.identity import Identity
-from liftmq.store.io.layout import QUEUE, Layout, numbered, numbers_in
+from liftmq.store.io.layout import QUEUE, numbered, numbers_in
 from liftmq.store.io.rows import Part, Steps, as_array, as_bytes, as_map, encode, spliced
 from liftmq.store.io.sealed import seal_in_pieces
 from liftmq.store.io.workers import Job, Worker, attempt
@@ -25,8 +16,8 @@ from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.store import Store
 
 # Each tick lends a checkpoint a millisecond for every so many entries that have come since it began.
-_ENTRIES_PER_LENT_MILLI = 50_000
-_MAX_LENT = 20
+_ENTRIES_PER_LENT_MS = 50_000
+_MAX_LENT_MS = 20
 
 # Yields None after a small step, or a job for the thread. A job's error is thrown in.
 _Work = Generator[Job | None, None, None]
@@ -61,8 +52,9 @@ class _Entries:
             self.queues.pop().release(is_saved=False)
             yield
 
-    def mark_saved(self, extents: Extents, layout: Layout, removed_before: int) -> Steps:
+    def mark_saved(self, removed_before: int) -> Steps:
         store, reader = self._store, self._store.queues.reader
+        extents, layout = reader.extents, store.log.layout
         for name in extents.forget_queues(set(self.dropped)):
             if name is not None:
                 reader.forget_file(layout.derived(QUEUE, name))
@@ -90,32 +82,38 @@ class _Entries:
 
 
 class Checkpoints:
-    """Runs one at a time. Only the loop changes the encoded rows, and never while a job reads them."""
+    """Takes one checkpoint at a time, a little in each turn. `log_end` is the offset of the last one.
+
+    1. Fix a log offset, and capture which rows and entries had changed by then.
+    2. Encode those rows. Later changes are left to the next checkpoint, so this one ends under any load.
+    3. Wait until the log that they describe is synced and replicated.
+    4. On the worker's thread, write and sync the consume queue, key index and timer files.
+    5. There too, write the snapshot, which has the rest of the state and those files' checksums.
+
+    What always holds:
+    - No file describes log that a crash or a failover could still take away. `save_now` leaves step 3 to its
+      caller.
+    - The snapshot comes last and appears whole, so a crash at any step leaves the previous one in force.
+    - The snapshot before the newest is kept, in case the newest is damaged.
+    - Only the event loop changes the encoded rows, and never while a job reads them.
+    """
 
     def __init__(
-        self,
-        store: Store,
-        owner: StateMachine,
-        layout: Layout,
-        identity: Identity,
-        ages: SegmentAges,
-        worker: Worker,
-        clock: Clock,
+        self, store: Store, state: StateMachine, identity: Identity, ages: SegmentAges, worker: Worker
     ) -> None:
         self.log_end = 0
-        self.removed_before = 0  # Until retention has removed a segment's file, a crash brings it back.
+        self.removed_before = 0  # Retention has removed the files before this. A crash brings back the rest.
         self.is_busy = False
-        self.queue_count = 0  # Of the last one.
+        self.queue_count = 0  # How many queues the last checkpoint wrote to.
         self.problem: str | None = None
         self._store = store
-        self._owner = owner
+        self._state = state
         self._disk = store.log.disk
-        self._layout = layout
+        self._layout = store.log.layout
         self._identity = identity
         self._ages = ages
         self._worker = worker
-        self._clock = clock
-        self._number = max(numbers_in(self._disk, layout.snapshots), default=0)
+        self._number = max(numbers_in(self._disk, self._layout.snapshots), default=0)
         self._extents = store.queues.reader.extents
         self._previous_runs: set[int] = set()
         self._work: _Work | None = None  # None also while the thread has its job.
@@ -158,7 +156,7 @@ class Checkpoints:
 
     def _step(self, work: _Work) -> None:
         error, self._job_error = self._job_error, None
-        # After an error that nothing here expects, the rows cannot be trusted. It then stays busy for good.
+        # After an unexpected error the rows cannot be trusted, so `is_busy` stays set and no more are taken.
         self._work = None
         try:
             self._job = next(work) if error is None else work.throw(error)
@@ -170,16 +168,14 @@ class Checkpoints:
             raise
 
     def submit_if_ready(self) -> None:
-        """Call it after each sync of the log."""
+        """Hand the waiting job to the thread, if the log is safe far enough. Called after each sync."""
         work, job = self._work, self._job
         if work is None or job is None:
             return
         if self._store.log.flushed < self._needed:
             self._store.log.flush()
             return
-        if (
-            self._store.watermarks.replicated_offset < self._needed
-        ):  # A failover could still cut the log before it.
+        if self._store.watermarks.replicated_offset < self._needed:  # A failover could still truncate it.
             return
 
         def done(error: OSError | None) -> None:
@@ -190,15 +186,15 @@ class Checkpoints:
         self._worker.submit(job, done)
 
     def lend_time(self) -> None:
-        """Let a checkpoint that falls behind have the interpreter for a moment.
+        """Pause the event loop for a moment, if the checkpoint's thread is falling behind the senders.
 
-        Its thread loses the interpreter at each system call, and a busy loop is slow to give it back.
+        That thread gives up the GIL at each system call, and a busy loop is slow to give it back.
         """
         entries = self._writing
         if entries is not None:
-            millis = (self._store.unsaved_entries - entries.count) // _ENTRIES_PER_LENT_MILLI
-            if millis > 0:
-                self._worker.wait(min(millis, _MAX_LENT) / 1000)
+            lent_ms = (self._store.unsaved_entries - entries.count) // _ENTRIES_PER_LENT_MS
+            if lent_ms > 0:
+                self._worker.wait(min(lent_ms, _MAX_LENT_MS) / 1000)
 
     def save_now(self, log_end: int, is_final: bool = False) -> None:
         """Blocks. The log must be synced up to `log_end`, which is its end."""
@@ -225,7 +221,7 @@ class Checkpoints:
             self._step(self._work)
 
     def _capture(self, log_end: int, is_final: bool) -> _Work:
-        """What is small is copied at once. If that fails, nothing has changed."""
+        """Step 1. What is small is copied at once, and if that fails nothing has changed."""
         store = self._store
         self._ages.watch()
         snapshot = Snapshot(
@@ -243,11 +239,11 @@ class Checkpoints:
             set_back_from=dict(self._ages.set_back_from),
         )
         store.queues.deletions.capture()
-        return self._save(snapshot, self._owner.capture(), _Entries(store, is_final))
+        return self._save(snapshot, self._state.capture(), _Entries(store, is_final))
 
-    def _save(self, snapshot: Snapshot, owner: Generator[None, None, list[Part]], entries: _Entries) -> _Work:
+    def _save(self, snapshot: Snapshot, state: Generator[None, None, list[Part]], entries: _Entries) -> _Work:
         queues = self._store.queues
-        owners_parts = yield from owner
+        state_parts = yield from state
         yield from self._encode_deletions(self.removed_before, snapshot.log_end)
         snapshot.read_until = self._needed = max(self._store.log.end, snapshot.log_end)
         yield from self._save_entries(entries)
@@ -255,10 +251,10 @@ class Checkpoints:
             snapshot,
             queues=as_array(queues.rows),
             deleted_before=as_map(queues.deletions),
-            owner=as_bytes(owners_parts),
+            owner=as_bytes(state_parts),
             extents=as_array(self._extents.rows),
         )
-        yield lambda: self._write_snapshot(parts, {state[0] for state in snapshot.timer_runs})
+        yield lambda: self._write_snapshot(parts, {run[0] for run in snapshot.timer_runs})
         self.log_end = snapshot.log_end
 
     def _encode_deletions(self, log_start: int, log_end: int) -> Steps:
@@ -280,7 +276,7 @@ class Checkpoints:
             yield from entries.give_back()
             raise
         self.queue_count = len(entries.queues)
-        yield from entries.mark_saved(self._extents, self._layout, self.removed_before)
+        yield from entries.mark_saved(self.removed_before)
 
     def _write_files(self, entries: _Entries) -> None:
         files = DerivedFiles(self._disk, self._layout, self._extents, len(entries.queues))
@@ -304,4 +300,4 @@ class Checkpoints:
         self._previous_runs = runs
         # RocketMQ's own file: when the log, the queues and the index were last synced.
         with contextlib.closing(disk.open(layout.checkpoint, write=True)) as file:
-            file.write(0, (self._clock.now_ms().to_bytes(8) * 3).ljust(4096, b"\0"))
+            file.write(0, (self._store.clock.now_ms().to_bytes(8) * 3).ljust(4096, b"\0"))

@@ -1,15 +1,14 @@
-"""Start-up: the newest snapshot that holds, then the log after it."""
+"""Start-up: loads the newest usable snapshot, and replays the log after it."""
 
 import logging
 from collections.abc import Callable
 
-from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import is_stored_topic_name
 from liftmq.store.index.extents import Extent, is_present, is_unchanged
-from liftmq.store.io.layout import INDEX, SLOTS, TIMERS, Layout, remove_queue_files
+from liftmq.store.io.layout import INDEX, SLOTS, TIMERS, remove_queue_files
 from liftmq.store.io.sealed import seal_synced
 from liftmq.store.lifecycle.checkpoints import Checkpoints
-from liftmq.store.lifecycle.replay import Replay
+from liftmq.store.lifecycle.replay import OnInternal, Replay
 from liftmq.store.lifecycle.snapshots import Snapshot, read_snapshots, read_synced
 from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.log import tail
@@ -26,26 +25,35 @@ log = logging.getLogger(__name__)
 
 
 class Recovery:
+    """Brings a store back to the state that its log describes. It runs at every start, clean or not.
+
+    1. Choose the newest snapshot that is usable, and check the newest files that it has checksums for.
+    2. Restore it. If there is none, or a file is damaged, rebuild the indexes from the whole log.
+    3. Replay the log after it, as far as the records are whole.
+    4. Cut off a torn write, and open the log there for appending.
+
+    What always holds:
+    - Bad bytes in the synced part of the log are damage, and the records after them stay.
+    - Bytes that are cut or skipped are copied to `Layout.set_aside`, if the disk allows.
+    - All that is kept is synced before it is served.
+    - A crash during recovery is harmless: the next start recovers again.
+    """
+
     def __init__(
-        self,
-        store: Store,
-        owner: StateMachine,
-        layout: Layout,
-        checkpoints: Checkpoints,
-        progress: ProgressCallback,
+        self, store: Store, state: StateMachine, checkpoints: Checkpoints, progress: ProgressCallback
     ) -> None:
         self._store = store
-        self._owner = owner
+        self._state = state
         self._disk = store.log.disk
-        self._layout = layout
+        self._layout = store.log.layout
         self._checkpoints = checkpoints
         self._progress = progress
-        self._synced_end = read_synced(self._disk, layout)
+        self._synced_end = read_synced(self._disk, self._layout)
         self._limit = store.log.find(self._synced_end)
         self._unchecked: list[Extent] = []
 
     def run(self, known_end: int | None) -> None:
-        """`known_end` is given for a log that is being taken over: whatever follows it is dropped."""
+        """Whatever follows `known_end` is dropped. A migration or a truncation gives one."""
         store, disk, layout = self._store, self._disk, self._layout
         store.queues.reader.log_start = store.log.start
         was_clean = not disk.exists(layout.abort) and known_end is None
@@ -64,14 +72,14 @@ class Recovery:
         if known_end is not None:
             self._synced_end = known_end
         scanner = Scanner(store.log, start, self._limit if known_end is None else known_end, self._synced_end)
-        replay = self._replay(scanner, self._owner.replay)
+        replay = self._replay(scanner, self._state.replay)
         replay.keep_last_offsets()
         count = replay.record_count
         if not was_clean:
             tail.write_again(store.log, self._synced_end, scanner.offset)
         is_known_empty = was_clean and not must_rebuild and count == 0
         what = "a torn write" if known_end is None else "the log's end"
-        tail.cut(store.log, layout, scanner.offset, self._limit, is_known_empty, what)
+        tail.cut(store.log, scanner.offset, self._limit, is_known_empty, what)
         store.recovered_end = scanner.offset
         store.watermarks.report_durable(scanner.offset)
         if must_rebuild:
@@ -133,7 +141,7 @@ class Recovery:
         return f"{self._layout.derived(extent.kind, extent.name)} is missing or damaged"
 
     def _start_afresh(self, flaw: str | None) -> None:
-        """Only files of our own shape are removed: an operator may have pointed a path at a shared folder."""
+        """Remove the index files. Only ours go: an operator may have pointed a path at a shared folder."""
         disk, layout = self._disk, self._layout
         if flaw is not None:
             log.warning("rebuilding the queues and the key index from the log, because %s", flaw)
@@ -177,9 +185,9 @@ class Recovery:
         store.last_store_time_ms = snapshot.last_store_time_ms
         store.damaged.unreplayed.update(snapshot.unreplayed)
         store.damaged.update(snapshot.unreplayed)
-        self._owner.restore(snapshot.owner)
+        self._state.restore(snapshot.owner)
 
-    def _replay(self, scanner: Scanner, on_internal: Callable[[Record], None] | None) -> Replay:
+    def _replay(self, scanner: Scanner, on_internal: OnInternal | None) -> Replay:
         start = scanner.offset
         replay = Replay(self._store, scanner, on_internal)
         while replay.step():

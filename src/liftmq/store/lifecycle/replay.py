@@ -1,4 +1,4 @@
-"""Derives from each record of the log what a live append would have."""
+"""Derives from each record of the log what its append did, for recovery and for slaves."""
 
 from collections.abc import Callable
 from typing import Final
@@ -17,16 +17,17 @@ from liftmq.store.store import INTERNAL_PREFIX, Store
 _RECORDS_PER_STEP: Final = 20_000
 _MAX_GUESSES: Final = 1000
 
+OnInternal = Callable[[Record], None]
+
 
 class Replay:
-    """With no `on_internal`, only queue and index entries are made. A slave's replay `is_live`."""
+    """Makes each scanned record's index entries, and passes those that change state to `on_internal`.
+
+    In recovery a message is visible at once. A slave's replay `is_live`: it waits for the high watermark.
+    """
 
     def __init__(
-        self,
-        store: Store,
-        scanner: Scanner,
-        on_internal: Callable[[Record], None] | None,
-        is_live: bool = False,
+        self, store: Store, scanner: Scanner, on_internal: OnInternal | None, is_live: bool = False
     ) -> None:
         self._is_live = is_live
         self.record_count = 0
@@ -57,7 +58,7 @@ class Replay:
             self._damaged.append(Damage(offset, size))
 
     def keep_last_offsets(self) -> None:
-        """A damaged record that was the last of its queue keeps its offset from being given out again.
+        """Keep the queue offset of a damaged record that was its queue's last from being given out again.
 
         Any one of its fields may be wrong, so each queue that it could belong to skips an offset.
         """
@@ -83,7 +84,7 @@ class Replay:
             return  # Apache gives prepared and rolled-back records no place in a queue.
         if record.log_offset < store.queues.deleted_before.get(record.topic, 0):
             return
-        queue = None if is_foreign and not _has_sound_address(record) else self._queue_for(record)
+        queue = self._queue_for(record, is_foreign) if not is_foreign or _has_sound_address(record) else None
         if queue is None:
             self._note_damage(record.log_offset, record.size)
             if not is_foreign:  # Its checksum holds, so no replica has a better copy.
@@ -100,7 +101,7 @@ class Replay:
         if is_internal and not is_foreign and self._on_internal is not None:
             self._on_internal(record)
 
-    def _queue_for(self, record: Record) -> ConsumeQueue | None:
+    def _queue_for(self, record: Record, is_foreign: bool) -> ConsumeQueue | None:
         """The queue, made ready for the record's offset. None if that offset cannot be right."""
         store = self._store
         queue = store.queues.get(record.topic, record.queue_id)
@@ -112,9 +113,7 @@ class Replay:
             queue.start_at(record.queue_offset)
         elif record.queue_offset < queue.end:
             return None
-        elif record.queue_offset - queue.end <= self._most_lost or not store.log.is_foreign(
-            record.log_offset
-        ):
+        elif record.queue_offset - queue.end <= self._most_lost or not is_foreign:
             store.skip_to(queue, record.queue_offset, record.log_offset)
         else:
             return None

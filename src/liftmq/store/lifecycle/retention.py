@@ -1,11 +1,11 @@
-"""Removes whole log segments, oldest first, and then the queue and index files that named only them."""
+"""Removes whole log segments, oldest first, and then the index files that named only them."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Sequence
 
-from liftmq.clock import Clock, Every
+from liftmq.clock import Every
 from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.errors import Refusal
 from liftmq.store.index.consume_queue import ConsumeQueue
@@ -17,7 +17,7 @@ from liftmq.store.lifecycle.checkpoints import Checkpoints
 from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.store import Store
 
-_HOUR = 3_600_000
+_HOUR_MS = 3_600_000
 _SEGMENTS_PER_ROUND = 10
 _FOLDERS_PER_JOB = 1000
 
@@ -25,43 +25,53 @@ log = logging.getLogger(__name__)
 
 
 class Retention:
-    """A round picks a new start for the log, has its owner append again what is still needed of the log
-    before it, waits until that is safe, removes the segments, and sweeps the queues. Each part takes a little
-    of each turn, and what fails is tried again.
+    """Moves the start of the log forward, in rounds. Each step takes a little of each turn.
+
+    1. Pick a new start, by the segments' age and the disk's use.
+    2. Have the `StateMachine` rewrite what it still needs from before there: pending messages, then state.
+    3. Wait until what was rewritten is synced and replicated.
+    4. Remove the segments, and then sweep the consume queues.
+
+    What always holds:
+    - The log has no gap, and its newest segment stays.
+    - What remains is enough to rebuild everything. Only when the log takes no writes, as on a full disk, may
+      a snapshot alone hold some state, until a later round has rewritten it.
+    - Consumers are not waited for, and whatever fails is tried again.
+
+    A store that accepts no writes cannot rewrite, so it only follows what its master has removed.
     """
 
     def __init__(
         self,
         store: Store,
-        owner: StateMachine,
+        state: StateMachine,
         settings: BrokerSettings,
         checkpoints: Checkpoints,
         ages: SegmentAges,
         worker: Worker,
-        clock: Clock,
     ) -> None:
         self._store = store
-        self._owner = owner
+        self._state = state
         self._settings = settings
         self._checkpoints = checkpoints
         self._ages = ages
         self._disk = store.log.disk
         self._worker = worker
-        self._clock = clock
-        self._round = Every(settings.clean_resource_interval, clock.now_ms())
+        self._clock = store.clock
+        self._round = Every(settings.clean_resource_interval, store.clock.now_ms())
         self._target = 0  # The log before this offset is on its way out.
-        self._preserved_at: int | None = None
-        self._is_restating = False
-        self._is_restated = False
+        self._rewritten_until: int | None = None  # The log's end after step 2.
+        self._is_rewriting_state = False
+        self._is_state_rewritten = False
         self._sweep: Steps | None = None
         self._unremoved_index_files: list[str] = []
         self._is_removing = False
-        self._owes_restatement = False
+        self._owes_rewrite = False
         self._owes_removal = False
-        self._followed = (0, 0)
+        self._followed = (0, 0)  # The start and end of the master's log, at one moment.
 
     def follow(self, master_start: int, master_end: int) -> None:
-        """A slave removes what its master has, once it holds all that the master copied on beforehand."""
+        """On a slave: remove what the master has, once a checkpoint covers all that it rewrote first."""
         if self._followed[0] <= self._store.log.start:
             self._followed = master_start, master_end
 
@@ -81,71 +91,70 @@ class Retention:
                 self._remove_files()
         elif self._target <= commit_log.start:
             return self._begin_round(used_percent)
-        elif self._preserved_at is None:
-            return self._preserve()
-        elif commit_log.flushed < self._preserved_at:
+        elif self._rewritten_until is None:
+            return self._rewrite()
+        elif commit_log.flushed < self._rewritten_until:
             commit_log.flush()
-        elif self._store.watermarks.replicated_offset >= self._preserved_at:
+        elif self._store.watermarks.replicated_offset >= self._rewritten_until:
             self._remove_segments()
         return False
 
     def _begin_round(self, used_percent: float) -> bool:
         start = self._store.log.start
-        if not self._is_restating and not self._round.due(self._clock.now_ms()):
+        if not self._is_rewriting_state and not self._round.due(self._clock.now_ms()):
             return False
-        if self._owes_restatement and self._go_on_restating(start):
+        if self._owes_rewrite and self._go_on_rewriting_state(start):
             return True
         if self._owes_removal:
             self._remove_files()
         self._target = self._expired_end(used_percent)
         return self._target > start
 
-    def _preserve(self) -> bool:
+    def _rewrite(self) -> bool:
         commit_log = self._store.log
-        if not self._is_restating:
+        if not self._is_rewriting_state:
             try:
-                if not self._owner.rewrite_pending(self._target):
+                if not self._state.rewrite_pending(self._target):
                     return True
             except Refusal:
-                # The log takes nothing just now, and has said why. Freeing one segment may mend that.
+                # The log takes nothing just now, and has said why. Freeing one segment may cure that.
                 self._target = commit_log.start + commit_log.segment_size
-                commit_log.allocator.retry(whatever_is_left=True)
+                commit_log.allocator.retry(ignore_min_free=True)
                 return False
-        if not self._is_restated:
-            took_turns = self._is_restating
-            if self._go_on_restating(self._target):
+        if not self._is_state_rewritten:
+            took_turns = self._is_rewriting_state
+            if self._go_on_rewriting_state(self._target):
                 return True
-            if self._owes_restatement and self._checkpoints.log_end < self._target:
-                commit_log.allocator.retry(whatever_is_left=True)
+            if self._owes_rewrite and self._checkpoints.log_end < self._target:
+                commit_log.allocator.retry(ignore_min_free=True)
                 return False
-            self._is_restated = True
-            if took_turns:  # Old messages may have been leased meanwhile, so carry on once more.
+            self._is_state_rewritten = True
+            if took_turns:  # Old messages may have been popped meanwhile, so rewrite those too.
                 return True
-        self._preserved_at = commit_log.end
+        self._rewritten_until = commit_log.end
         return True
 
-    def _go_on_restating(self, before: int) -> bool:
-        """True if there is more. On a full disk it waits, and the snapshot alone holds what is removed."""
-        self._owes_restatement, self._is_restating = True, False
+    def _go_on_rewriting_state(self, before: int) -> bool:
+        """True if there is more. If the log refuses, the rewrite is owed to a later round."""
+        self._owes_rewrite, self._is_rewriting_state = True, False
         with contextlib.suppress(Refusal):
-            self._is_restating = self._owes_restatement = not self._owner.rewrite_state(before)
-        return self._is_restating
+            self._is_rewriting_state = self._owes_rewrite = not self._state.rewrite_state(before)
+        return self._is_rewriting_state
 
     def _expired_end(self, used_percent: float) -> int:
         settings, commit_log = self._settings, self._store.log
-        now = self._clock.now_ms()
+        now_ms = self._clock.now_ms()
         # The newest segment stays, and so does the one before it until the newest holds a record.
         limit = min(
             commit_log.base_of(max(commit_log.written - 1, 0)),
             commit_log.start + _SEGMENTS_PER_ROUND * commit_log.segment_size,
         )
         end = commit_log.start
-        is_time = time.localtime(now // 1000).tm_hour in settings.delete_when
-        must_force = (
-            settings.clean_file_forcibly_enable and used_percent > settings.disk_space_clean_forcibly_ratio
-        )
+        is_time = time.localtime(now_ms // 1000).tm_hour in settings.delete_when
+        is_critical = used_percent > settings.disk_space_clean_forcibly_ratio
+        must_force = is_critical and settings.clean_file_forcibly_enable
         if is_time or must_force or used_percent > settings.disk_max_used_space_ratio:
-            end = self._ages.expired_end(limit, settings.file_reserved_time * _HOUR)
+            end = self._ages.expired_end(limit, settings.file_reserved_time * _HOUR_MS)
         if must_force and end == commit_log.start < limit:
             log.warning(
                 "the disk is %.0f%% full: removing unexpired messages (cleanFileForciblyEnable)", used_percent
@@ -156,7 +165,7 @@ class Retention:
     def _remove_segments(self) -> None:
         store = self._store
         store.log.start = store.queues.reader.log_start = self._target
-        self._preserved_at, self._is_restating, self._is_restated = None, False, False
+        self._rewritten_until, self._is_rewriting_state, self._is_state_rewritten = None, False, False
         self._unremoved_index_files += store.index.forget_before(self._target)
         log.info("removing the log before offset %d", self._target)
         self._remove_files()
@@ -192,7 +201,7 @@ class Retention:
         return False
 
     def _sweep_queues(self) -> Steps:
-        """Only those that had a message in the log that has gone."""
+        """Move on the queues that had a message in the removed log, and remove their old files."""
         start, file_size = self._store.log.start, self._store.queues.file_size
         limits: list[tuple[ConsumeQueue, int]] = []
         for queue in self._store.queues.rows.matching(lambda each: each.swept_until < start):
@@ -212,7 +221,7 @@ class Retention:
     def _sweep_queue(self, queue: ConsumeQueue) -> Steps:
         try:
             first = queue.first
-            yield from self._owner.expired(queue)
+            yield from self._state.expired(queue)
             if first < queue.unsaved.saved or queue.unsaved.saved == queue.end:  # Else files are yet to come.
                 queue.swept_until = queue.entry(first)[0] if first < queue.end else self._store.log.end
         except (OSError, Refusal) as error:

@@ -1,4 +1,4 @@
-"""The three ways in which a replica's store is taken back before it is opened again."""
+"""The three ways to take a replica's store back, between closing it and opening it again."""
 
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import numbered, numbers_in, remove_queue_files
@@ -8,7 +8,7 @@ from liftmq.store.lifecycle.snapshots import read_snapshots, read_synced
 
 
 class Rewind:
-    """Derive the state afresh from `offset` on, where the log has been mended."""
+    """Replay the log again from `offset` or earlier, because a record there has been repaired."""
 
     log_end: int | None = None  # What follows it is cut, and a copy set aside.
 

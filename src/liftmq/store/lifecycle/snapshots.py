@@ -16,21 +16,21 @@ from liftmq.store.io.sealed import unseal
 
 
 class Snapshot(msgspec.Struct):
-    """What the log before `log_end` amounts to."""
+    """The state that the log before `log_end` amounts to. The field names are stored on disk."""
 
     log_end: int
     last_store_time_ms: int = msgspec.field(name="last_store_time")
     identity: Identity
-    queues: list[tuple[str, int, int, int]]
+    queues: list[tuple[str, int, int, int]]  # Topic, queue id, first offset, end.
     deleted_before: dict[str, int]
     index: list[IndexState]
     timer_heap: bytes
     timer_runs: list[RunState]
     next_timer_run: int
-    owner: bytes
+    owner: bytes  # What the broker's `StateMachine` captured.
     extents: list[Extent] = []
-    unreplayed: dict[int, int] = {}  # Damaged records, which a replica may yet mend.
-    # Rows that were encoded in later turns may already hold what the log says up to here.
+    unreplayed: dict[int, int] = {}  # Damaged records, which a replica may yet repair.
+    # Rows are encoded over many turns, so they may reflect the log up to here.
     read_until: int = 0
     set_back_from: dict[int, int] = {}  # See `SegmentAges`.
 

@@ -1,4 +1,4 @@
-"""What the store asks of the broker, whose state is also a snapshot plus the log after it."""
+"""All that the store asks of the broker."""
 
 from collections.abc import Generator
 from typing import Protocol
@@ -9,22 +9,27 @@ from liftmq.store.io.rows import Part, Steps
 
 
 class StateMachine(Protocol):
+    """The broker's state, which like the store's own is a snapshot plus the log after it.
+
+    Checkpoints call `capture`, recovery calls `restore` and `replay`, and retention calls the rest.
+    """
+
     def capture(self) -> Generator[None, None, list[Part]]:
         """Begin a snapshot at the log's end. The steps encode it, and may be taken in later turns.
 
-        It may then hold later changes too, if replaying the log from here arrives at the same.
+        So it may hold later changes too, provided that replaying the log from here gives the same state.
         """
 
     def restore(self, snapshot: bytes) -> None: ...
 
     def replay(self, record: Record) -> None:
-        """Apply a record of an internal topic, or one that names a source."""
+        """Apply a record of an internal topic, or one that resolves a timer or a half message."""
 
     def rewrite_pending(self, before: int) -> bool:
-        """Append again some of what is still parked before this log offset. True once all is."""
+        """Append again some of the messages before this log offset that are pending. True once all are."""
 
     def rewrite_state(self, before: int) -> bool:
         """Append again some of the state that only the log before this offset holds. True once all is."""
 
     def expired(self, queue: ConsumeQueue) -> Steps:
-        """Retention may have moved the queue's start."""
+        """Retention may have removed the queue's oldest messages."""

@@ -29,17 +29,25 @@ from liftmq.store.page_cache import PageCache
 from liftmq.store.store import MAX_UNSAVED_ENTRIES, Store
 
 _PAGE = 4096
-_DISK_WATCH_INTERVAL = 500
+_DISK_WATCH_INTERVAL_MS = 500
 # Whatever the settings, recovery never has much more log than this to read.
 _MAX_UNSAVED_LOG = 1024 * 1024 * 1024
-# Each queue's file costs a checkpoint the same however little it gains, so many queues wait for more.
+# A checkpoint pays for each queue's file however little it adds, so with many queues it waits for more.
 _ENTRIES_WORTH_A_FILE = 100
 
 log = logging.getLogger(__name__)
 
 
 class StoreLifecycle:
-    """Construct it, then `recover`. It releases the claim when it is closed."""
+    """Builds a `Store` from its parts, and owns all that happens to it besides appends and reads.
+
+    Construct it, build the broker's state on `store`, and call `recover`. Then call `tick` often, and at the
+    end `close`, which releases the `StoreLock`. The file `abort` exists from recovery until a close that has
+    saved everything, so the next start knows whether the stop was clean.
+
+    The store calls `wake_readers` for a queue that has more to read. It asks `is_being_repaired` before it
+    skips the damaged record at a log offset.
+    """
 
     def __init__(
         self,
@@ -56,21 +64,13 @@ class StoreLifecycle:
         self.used_percent = 0.0
         self._settings = settings
         self._store_lock = store_lock
-        self._clock = clock
         self._disk = disk = store_lock.disk
         self._layout = layout = store_lock.layout
         self._workers = workers
         self.identity = identity
         report_kept_sizes(identity, configured_identity(settings))
         self._reader = CheckedReader(disk, layout)
-        allocator = Allocator(
-            disk,
-            layout.commit_log,
-            identity.segment_size,
-            settings.warm_mapped_file_enable,
-            settings.disk_min_free_bytes,
-            workers.allocate,
-        )
+        allocator = Allocator(disk, layout.commit_log, identity.segment_size, settings, workers.allocate)
         commit_log = CommitLog(disk, layout, identity, allocator, workers.flush, self._on_flushed)
         is_paced = settings.cold_data_flow_control_enable
         self.store = Store(
@@ -79,7 +79,7 @@ class StoreLifecycle:
             KeyIndex(layout.index, identity.index_slots, identity.index_entries, self._reader),
             TimerSchedule(layout.timers, self._reader),
             PageCache(commit_log, self._reader, workers.read, is_paced, wake_readers),
-            DamagedRecords(commit_log, layout, is_being_repaired),
+            DamagedRecords(commit_log, is_being_repaired),
             writer,
             clock,
             budget,
@@ -87,22 +87,21 @@ class StoreLifecycle:
             settings.flush_disk_type == "SYNC_FLUSH",
         )
         self.store.queues.restore_deletions(identity.deleted_before)
-        now = clock.monotonic_ms()
-        self._flush_check = Every(settings.flush_interval_commit_log, now)
-        self._thorough_flush = Every(settings.flush_commit_log_thorough_interval, now)
-        self._checkpoint_check = Every(settings.flush_interval_consume_queue, now)
-        self._thorough_checkpoint = Every(settings.flush_consume_queue_thorough_interval, now)
-        self._disk_watch = Every(_DISK_WATCH_INTERVAL, now)
+        now_ms = clock.monotonic_ms()
+        self._flush_check = Every(settings.flush_interval_commit_log, now_ms)
+        self._thorough_flush = Every(settings.flush_commit_log_thorough_interval, now_ms)
+        self._checkpoint_check = Every(settings.flush_interval_consume_queue, now_ms)
+        self._thorough_checkpoint = Every(settings.flush_consume_queue_thorough_interval, now_ms)
+        self._disk_watch = Every(_DISK_WATCH_INTERVAL_MS, now_ms)
 
-    def recover(self, owner: StateMachine, progress: ProgressCallback, known_end: int | None = None) -> None:
+    def recover(self, state: StateMachine, progress: ProgressCallback, known_end: int | None = None) -> None:
+        """Bring the store and `state` up to the log's end, or to `known_end`, dropping whatever follows."""
         store, disk, layout, worker = self.store, self._disk, self._layout, self._workers.checkpoint
-        self._ages = ages = SegmentAges(store, self._clock)
-        self._checkpoints = Checkpoints(store, owner, layout, self.identity, ages, worker, self._clock)
-        self._retention = Retention(
-            store, owner, self._settings, self._checkpoints, ages, worker, self._clock
-        )
+        self._ages = ages = SegmentAges(store)
+        self._checkpoints = Checkpoints(store, state, self.identity, ages, worker)
+        self._retention = Retention(store, state, self._settings, self._checkpoints, ages, worker)
         self._long_work = deque([lambda: self._retention.step(self.used_percent), self._checkpoints.proceed])
-        recovery = Recovery(store, owner, layout, self._checkpoints, progress)
+        recovery = Recovery(store, state, self._checkpoints, progress)
         self._store_lock.make_folders()
         identity = seal(self.identity)
         if not disk.exists(layout.identity) or disk.read_file(layout.identity) != identity:
@@ -117,26 +116,24 @@ class StoreLifecycle:
 
     def tick(self) -> bool:
         """Call it often, with nothing staged. True if more work is waiting."""
-        now = self._clock.monotonic_ms()
+        now_ms = self.store.clock.monotonic_ms()
         commit_log = self.store.log
-        if self._flush_check.due(now):
-            is_enough = (
-                commit_log.written - commit_log.flushed >= self._settings.flush_commit_log_least_pages * _PAGE
-            )
-            if self._thorough_flush.due(now) or is_enough:
+        if self._flush_check.due(now_ms):
+            pages = (commit_log.written - commit_log.flushed) // _PAGE
+            if self._thorough_flush.due(now_ms) or pages >= self._settings.flush_commit_log_least_pages:
                 commit_log.flush()
         self._ages.watch()
-        if not self._checkpoints.is_busy and self._is_checkpoint_due(now):
+        if not self._checkpoints.is_busy and self._is_checkpoint_due(now_ms):
             self._checkpoints.begin()
         self._checkpoints.lend_time()
-        if self._disk_watch.due(now):
+        if self._disk_watch.due(now_ms):
             self._watch_disk()
             commit_log.allocator.retry()
             self.store.cache.forget()
         self.store.cache.check_next_index()
         has_more = False
         for _ in range(len(self._long_work)):
-            if self.store.budget.is_spent():  # Then the other goes first next time.
+            if self.store.budget.is_spent():  # Retention and checkpoints take turns at going first.
                 return True
             self._long_work.rotate()
             has_more |= self._long_work[0]()
@@ -145,7 +142,7 @@ class StoreLifecycle:
     def follow_retention(self, master_start: int, master_end: int) -> None:
         self._retention.follow(master_start, master_end)
 
-    def _is_checkpoint_due(self, now: int) -> bool:
+    def _is_checkpoint_due(self, now_ms: int) -> bool:
         store = self.store
         unsaved_log = store.log.end - self._checkpoints.log_end
         quarter = MAX_UNSAVED_ENTRIES // 4
@@ -153,28 +150,28 @@ class StoreLifecycle:
         is_urgent = store.unsaved_entries > enough or unsaved_log > _MAX_UNSAVED_LOG
         if is_urgent and self._checkpoints.problem is None:
             return True
-        if not self._checkpoint_check.due(now) or unsaved_log == 0:
+        if not self._checkpoint_check.due(now_ms) or unsaved_log == 0:
             return False
-        if self._thorough_checkpoint.due(now) or is_urgent or store.queues.dropped_folders:
+        if self._thorough_checkpoint.due(now_ms) or is_urgent or store.queues.dropped_folders:
             return True
         # A checkpoint syncs every queue that has grown, so they must be worth it on average.
         return store.queues.average_unsaved() >= self._settings.flush_consume_queue_least_pages * _PAGE
 
     def _watch_disk(self) -> None:
-        floor = self._settings.disk_min_free_bytes
+        min_free = self._settings.disk_min_free_bytes
         problem = None
         self.used_percent = 0.0
         for folder in (self._layout.commit_log, self._layout.queues, self._layout.root):
             used, free = self._disk.usage(folder)
             self.used_percent = max(self.used_percent, 100 * used / max(used + free, 1))
             if folder is self._layout.commit_log:
-                is_last = free - self.identity.segment_size < floor
+                is_last = free - self.identity.segment_size < min_free
                 self.store.last_segment_problem = (
                     f"the disk is full: {folder} has no room for more segments" if is_last else None
                 )
-            if free < floor:
+            if free < min_free:
                 problem = (
-                    f"the disk is full: {folder} has {free} bytes free, under diskMinFreeBytes ({floor})"
+                    f"the disk is full: {folder} has {free} bytes free, under diskMinFreeBytes ({min_free})"
                 )
         if problem and not self.store.disk_problem:
             log.error("refusing new messages, because %s", problem)
@@ -196,27 +193,23 @@ class StoreLifecycle:
             if commit_log.flushed == commit_log.end or self.store.failure():
                 return
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, is_final: bool = False) -> None:
         """Save everything now. Blocks, and raises OSError if it cannot."""
-        self._save(is_final=False)
-
-    def _save(self, is_final: bool) -> None:
         self.sync()
         if problem := self.store.failure():
             raise OSError(problem)
         self._checkpoints.save_now(self.store.log.end, is_final)
 
     def close(self, last_step: Callable[[], None]) -> None:
-        """Save everything. If that fails, `abort` stays and the next start recovers."""
+        """Save everything, and then call `last_step`. If that fails, the next start recovers."""
         try:
             self._watch_disk()
             self.store.log.allocator.remove_spare()
-            if (
-                self.store.watermarks.replicated_offset < self.store.log.end
-            ):  # No snapshot holds what may yet be cut.
+            # A failover may yet truncate what is not replicated, so no snapshot may hold it.
+            if self.store.watermarks.replicated_offset < self.store.log.end:
                 self.sync()
                 return
-            self._save(is_final=True)
+            self.checkpoint(is_final=True)
             last_step()
             self._disk.remove(self._layout.abort)
         except OSError as error:

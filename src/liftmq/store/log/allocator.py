@@ -1,24 +1,27 @@
-"""Keeps the next log segment ready, so that a roll costs a sender nothing."""
+"""Creates log segments ahead of need, so that no sender waits when one fills up."""
 
 import logging
 
+from liftmq.config.settings import BrokerSettings
 from liftmq.store.io.disk import Disk, File
 from liftmq.store.io.layout import numbered
 from liftmq.store.io.workers import Worker
 
-MAX_WAIT_SECONDS = 5.0
+MAX_WAIT_S = 5.0
 _WARM_STEP = 1024 * 1024
 
 log = logging.getLogger(__name__)
 
 
 class Allocator:
-    def __init__(self, disk: Disk, folder: str, size: int, warm: bool, floor: int, worker: Worker) -> None:
+    """Keeps one spare segment ready, with its blocks reserved. `problem` says why there is none."""
+
+    def __init__(self, disk: Disk, folder: str, size: int, settings: BrokerSettings, worker: Worker) -> None:
         self._disk = disk
         self._folder = folder
         self._size = size
-        self._warm = warm
-        self._floor = floor
+        self._warm = settings.warm_mapped_file_enable
+        self._min_free_bytes = settings.disk_min_free_bytes
         self._worker = worker
         self._wanted = -1
         self._ready: File | None = None
@@ -46,8 +49,12 @@ class Allocator:
         self._wanted = base
         self.retry()
 
-    def retry(self, whatever_is_left: bool = False) -> None:
-        """Only retention may go below the floor: it needs room before it can free any."""
+    def retry(self, ignore_min_free: bool = False) -> None:
+        """Start making the spare, unless it is there or on its way.
+
+        Retention, and a slave that copies it, may go below diskMinFreeBytes: it needs room before it can free
+        any.
+        """
         if self._busy or self._ready is not None:
             return
         base = self._wanted
@@ -55,7 +62,7 @@ class Allocator:
 
         def job() -> None:
             free = self._disk.usage(self._folder)[1]
-            if free - self._size < (0 if whatever_is_left else self._floor):
+            if free - self._size < (0 if ignore_min_free else self._min_free_bytes):
                 raise OSError(
                     f"the disk is full: {free} bytes are free, and it needs {self._size} and diskMinFreeBytes"
                 )
@@ -77,7 +84,7 @@ class Allocator:
     def is_ready(self) -> bool:
         """Whether the next segment is there, after a bounded wait."""
         if self._busy and self.problem is None:
-            self._worker.wait(MAX_WAIT_SECONDS)
+            self._worker.wait(MAX_WAIT_S)
             if self._busy:
                 self.problem = f"the disk is too slow: no new log segment in {self._folder} within 5 s"
         return self._ready is not None

@@ -1,8 +1,4 @@
-"""The append-only log of every record, in segments of one size.
-
-Three offsets advance in turn: `end` (staged in memory), `written` (with the operating system, so safe from a
-killed process) and `flushed` (synced, so safe from a power cut).
-"""
+"""The append-only log of every record. All else in a store can be rebuilt from it."""
 
 import logging
 from collections.abc import Callable
@@ -27,6 +23,22 @@ log = logging.getLogger(__name__)
 
 
 class CommitLog(Segments):
+    """Owns the end of the log: what is staged, what is written, and what is synced.
+
+    A log offset counts bytes across all segments, and is a record's address. Three offsets follow each other:
+
+        start <= flushed <= written <= end
+
+    - `end`: staged in memory. The next record goes here.
+    - `written`: with the operating system, so safe from a killed process.
+    - `flushed`: synced, so safe from a power cut.
+
+    What always holds:
+    - No record spans two segments. A blank, which is a size and a magic number, closes a full one.
+    - A failed write keeps its bytes staged and is tried again, so the log never has a gap.
+    - After a failed sync `flushed` moves no more, because nobody can tell what the disk holds.
+    """
+
     def __init__(
         self,
         disk: Disk,
@@ -37,28 +49,27 @@ class CommitLog(Segments):
         on_flushed: Callable[[], None],
     ) -> None:
         super().__init__(disk, layout.commit_log, identity)
+        self.layout = layout
         self.allocator = allocator
         self.end = 0
         self.flushed = 0
         self.segment_end = 0
         self.staged = BytesWriter()
-        # A failed write is tried again. After a failed sync nobody can tell what the disk holds.
         self.write_problem: str | None = None
         self.sync_problem: str | None = None
         self._on_flushed = on_flushed
-        self._mark_path = layout.synced
         self._mark: File | None = None
         self._worker = worker
         self._unsynced: list[File] = []  # The last one is the segment being written.
         self._flushing = False
-        self._stray = 0  # How much a failed copy may have left after the end. The next write covers it.
+        self._stray = 0  # Bytes that a failed `append_copy` may have left. The next write covers them.
 
     def open_for_append(self, file: File, end: int) -> None:
         """Take over from recovery, which has synced everything before `end`."""
         self.end = self.written = self.flushed = end
         self.segment_end = self.base_of(end) + self.segment_size
         self._unsynced = [file]
-        self._mark = self.disk.open(self._mark_path, write=True)
+        self._mark = self.disk.open(self.layout.synced, write=True)
         self.allocator.prepare(self.segment_end)
 
     def check_fits(self, size: int) -> None:
@@ -72,7 +83,7 @@ class CommitLog(Segments):
         return self.end + size + BLANK_SIZE <= self.segment_end
 
     def make_room(self, size: int) -> None:
-        """See that `size` more bytes fit the current segment."""
+        """See that `size` more bytes fit, by going on to the next segment if need be."""
         if self.has_room_for(size):
             return
         self.check_fits(size)
@@ -95,9 +106,9 @@ class CommitLog(Segments):
         self.segment_end += self.segment_size
 
     def append_copy(self, records: bytes, ends_segment: bool) -> None:
-        """After a refusal, `end` tells whether the records were taken."""
+        """Write a master's records as they are. After a refusal, `end` tells whether they were taken."""
         if ends_segment:
-            self.allocator.retry(whatever_is_left=True)
+            self.allocator.retry(ignore_min_free=True)
             self._require_next_segment()
         if not self._write_at_end(records):
             self._stray = max(self._stray, len(records))
@@ -161,7 +172,10 @@ class CommitLog(Segments):
         self._worker.submit(job, done)
 
     def _leave_mark(self, synced: int) -> None:
-        """Lets recovery tell damage from a torn end. It needs no sync: a stale one is still true."""
+        """Record how far the log is synced, so that recovery can tell damage from a torn write.
+
+        The mark itself needs no sync: an old one is still true.
+        """
         try:
             if self._mark is not None:
                 self._mark.write(0, seal_synced(synced))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.store.io.layout import Layout
 from liftmq.store.log.commit_log import CommitLog
 from liftmq.store.log.tail import set_aside
 
@@ -18,20 +17,17 @@ log = logging.getLogger(__name__)
 class DamagedRecords(dict[int, int]):
     """The size of each damaged record, by its log offset. Replication deletes those that it has repaired."""
 
-    def __init__(
-        self, commit_log: CommitLog, layout: Layout, is_being_repaired: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, commit_log: CommitLog, is_being_repaired: Callable[[int], bool]) -> None:
         # Those that replay had to skip. The state lacks their effects until the log is replayed again.
         self.unreplayed: dict[int, int] = {}
         self._log = commit_log
-        self._layout = layout
         self._is_being_repaired = is_being_repaired
 
     def report(self, log_offset: int, size: int) -> None:
         """The first report of a record logs it, and sets a copy aside for the operator."""
         if log_offset not in self and len(self) < _MAX_REMEMBERED:
             self[log_offset] = size
-            copy = set_aside(self._log, self._layout, log_offset, size)
+            copy = set_aside(self._log, log_offset, size)
             log.error("the record at log offset %d is damaged, and is left out: %s", log_offset, copy)
 
     def skip(self, log_offset: int, size: int) -> None:

@@ -22,7 +22,11 @@ class Damage:
 
 
 class Scanner:
-    """Reads from `offset` to at most `limit`. Only after `synced_end` can a write be torn."""
+    """Reads records from `offset` to at most `limit`.
+
+    Bad bytes before `synced_end` had reached the disk, so they are damage, and the scan goes on after them.
+    Later ones may be a torn write: the remains of a crash, at which the log ends.
+    """
 
     def __init__(self, segments: Segments, offset: int, limit: int, synced_end: int) -> None:
         self.offset = offset
@@ -43,9 +47,7 @@ class Scanner:
         """None at the log's end, which `offset` then holds."""
         while self.offset < self.limit:
             start = self.offset
-            if (
-                start == self._given_end
-            ):  # The rest is the blank that closes a segment: a read of it could fail.
+            if start == self._given_end:  # Only a segment's blank is left, and reading that could fail.
                 self.offset = self.limit
                 break
             data = self._record_at(start)
@@ -53,11 +55,8 @@ class Scanner:
                 self.offset += len(data)
                 return Record(data)
             if not self._is_blank(start):
-                end = (
-                    self._end_of_synced_damage(start)
-                    if start < self._synced_end
-                    else self._end_of_damage(start)
-                )
+                is_synced = start < self._synced_end
+                end = self._end_of_synced_damage(start) if is_synced else self._end_of_damage(start)
                 if end is None:
                     return None
                 self.offset = end
@@ -93,7 +92,7 @@ class Scanner:
         return start + MIN_RECORD <= end <= self._segment_end(start) - BLANK_SIZE
 
     def _is_blank(self, offset: int) -> bool:
-        """Either half is proof enough, so one damaged byte does not hide the segments after it."""
+        """Its size or its magic number is proof enough, so one damaged byte hides no later segment."""
         head = self._bytes(offset, BLANK_SIZE)
         if len(head) < BLANK_SIZE or head[4:7] == _MAGIC_START:
             return False
@@ -168,7 +167,7 @@ class Scanner:
 
 
 def last_sound_end(segments: Segments, start: int, limit: int) -> int:
-    """For a log of which nobody knows how far it is synced: no sound record may be taken for a torn end."""
+    """Where the last sound record ends. It stands in for `synced_end` when that is not known."""
     scanner = Scanner(segments, start, limit, limit)
     end = start
     while True:

@@ -13,10 +13,16 @@ from liftmq.store.io.disk import Disk, View
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import numbered, numbers_in
 
-BLANK_SIZE: Final = 8
+BLANK_SIZE: Final = 8  # The size and magic number that close a full segment.
 
 
 class Segments:
+    """The log's files, each named by its first log offset. The bytes from `start` to `written` can be read.
+
+    A *sound* record has the right checksum and its own log offset. A *foreign* one was written by Apache's
+    broker, whose checksum covers only the body.
+    """
+
     def __init__(self, disk: Disk, folder: str, identity: Identity) -> None:
         self.disk = disk
         self.folder = folder
@@ -110,7 +116,7 @@ class Segments:
         self._views.pop(next(iter(self._views))).close()
 
     def take_views_before(self, offset: int) -> list[View]:
-        """For the caller to close, which takes long for a segment that is in memory."""
+        """Give up these mappings for a worker to close, which is slow for a segment that is in memory."""
         self._last_view = None
         return [self._views.pop(base) for base in list(self._views) if base < offset]
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from liftmq.store.io.disk import File
-from liftmq.store.io.layout import Layout, numbered
+from liftmq.store.io.layout import numbered
 from liftmq.store.log.commit_log import CommitLog
 
 _STEP = 1024 * 1024
@@ -13,25 +13,25 @@ _MAX_REWRITE = 256 * _STEP
 log = logging.getLogger(__name__)
 
 
-def set_aside(commit_log: CommitLog, layout: Layout, offset: int, size: int) -> str:
+def set_aside(commit_log: CommitLog, offset: int, size: int) -> str:
     """Copy bytes out of the log, and say where to."""
-    path = numbered(layout.set_aside, offset)
+    path = numbered(commit_log.layout.set_aside, offset)
     size = min(size, commit_log.segment_size - offset % commit_log.segment_size)
     try:
-        commit_log.disk.ensure_folder(layout.set_aside)
+        commit_log.disk.ensure_folder(commit_log.layout.set_aside)
         with contextlib.closing(commit_log.disk.open(path, write=True)) as file:
             for done in range(0, size, _STEP):
                 piece = commit_log.read_unmapped(offset + done, min(_STEP, size - done))
                 file.write(done, piece if done + _STEP < size else piece.rstrip(b"\0"))
             file.sync()
-        commit_log.disk.sync_folder(layout.set_aside)
+        commit_log.disk.sync_folder(commit_log.layout.set_aside)
     except OSError as error:
         return f"no copy could be kept ({error})"
     return f"a copy is in {path}"
 
 
 def sync_segments(commit_log: CommitLog, start: int, limit: int) -> None:
-    """A killed process leaves writes unsynced, and a crash in mid-allocation a short segment."""
+    """Sync what a killed process left unsynced, and lengthen a segment that it left half made."""
     for base in range(commit_log.base_of(start), limit, commit_log.segment_size):
         with contextlib.closing(_open(commit_log, base)) as file:
             if file.size() < commit_log.segment_size:
@@ -41,7 +41,7 @@ def sync_segments(commit_log: CommitLog, start: int, limit: int) -> None:
 
 
 def write_again(commit_log: CommitLog, start: int, end: int) -> None:
-    """After a failed sync the system may hold bytes that it will never write unless asked anew."""
+    """After a failed sync the system may cache bytes that it will never write, unless written anew."""
     offset = max(start, end - _MAX_REWRITE, commit_log.start)
     while offset < end:
         base = commit_log.base_of(offset)
@@ -60,11 +60,11 @@ def overwrite(commit_log: CommitLog, offset: int, data: bytes) -> None:
         file.sync()
 
 
-def cut(commit_log: CommitLog, layout: Layout, end: int, limit: int, is_known_empty: bool, what: str) -> None:
+def cut(commit_log: CommitLog, end: int, limit: int, is_known_empty: bool, what: str) -> None:
     """Zero all that follows `end`, so that a torn record can never come back, and open the log there."""
     disk, base = commit_log.disk, commit_log.base_of(end)
     for later in reversed(range(base + commit_log.segment_size, limit, commit_log.segment_size)):
-        _keep_cut_part(commit_log, layout, later, what)
+        _keep_cut_part(commit_log, later, what)
         disk.remove(numbered(commit_log.folder, later))
         disk.sync_folder(commit_log.folder)
     if base == limit:
@@ -72,7 +72,7 @@ def cut(commit_log: CommitLog, layout: Layout, end: int, limit: int, is_known_em
         return
     file = _open(commit_log, base)
     try:
-        if _keep_cut_part(commit_log, layout, end, what) or not is_known_empty:
+        if _keep_cut_part(commit_log, end, what) or not is_known_empty:
             file.resize(end - base)
             file.sync()
             _reserve(file, commit_log.segment_size)
@@ -95,14 +95,12 @@ def _reserve(file: File, size: int) -> None:
     file.sync()
 
 
-def _keep_cut_part(commit_log: CommitLog, layout: Layout, start: int, what: str) -> bool:
-    """Nothing in it was acknowledged as synced, unless the disk lied: then the operator will want it."""
+def _keep_cut_part(commit_log: CommitLog, start: int, what: str) -> bool:
+    """Set aside what is about to be cut, in case the disk lied about a sync. False if it is all zeros."""
     limit = commit_log.base_of(start) + commit_log.segment_size
     end = start
     while end < limit and (piece := commit_log.read_unmapped(end, _STEP)) != bytes(len(piece)):
         end += len(piece)
     if end > start:
-        log.warning(
-            "cut %s at log offset %d: %s", what, start, set_aside(commit_log, layout, start, end - start)
-        )
+        log.warning("cut %s at log offset %d: %s", what, start, set_aside(commit_log, start, end - start))
     return end > start
