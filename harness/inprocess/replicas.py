@@ -14,9 +14,9 @@ FAILOVER = {"etcd_endpoints": ("127.0.0.1:9",)}
 
 def promote(rig, *required):
     """Make a FAILOVER rig the master of a new epoch, waiting for the slaves named."""
-    leader = rig.replica.promote(rig.broker.epochs.current + 1, frozenset(required))
+    master_side = rig.replica.promote(rig.broker.epochs.current + 1, frozenset(required))
     rig.settle()
-    return leader
+    return master_side
 
 
 class Tie:
@@ -33,7 +33,7 @@ class Tie:
             slave.start(rewind)
 
     def _join(self):
-        follower, store = self.slave.replica.side, self.slave.store
+        slave_side, store = self.slave.replica.side, self.slave.store
         if self.slave.settings.etcd_endpoints and store.watermarks.replicated_offset > store.log.end:
             store.watermarks.restore_replicated(0)
             store.commit()
@@ -51,19 +51,19 @@ class Tie:
         )
         assert reply.code == Status.SUCCESS, reply
         offer = msgspec.msgpack.decode(reply.body, type=Offer)
-        start, tail = follower.tail()
+        start, tail = slave_side.tail()
         read = self.client.call(
             Request.READ_LOG, storeId=offer.identity.store_id, offset=start, size=len(tail)
         )
-        return follower.compare(offer, read.body)
+        return slave_side.compare(offer, read.body)
 
     def step(self):
         """Acknowledge what the slave has, and take one batch. False if the master has no news."""
-        follower = self.slave.replica.side
+        slave_side = self.slave.replica.side
         self.slave.settle()
         if self._fetching is None:
-            fields = {"offset": str(self.slave.store.log.end), "acked": str(follower.acknowledge())}
-            self._offsets = follower.local_offsets()
+            fields = {"offset": str(self.slave.store.log.end), "acked": str(slave_side.acknowledge())}
+            self._offsets = slave_side.local_offsets()
             self._fetching = self.client.post(
                 Command(Request.FETCH_LOG, fields, encode_offsets(self._offsets))
             )
@@ -73,8 +73,8 @@ class Tie:
             return False
         assert reply.code == Status.SUCCESS, reply
         self._fetching = None
-        follower.handed_over(self._offsets)
-        follower.take(LogBatch.of_reply(reply))
+        slave_side.note_offsets_sent(self._offsets)
+        slave_side.append(LogBatch.of_reply(reply))
         return True
 
     def sync(self):

@@ -5,9 +5,19 @@ from liftmq.replication.election import GRACE_MS, LEFT, Member, Term, is_turn_of
 TERM = Term(3, "dead", frozenset("abc"))
 
 
-def member(name, log_end=100, epoch=3, is_whole=True, is_damaged=False, confirmed=0, vacancy="dead"):
+def member(name, log_end=100, epoch=3, is_whole=True, is_damaged=False, high_watermark=0, vacancy="dead"):
     return Member(
-        name, f"token-{name}", name, name, "store", is_whole, is_damaged, vacancy, epoch, log_end, confirmed
+        name,
+        f"token-{name}",
+        name,
+        name,
+        "store",
+        is_whole,
+        is_damaged,
+        vacancy,
+        epoch,
+        log_end,
+        high_watermark,
     )
 
 
@@ -39,8 +49,8 @@ def test_after_a_power_cut_a_replica_waits_for_the_whole_set_and_the_longest_log
 
 def test_the_last_in_sync_replica_may_not_lead_with_less_than_another_knows_was_acknowledged():
     alone = Term(3, "dead", frozenset("a"))
-    assert fit(alone, member("a", 80, is_whole=False), member("b", 100, confirmed=90)) == []
-    assert fit(alone, member("a", 95, is_whole=False), member("b", 100, confirmed=90)) == ["a"]
+    assert fit(alone, member("a", 80, is_whole=False), member("b", 100, high_watermark=90)) == []
+    assert fit(alone, member("a", 95, is_whole=False), member("b", 100, high_watermark=90)) == ["a"]
 
 
 def test_nobody_is_elected_from_an_etcd_that_has_lost_its_data():

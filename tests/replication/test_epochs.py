@@ -195,9 +195,9 @@ def test_a_shortened_log_is_whole_again_only_with_all_that_earlier_masters_ackno
     Tie(pair.old, third, "third").sync().cut()  # As a power cut would leave it.
     for _ in range(10):  # The slave does not hear that these are acknowledged.
         pair.old.client.post(send_request("orders", b"x" * 8000))
-    confirmed = pair.new.store.watermarks.replicated_offset
+    replicated = pair.new.store.watermarks.replicated_offset
     pair.tie.sync()
-    pair.new.store.watermarks.restore_replicated(confirmed)
+    pair.new.store.watermarks.restore_replicated(replicated)
     pair.new.store.commit()
     promote(pair.new, "third")
     tie = Tie(pair.new, third, "third")
@@ -264,9 +264,9 @@ def test_a_new_master_never_removes_a_timer_that_it_has_not_copied_on(make_rig):
     new.broker.lifecycle.checkpoint()
     master_side.require(frozenset({"absent"}))
     new.advance(new.settings.clean_resource_interval, ticks=3)
-    master_side.close_for("it is handing over")
+    master_side.pause_writes("it is handing over")
     new.advance(ticks=4)
-    master_side.close_for(None)
+    master_side.pause_writes(None)
     master_side.require(frozenset())
     new.client.send("orders", b"late", TIMER_DELAY_SEC=86_400)
     new.fill_segments(3)
@@ -296,9 +296,9 @@ def test_what_a_failed_copy_left_behind_the_log_never_comes_back(pair, monkeypat
 
 def test_a_crash_in_start_up_does_not_make_a_shortened_log_whole(pair, monkeypatch):
     rig, layout = pair.new, Layout(pair.new.settings)
-    standing, end = ReplicaState(rig.store, layout, ""), rig.store.log.end
+    state, end = ReplicaState(rig.store, layout, ""), rig.store.log.end
     pair.send(b"acknowledged")
-    standing.close()
+    state.close()
     rig.kill()
     rig.start(Truncate(end))
 
@@ -338,7 +338,7 @@ def test_too_few_replicas_refuse_writes(make_rig):
     master_side = promote(master)
     refused(master.client.ask(send_request("orders")), Status.SERVICE_NOT_AVAILABLE, "minInSyncReplicas")
     tie = Tie(master, make_rig(**FAILOVER)).sync()
-    assert master_side.entrants() == {"slave"}
+    assert master_side.ready_to_enter() == {"slave"}
     master_side.require(frozenset({"slave"}))
     opaque = master.client.post(send_request("orders"))
     tie.sync()
@@ -352,9 +352,9 @@ def test_a_slave_enters_the_set_only_with_all_that_is_acknowledged(make_rig):
     master_side = promote(master)
     tie = Tie(master, make_rig(**FAILOVER)).sync()
     master.client.send("orders")
-    assert master_side.entrants() == set()
+    assert master_side.ready_to_enter() == set()
     tie.sync()
-    assert master_side.entrants() == {"slave"}
+    assert master_side.ready_to_enter() == {"slave"}
 
 
 @pytest.mark.parametrize(

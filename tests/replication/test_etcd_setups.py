@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(client, "_TIMEOUT", 30)
+    monkeypatch.setattr(client, "_TIMEOUT_S", 30)
 
 
 def write_and_read(server, **settings):

@@ -213,7 +213,7 @@ def test_a_batch_that_changed_on_its_way_is_refused(slave):
         with pytest.raises(MalformedError):
             LogBatch.of_reply(Command(0, reply.fields | fields, body))
     with pytest.raises(MalformedError, match="does not fit"):
-        slave.replica.side.take(dataclasses.replace(batch, offset=5))
+        slave.replica.side.append(dataclasses.replace(batch, offset=5))
 
 
 def test_a_slave_removes_what_its_master_has_and_keeps_the_pending_timers(make_rig, slave):
@@ -283,7 +283,7 @@ def test_retention_between_the_offer_and_the_comparison_is_no_difference(make_ri
     master = make_rig(delete_when=EVERY_HOUR, file_reserved_time=1)
     Tie(master, slave).sync().cut()
     master.fill_segments(3)
-    _, offer = master.replica.master_side.join("slave", "slave:1", "slave:1")
+    offer = master.replica.master_side.offer(master.replica.identity)
     master.run_retention(2 * HOUR)
     with pytest.raises(LiftmqError, match="removed a segment"):
         slave.replica.side.compare(offer, b"")

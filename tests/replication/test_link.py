@@ -173,7 +173,7 @@ def test_the_link_runs_under_access_control_and_tls(cluster):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["master", "slave"])
-def test_a_damaged_record_is_mended_before_a_consumer_can_miss_it(cluster, victim):
+def test_a_damaged_record_is_repaired_before_a_consumer_can_miss_it(cluster, victim):
     pair = cluster.start("master", broker_role="SYNC_MASTER"), cluster.start("slave", **SLAVE)
     cluster.await_in_sync(*pair)
     with Link(pair[0].address) as link:
@@ -198,7 +198,7 @@ def test_a_record_that_is_damaged_everywhere_is_left_out(cluster):
 
 
 @pytest.mark.parametrize("was_cut_short", [False, True])
-def test_damage_that_recovery_passed_over_is_mended_later(cluster, tmp_path, was_cut_short):
+def test_damage_that_recovery_passed_over_is_repaired_later(cluster, tmp_path, was_cut_short):
     master, slave = cluster.start("master", broker_role="SYNC_MASTER"), cluster.start("slave", **SLAVE)
     cluster.await_in_sync(master, slave)
     with Link(master.address) as link:

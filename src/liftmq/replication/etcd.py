@@ -11,7 +11,7 @@ from liftmq.errors import LiftmqError, StartError
 from liftmq.net.tls_client import tls_context
 from liftmq.protocol.errors import quoted
 
-_TIMEOUT = 1.0
+_TIMEOUT_S = 1.0
 _BAD_REQUEST, _FORBIDDEN, _NOT_FOUND = 400, 403, 404
 
 _NEEDS_GATEWAY = (
@@ -29,10 +29,12 @@ T = TypeVar("T")
 
 
 class EtcdError(LiftmqError):
-    """A change may or may not have been made."""
+    """A call to etcd failed. If it was a change, it may or may not have been made."""
 
 
 class Entry(msgspec.Struct):
+    """One key in etcd."""
+
     key: bytes
     mod_revision: int
     value: bytes = b""
@@ -61,14 +63,14 @@ class _Login(msgspec.Struct):
 
 
 class Etcd:
-    """After a failure, the next call goes to the next endpoint."""
+    """A client of etcd. It does not retry: after a failure, the next call goes to the next endpoint."""
 
     def __init__(self, settings: BrokerSettings) -> None:
         self._settings = settings
         self._endpoints = list(settings.etcd_endpoints)
         self._tls = etcd_tls(settings)
         self._token: str | None = None
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT))
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S))
 
     async def close(self) -> None:
         await self._session.close()
@@ -83,11 +85,11 @@ class Etcd:
         put = {"request_put": {"key": key, "value": value, "lease": str(lease)}}
         return (await self._call("kv/txn", {"compare": [compare], "success": [put]}, _Outcome)).succeeded
 
-    async def grant(self, seconds: int) -> int:
-        return (await self._call("lease/grant", {"TTL": seconds}, _Lease)).id
+    async def grant(self, ttl_s: int) -> int:
+        return (await self._call("lease/grant", {"TTL": ttl_s}, _Lease)).id
 
     async def renew(self, lease: int) -> bool:
-        """False once it has run out."""
+        """False if the lease has run out."""
         return (await self._call("lease/keepalive", {"ID": str(lease)}, _Renewal)).result.ttl > 0
 
     async def revoke(self, lease: int) -> None:
@@ -127,7 +129,7 @@ class Etcd:
         return msgspec.json.decode(body, type=shape, strict=False)  # It writes 64-bit numbers as text.
 
     def _remedy(self, status: int, is_from_gateway: bool) -> str:
-        """What etcd says before a request reaches its gateway is plain text, and names no remedy."""
+        """Advice to add to an error. etcd's own text names no remedy for a wrong set-up."""
         if is_from_gateway:
             is_anonymous = status in (_BAD_REQUEST, _FORBIDDEN) and not self._settings.etcd_user
             return _NEEDS_USER if is_anonymous else ""

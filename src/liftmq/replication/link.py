@@ -20,31 +20,32 @@ from liftmq.replication.wire import LINK_VERSION, LogBatch, Offer, encode_offset
 from liftmq.store.io.sealed import FORMAT_VERSION
 from liftmq.store.lifecycle.rewind import Rewind
 
-# In seconds.
-TIMEOUT = 10.0
-_FIRST_RETRY = 0.05
-_LAST_RETRY = 1.0
+TIMEOUT_S = 10.0
+_FIRST_RETRY_S = 0.05
+_LAST_RETRY_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
 async def read_log(channel: Channel, store_id: str, offset: int, size: int) -> bytes:
     fields = {"storeId": store_id, "offset": str(offset), "size": str(size)}
-    return (await channel.call(Command(Request.READ_LOG, fields), TIMEOUT)).body
+    return (await channel.call(Command(Request.READ_LOG, fields), TIMEOUT_S)).body
 
 
 class MasterLink:
+    """Joins the master, and carries its batches to the `SlaveSide`. After any failure it joins again."""
+
     def __init__(self, replica: Replica, slave_side: SlaveSide, reopen: Callable[[Rewind], None]) -> None:
         self.following: str | None = None  # The master's address, once the two logs are known to agree.
         self._replica = replica
         self._slave_side = slave_side
-        self._store = replica.broker.store
-        self._settings = replica.broker.settings
+        self._store = replica.store
+        self._settings = replica.settings
         self._reopen = reopen
 
     async def run(self, find_master: Callable[[], Awaitable[str]]) -> None:
-        """Until it is cancelled, or the store has to be opened again."""
-        pause = _FIRST_RETRY
+        """Follow until cancelled, or until the log must be rewound, which opens the store again."""
+        pause_s = _FIRST_RETRY_S
         while True:
             try:
                 self._reopen(await self._follow(await find_master()))
@@ -55,9 +56,11 @@ class MasterLink:
                     log.log(
                         logging.ERROR if isinstance(error, DivergedError) else logging.WARNING, "%s", problem
                     )
-                pause = min(2 * pause, _LAST_RETRY) if "link" in self._replica.problems else _FIRST_RETRY
+                pause_s = (
+                    min(2 * pause_s, _LAST_RETRY_S) if "link" in self._replica.problems else _FIRST_RETRY_S
+                )
                 self._replica.problems["link"] = problem
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause_s)
 
     async def _follow(self, address: str) -> Rewind:
         channel = await dial(self._settings, address)
@@ -69,23 +72,23 @@ class MasterLink:
                 return rewind
             self.following = address
             if self._settings.flush_disk_type == "SYNC_FLUSH":
-                self._slave_side.on_durable = lambda: self._confirm(channel)
+                self._slave_side.on_durable = lambda: self._acknowledge(channel)
             while True:
                 fields = {"offset": str(self._store.log.end), "acked": str(self._slave_side.acknowledge())}
                 offsets = self._slave_side.local_offsets()
                 reply = await channel.call(
-                    Command(Request.FETCH_LOG, fields, encode_offsets(offsets)), TIMEOUT
+                    Command(Request.FETCH_LOG, fields, encode_offsets(offsets)), TIMEOUT_S
                 )
-                self._slave_side.handed_over(offsets)
-                self._slave_side.take(LogBatch.of_reply(reply))
+                self._slave_side.note_offsets_sent(offsets)
+                self._slave_side.append(LogBatch.of_reply(reply))
                 if self._replica.problems.pop("link", None):
                     log.info("following the master at %s", address)
         finally:
             self.following = self._slave_side.on_durable = None
             channel.abort()
 
-    def _confirm(self, channel: Channel) -> None:
-        """A fetch may be waiting at the master, and a sender for this."""
+    def _acknowledge(self, channel: Channel) -> None:
+        """Report a finished sync at once. Our fetch may be held at the master while a sender waits."""
         channel.post(Command(Request.CONFIRM_LOG, {"acked": str(self._slave_side.acknowledge())}))
 
     async def _join(self, channel: Channel) -> Offer:
@@ -101,7 +104,7 @@ class MasterLink:
             "linkAddr": settings.link_address,
             "challenge": challenge,
         }
-        reply = await channel.call(Command(Request.JOIN_MASTER, fields), TIMEOUT)
+        reply = await channel.call(Command(Request.JOIN_MASTER, fields), TIMEOUT_S)
         expected = proof(settings.cluster_secret_key, challenge, reply.body)
         if settings.acl_enable and not hmac.compare_digest(
             expected.encode(), reply.fields.get("proof", "").encode()

@@ -15,10 +15,12 @@ from liftmq.replication.etcd import Entry, Etcd, EtcdError
 
 @dataclass(frozen=True)
 class View:
+    """A replica set's keys in etcd at one moment."""
+
     term: Term | None
-    revision: int  # The term's.
+    revision: int  # The term's, for a compare-and-swap.
     members: list[Member]
-    broker_id: int  # The one that this broker has as a slave.
+    broker_id: int  # The id that this broker has while it is a slave.
 
 
 def _is_outdated(listed: Member, me: Member) -> bool:
@@ -26,20 +28,22 @@ def _is_outdated(listed: Member, me: Member) -> bool:
 
 
 class EtcdMembership:
+    """Owns this broker's lease and member key, and reads the term and the other members."""
+
     def __init__(self, settings: BrokerSettings) -> None:
         self._etcd = Etcd(settings)
-        self._seconds = settings.etcd_lease_seconds
+        self._lease_s = settings.etcd_lease_seconds
         self._prefix = (
             f"/{settings.etcd_prefix}/{settings.broker_cluster_name}/{settings.broker_name}/".encode()
         )
         self._lease = 0
-        self._read_at = 0.0
+        self._read_at_s = 0.0
 
     async def keep_alive(self) -> None:
-        """Only while etcd is heard too: a deaf master can change nothing, and must make way."""
+        """Renew the lease, but only while reads work. A master that cannot hear etcd must lose its term."""
         while True:
-            await asyncio.sleep(self._seconds / 6)
-            lease = self._lease if time.monotonic() - self._read_at < self._seconds / 2 else 0
+            await asyncio.sleep(self._lease_s / 6)
+            lease = self._lease if time.monotonic() - self._read_at_s < self._lease_s / 2 else 0
             with contextlib.suppress(EtcdError):  # `view` meets the same failure, and reports it.
                 if lease and not await self._etcd.renew(lease) and lease == self._lease:
                     self._lease = 0
@@ -51,7 +55,7 @@ class EtcdMembership:
         await self._etcd.close()
 
     async def view(self, me: Member) -> View:
-        """The keys at one moment, with `me` among them. Writes are rare, since etcd keeps every one."""
+        """Read the keys, after adding or updating `me`. It seldom writes, since etcd keeps every revision."""
         while True:
             term, revision, members = await self._read()
             own = next((id_ for id_, (each, _) in members.items() if each.token == me.token), None)
@@ -76,7 +80,7 @@ class EtcdMembership:
                     members[int(name)] = msgspec.json.decode(entry.value, type=Member), entry
             except ValueError as error:
                 raise EtcdError(f"etcd's key {entry.key!r} is not liftmq's: {error}") from None
-        self._read_at = time.monotonic()
+        self._read_at_s = time.monotonic()
         if term is not None and term.format > 1:
             raise EtcdError(f"the keys in etcd have format {term.format}: upgrade this broker")
         return term, revision, members
@@ -92,7 +96,7 @@ class EtcdMembership:
                 await self._etcd.revoke(entry.lease)
                 return
         if not self._lease or not await self._etcd.renew(self._lease):
-            self._lease = await self._etcd.grant(self._seconds)
+            self._lease = await self._etcd.grant(self._lease_s)
         await self._put(next(id_ for id_ in itertools.count(1) if id_ not in members), 0, me, self._lease)
 
     async def _put(self, broker_id: int, revision: int, me: Member, lease: int) -> None:

@@ -5,19 +5,19 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from liftmq.broker.broker import Broker
 from liftmq.errors import LiftmqError
 from liftmq.net.channel import Channel
 from liftmq.net.dialing import dial
 from liftmq.protocol.message.record import MAGIC_BLANK
 from liftmq.replication.link import read_log
+from liftmq.replication.replica import Replica
 from liftmq.replication.wire import MAX_READ
 from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.log.tail import overwrite
 
-_RETRY = 10_000
-_PAUSE = 0.1
+_RETRY_MS = 10_000
+_PAUSE_S = 0.1
 
 # The addresses of the replicas whose logs are known to be the same as this one up to an offset.
 Sources = Callable[[int], list[str]]
@@ -26,53 +26,62 @@ log = logging.getLogger(__name__)
 
 
 class Repair:
-    def __init__(self, broker: Broker, sources: Sources, reopen: Callable[[Rewind], None]) -> None:
-        self._broker = broker
-        self._store = broker.store
+    """Works through the store's damaged records in the background.
+
+    It copies only from a replica whose log is known to match this one, and only records whose checksums hold.
+    If recovery had to skip a record, the store is opened again so that it is replayed.
+    """
+
+    def __init__(self, replica: Replica, sources: Sources, reopen: Callable[[Rewind], None]) -> None:
+        self._replica = replica
+        self._store = replica.store
         self._sources = sources
         self._reopen = reopen
-        self._failed_at: dict[int, int] = {}
-        broker.is_being_repaired = self._is_being_mended
+        self._failed_at_ms: dict[int, int] = {}
 
-    def _is_being_mended(self, offset: int) -> bool:
-        """Readers wait for the first try only."""
-        is_untried = offset in self._store.damaged and offset not in self._failed_at
+    def is_being_repaired(self, offset: int) -> bool:
+        """Whether a reader should wait for the record. It waits for the first attempt only."""
+        is_untried = offset in self._store.damaged and offset not in self._failed_at_ms
         return is_untried and bool(self._sources(offset + 1))
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_PAUSE)
-            missed = [offset for offset in await self._mend_all() if offset in self._store.damaged.unreplayed]
+            await asyncio.sleep(_PAUSE_S)
+            missed = [
+                offset for offset in await self._repair_all() if offset in self._store.damaged.unreplayed
+            ]
             if missed:
-                log.warning("opening the store again, to take in the mended records")
+                log.warning("opening the store again, to replay the repaired records")
                 self._reopen(Rewind(min(missed)))
                 return
 
-    async def _mend_all(self) -> list[int]:
-        store, mended = self._store, []
+    async def _repair_all(self) -> list[int]:
+        store, repaired = self._store, []
         for offset, size in list(store.damaged.items()):
-            now = self._broker.clock.monotonic_ms()
+            now_ms = self._replica.clock.monotonic_ms()
             if offset < store.log.start:
                 del store.damaged[offset]
-                self._failed_at.pop(offset, None)
-            elif now - self._failed_at.get(offset, now - _RETRY) >= _RETRY and self._sources(offset + 1):
-                if await self._mend(offset, min(offset + size, store.log.written)):
-                    mended.append(offset)
+                self._failed_at_ms.pop(offset, None)
+            elif now_ms - self._failed_at_ms.get(offset, now_ms - _RETRY_MS) >= _RETRY_MS and self._sources(
+                offset + 1
+            ):
+                if await self._repair(offset, min(offset + size, store.log.written)):
+                    repaired.append(offset)
                     del store.damaged[offset]
-                    self._failed_at.pop(offset, None)
+                    self._failed_at_ms.pop(offset, None)
                 else:
-                    self._failed_at[offset] = now
-        return mended
+                    self._failed_at_ms[offset] = now_ms
+        return repaired
 
-    async def _mend(self, start: int, end: int) -> bool:
+    async def _repair(self, start: int, end: int) -> bool:
         """True if there is a good copy in place that the broker has yet to read."""
         for address in self._sources(start + 1):
             with contextlib.suppress(LiftmqError, OSError):
-                channel = await dial(self._broker.settings, address)
+                channel = await dial(self._replica.settings, address)
                 try:
                     if await self._copy(channel, address, start, end):
                         log.warning(
-                            "mended the record at log offset %d from the broker at %s", start, address
+                            "repaired the record at log offset %d from the broker at %s", start, address
                         )
                         return True
                 finally:
@@ -80,9 +89,9 @@ class Repair:
         return False
 
     async def _copy(self, channel: Channel, address: str, offset: int, end: int) -> bool:
-        commit_log, store_id = self._store.log, self._broker.lifecycle.identity.store_id
+        commit_log, store_id = self._store.log, self._replica.identity.store_id
         has_changed = False
-        # A stop may have come between an earlier mending and the opening that was to follow it.
+        # The broker may have stopped after an earlier repair, before it could replay the record.
         is_unread = offset in self._store.damaged.unreplayed and not commit_log.is_foreign(offset)
         while offset < end:
             data = await read_log(channel, store_id, offset, MAX_READ)

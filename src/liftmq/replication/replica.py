@@ -1,4 +1,4 @@
-"""A broker's part in its replica set, with no sockets: a leader, or else a follower."""
+"""A broker's part in its replica set, with no sockets."""
 
 from collections.abc import Awaitable, Callable
 
@@ -11,21 +11,40 @@ from liftmq.replication.wire import MAX_READ
 
 
 class Replica:
+    """Joins a broker to its current side of replication: a `MasterSide` or a `SlaveSide`.
+
+    The side always matches the broker's `Role`. A slave can be promoted in place. A master is never demoted:
+    its store is closed and opened again, so that nothing has to be undone in memory.
+    """
+
+    side: MasterSide | SlaveSide
+
     def __init__(self, broker: Broker, address: str, commit: Callable[[], None]) -> None:
-        settings = broker.settings
         self.broker = broker
+        self.settings = settings = broker.settings
+        self.store = broker.store
+        self.epochs = broker.epochs
+        self.identity = broker.lifecycle.identity
+        self.clock = broker.clock
         self.address = address
         self.name = address  # Under failover, its replica id.
-        self.problems: dict[str, str] = {}  # By the part that has met them.
-        # Given the address of the broker to make master, and whether to do so even at a loss.
+        self.problems: dict[str, str] = {}  # For operators, by the part that has met them.
+        # None with fixed roles. It takes the new master's address, and whether to switch even at a loss.
         self.switch: Callable[[str, bool], Awaitable[None]] | None = None
-        self._assume(MasterSide(broker) if settings.starts_as_master else SlaveSide(broker, commit))
+        if broker.role.is_master:
+            self._serve_as_master(lambda: None)
+        else:
+            self.side = SlaveSide(
+                settings, broker.lifecycle, broker.state, self.epochs, broker.topics, broker.offsets, commit
+            )
         broker.describe_replication = self._figures
 
-    def _assume(self, side: MasterSide | SlaveSide) -> None:
-        self.side = side
-        if isinstance(side, MasterSide):
-            self.broker.positions.begin_run()
+    def _serve_as_master(self, on_slave_left: Callable[[], None]) -> None:
+        role, ack_policy = self.broker.role, self.broker.ack_policy
+        self.side = MasterSide(
+            self.settings, self.store, role, self.epochs, ack_policy, self.clock, on_slave_left
+        )
+        self.broker.positions.begin_run()
 
     def after_commit(self) -> None:
         self.side.on_committed()
@@ -40,20 +59,27 @@ class Replica:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the broker at {self.address} is not the master")
         return self.side
 
-    def promote(self, epoch: int, required: frozenset[str], is_doubtful: bool = False) -> MasterSide:
+    def promote(
+        self,
+        epoch: int,
+        required: frozenset[str],
+        is_doubtful: bool = False,
+        on_slave_left: Callable[[], None] = lambda: None,
+    ) -> MasterSide:
+        """Become the master of a new epoch, and wait for the `required` slaves from its first write."""
         try:
             self.broker.lead(epoch, is_doubtful)
         except BaseException:
             self.broker.role.become_slave()  # With no epoch, its writes would pass for the last master's.
             raise
-        self._assume(master_side := MasterSide(self.broker))
-        master_side.require(required)
-        return master_side
+        self._serve_as_master(on_slave_left)
+        self.master_side.require(required)
+        return self.master_side
 
     def read(self, store_id: str, offset: int, size: int) -> bytes:
-        """Bytes of one segment, as they are. Fewer where the log does not have them."""
-        commit_log = self.broker.store.log
-        if store_id != self.broker.lifecycle.identity.store_id:
+        """Raw bytes of one segment, for another replica to compare or repair. Fewer if the log lacks them."""
+        commit_log = self.store.log
+        if store_id != self.identity.store_id:
             return b""
         first_size = int.from_bytes(commit_log.read(offset, 4))
         segment_end = commit_log.base_of(offset) + commit_log.segment_size
@@ -61,14 +87,14 @@ class Replica:
         return commit_log.read(offset, end - offset)
 
     def _figures(self) -> dict[str, object]:
-        settings, side = self.broker.settings, self.side
+        settings, side = self.settings, self.side
         figures: dict[str, object] = {"replicaRole": "master" if isinstance(side, MasterSide) else "slave"}
         if settings.etcd_endpoints:
-            figures["epoch"] = self.broker.epochs.current
+            figures["epoch"] = self.epochs.current
         problems = list(self.problems.values())
         if isinstance(side, MasterSide):
             figures["inSyncSlaves"] = ";".join(slave.address for slave in side.in_sync())
-            behind = [self.broker.store.log.end - slave.acked for slave in side.slaves.values()]
+            behind = [self.store.log.end - slave.acked_offset for slave in side.slaves.values()]
             figures["slaveLagBytes"] = max([0, *behind])
             problems += filter(None, [side.problem()])
         else:

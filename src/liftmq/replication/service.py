@@ -1,4 +1,4 @@
-"""Runs a replica on the event loop: its link to the master, mending, and failover if that is on."""
+"""Runs a replica on the event loop: its link to the master, repair, and failover if that is on."""
 
 import asyncio
 import contextlib
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Directory(Protocol):
-    """The name servers."""
+class Registration(Protocol):
+    """This broker's entry in the name servers. `Registrar` implements it."""
 
     def announce(self, broker_id: int, epoch: int) -> None: ...
 
@@ -32,18 +32,22 @@ class Directory(Protocol):
 
 
 class ReplicationService:
-    """`reopen` has the broker closed and opened again, and `open_turn` has waiting replies looked at."""
+    """Owns replication's tasks for one opening of the store. If one of them fails, the store is reopened.
+
+    `reopen` has the broker closed and opened again. `open_turn` asks for a turn, in which waiting replies can
+    leave.
+    """
 
     def __init__(
         self,
         replica: Replica,
-        directory: Directory,
+        registration: Registration,
         reopen: Callable[[Rewind | None], None],
         open_turn: Callable[[], None],
     ) -> None:
         self._replica = replica
         self._broker = broker = replica.broker
-        self._directory = directory
+        self._registration = registration
         self._reopen = reopen
         self._open_turn = open_turn
         self._tasks: set[asyncio.Task[None]] = set()
@@ -62,11 +66,13 @@ class ReplicationService:
             raise StartError(f"Cannot write to the store ({error}): see to its free space.") from None
 
     def start(self) -> None:
-        self._spawn(Repair(self._broker, self._sources, self._reopen).run())
+        repair = Repair(self._replica, self._sources, self._reopen)
+        self._broker.is_being_repaired = repair.is_being_repaired
+        self._spawn(repair.run())
         if self._failover is not None:
             self._spawn(self._failover.run())
         elif self._link is not None:
-            self._spawn(self._link.run(self._directory.find_master))
+            self._spawn(self._link.run(self._registration.find_master))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -81,12 +87,12 @@ class ReplicationService:
             asyncio.get_running_loop().call_later(1, self._reopen, None)
 
     async def wind_down(self) -> None:
-        """While clients are still served: lets the slaves take the last of the log."""
+        """Let the slaves fetch the rest of the log, and end the tasks. Call it while the port is open."""
         side, commit_log = self._replica.side, self._broker.store.log
-        if isinstance(side, MasterSide) and side.slaves and side.is_open:
+        if isinstance(side, MasterSide) and side.slaves and side.paused_for is None:
             await self.drain(
                 side,
-                lambda: all(slave.acked == commit_log.end for slave in side.keeping_up()),
+                lambda: all(slave.acked_offset == commit_log.end for slave in side.keeping_up()),
                 "this broker is stopping",
             )
         for task in self._tasks:
@@ -94,17 +100,19 @@ class ReplicationService:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def close(self) -> None:
-        """Once nothing more is acknowledged or confirmed."""
+        """Call it once nothing more is acknowledged, to a client or to a master."""
         if self._failover is None:
-            self._broker.store.watermarks.report_replicated(NO_LIMIT)  # With fixed roles nothing is ever cut.
+            self._broker.store.watermarks.report_replicated(
+                NO_LIMIT
+            )  # With fixed roles no log is ever truncated.
         else:
-            self._failover.standing.close()
+            self._failover.state.close()
             await self._failover.close()
 
     def _sources(self, end: int) -> list[str]:
         side = self._replica.side
         if isinstance(side, MasterSide):
-            return [slave.link_address for slave in side.slaves.values() if slave.acked >= end]
+            return [slave.link_address for slave in side.slaves.values() if slave.acked_offset >= end]
         return [self._link.following] if self._link is not None and self._link.following else []
 
     def follow(self, address: str | None) -> None:
@@ -120,15 +128,15 @@ class ReplicationService:
             self._following = address, self._spawn(self._link.run(master))
 
     def announce(self, broker_id: int, epoch: int) -> None:
-        self._directory.announce(broker_id, epoch)
+        self._registration.announce(broker_id, epoch)
 
     def reopen(self) -> None:
         self._reopen(None)
 
     async def drain(self, master_side: MasterSide, is_done: Callable[[], bool], reason: str) -> bool:
-        """Refuse writes for `reason`, and wait up to slaveTimeout."""
+        """Refuse writes for `reason`, and wait up to slaveTimeout for `is_done`."""
         self._broker.save_progress()
-        master_side.close_for(reason)
+        master_side.pause_writes(reason)
         self._open_turn()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._broker.settings.slave_timeout / 1000):

@@ -1,7 +1,8 @@
 """What master and slave say to each other, as Remoting requests on the master's own port.
 
-A slave joins, compares the master's offer with its own log, and then fetches. Each fetch also tells how much
-of the log the slave has made safe, and may carry offsets that consumers have committed on the slave.
+A slave joins, compares the master's `Offer` with its own log, and then fetches one `LogBatch` after another.
+Each fetch also acknowledges the slave's durable offset, and may carry offsets that consumers have committed
+on the slave.
 """
 
 import hmac
@@ -21,7 +22,7 @@ MAX_LOCAL_OFFSETS = 1000
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """A master's log, as it stands when a slave joins."""
+    """The master's log when a slave joins: whose it is, its bounds and its epochs."""
 
     identity: Identity
     start: int
@@ -32,14 +33,14 @@ class Offer(msgspec.Struct, frozen=True):
 
 
 class LocalOffset(msgspec.Struct, frozen=True):
-    """A commit that a slave took, and what it knew of the queue at the time."""
+    """A consumer offset that was committed on a slave, and what the slave knew of the queue then."""
 
     group: str
     topic: str
     queue_id: int
     offset: int
-    replaced: int
-    born: int
+    replaced: int  # The master's offset that this one replaces.
+    born: int  # The topic generation.
     reset_at: int
 
 
@@ -61,17 +62,17 @@ def decode_offsets(body: bytes) -> list[LocalOffset]:
 
 @dataclass(frozen=True, slots=True)
 class LogBatch:
-    """Whole records of one segment, and the master's standing. With no records it is a heartbeat."""
+    """Whole records of one segment, and the master's offsets. With no records, it is a heartbeat."""
 
     offset: int
     records: bytes
     ends_segment: bool
     master_start: int
     master_end: int
-    confirmed: int
+    high_watermark: int
 
     def _numbers(self) -> bytes:
-        numbers = (self.offset, self.ends_segment, self.master_start, self.master_end, self.confirmed)
+        numbers = (self.offset, self.ends_segment, self.master_start, self.master_end, self.high_watermark)
         return b"%d %d %d %d %d" % numbers
 
     def _checksum(self) -> str:
@@ -83,10 +84,10 @@ class LogBatch:
     @classmethod
     def of_reply(cls, reply: Command) -> "LogBatch":
         try:
-            offset, ends_segment, start, end, confirmed = map(int, reply.fields.get("log", "").split())
+            offset, ends_segment, start, end, high_watermark = map(int, reply.fields.get("log", "").split())
         except ValueError:
             raise MalformedError("a batch of the log has no readable position") from None
-        batch = cls(offset, reply.body, bool(ends_segment), start, end, confirmed)
+        batch = cls(offset, reply.body, bool(ends_segment), start, end, high_watermark)
         if batch._checksum() != reply.fields.get("crc"):
             raise MalformedError("a batch of the log was damaged on its way")
         return batch

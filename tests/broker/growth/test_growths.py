@@ -233,7 +233,7 @@ def test_the_producers_time_starts_again_after_a_restart_and_no_broker_goes_on_a
     two.round()
     two.advance(SETTLE - 1)
     two.round()
-    assert two.ask("a", Inquiry("orders")).settle_left == 1
+    assert two.ask("a", Inquiry("orders")).settle_left_ms == 1
 
     two.advance(1)
     two.round("a", silent="b")

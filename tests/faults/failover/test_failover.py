@@ -155,7 +155,7 @@ def test_failovers_lose_nothing(tmp_path, mode):
     with ReplicaSet(tmp_path, 3, BRISK | {"flushDiskType": mode}) as replicas:
         trial = Trial(replicas)
         assert trial.run(faults)[:10] == [], f"LIFTMQ_FAILOVER_SEED={SEED}"
-        cuts = sum(node.output.count("cutting the log back") for node in replicas.nodes)
+        cuts = sum(node.output.count("truncating the log") for node in replicas.nodes)
     history = trial.history
     assert history.acknowledged and history.seen and history.committed and history.forbidden
     print(
@@ -170,7 +170,7 @@ def test_failovers_lose_nothing(tmp_path, mode):
 _WAITS_FOR_NOBODY = """
 from liftmq.cli.main import main
 from liftmq.replication.master import MasterSide
-MasterSide._reckon_required = lambda self: self._store.watermarks.report_replicated(2**63 - 1)
+MasterSide._update_under_failover = lambda self: self._store.watermarks.report_replicated(2**63 - 1)
 main()
 """
 

@@ -29,7 +29,7 @@ def test_every_promise_holds(seed):
 def test_the_checker_catches_a_master_that_does_not_wait_for_its_slaves(monkeypatch):
     monkeypatch.setattr(
         MasterSide,
-        "_reckon_required",
+        "_update_under_failover",
         lambda master_side: master_side._store.watermarks.report_replicated(2**62),
     )
 

@@ -134,7 +134,7 @@ class Growths:
             problem = "the number of lanes must divide every number of queues"
         elif (
             plan.id <= (latest.plan.id if latest else LATEST)
-            or plan.settle < 0
+            or plan.settle_ms < 0
             or len(plan.before) > MAX_BROKERS
         ):
             problem = "the plan is not valid"
@@ -201,7 +201,7 @@ class Growths:
             growths = self._table[plan.topic]
             held = {group for each in growths for group in self._barrier.held_groups(each.plan)}
             report.held_groups = heapq.nsmallest(1000, held)
-            report.settle_left = self._settle_left_ms(plan) if growth.phase == Phase.SWITCHING else None
+            report.settle_left_ms = self._settle_left_ms(plan) if growth.phase == Phase.SWITCHING else None
             report.trouble = self._progress_of(plan).trouble
         return report
 
@@ -282,7 +282,7 @@ class Growths:
 
     def _settle_left_ms(self, plan: Plan) -> int | None:
         since_ms = self._progress_of(plan).routed_since_ms
-        return None if since_ms is None else max(since_ms + plan.settle - self._clock.monotonic_ms(), 0)
+        return None if since_ms is None else max(since_ms + plan.settle_ms - self._clock.monotonic_ms(), 0)
 
     def _has_expired(self, growth: GrowthSet) -> bool:
         if growth.phase != Phase.DONE or self._clock.now_ms() - growth.plan.id < _KEPT_FOR_MS:

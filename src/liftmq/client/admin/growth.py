@@ -96,7 +96,7 @@ class GrowthAdmin(TopicAdmin):
         troubles = [f"{name}: {each.trouble}" for name, each in known.items() if each.trouble]
         for name in sorted(plan.before.keys() - reports.keys()):
             troubles.append(f"{name}: {failures.get(name, 'it is not registered')}")
-        left = [each.settle_left for each in known.values() if each.settle_left is not None]
+        left = [each.settle_left_ms for each in known.values() if each.settle_left_ms is not None]
         return TopicGrowth(
             topic,
             phase.name.lower(),

@@ -6,6 +6,8 @@
 import enum
 from typing import Final
 
+import msgspec
+
 from liftmq.protocol.bodies.common import Body
 
 LATEST: Final = 0  # In place of a growth's id.
@@ -19,20 +21,23 @@ class Phase(enum.IntEnum):
 
     PLANNED = 1  # Consumers see the new queues, which are empty.
     FUNNELLING = 2  # Every send is stored in the first queue of its lane, on the lane's host.
-    SWITCHING = 3  # Producers see the new queues. Sends are still funnelled.
+    SWITCHING = 3  # Producers see the new queues. Sends are still stored as in the phase before.
     OPEN = 4  # Every send is stored where it was sent.
     DONE = 5  # Nothing more is relayed, so the older messages of every queue have an end.
 
 
 class Plan(Body):
-    """A queue's lane is its id modulo `lanes`, which divides every count: so no key changes lane."""
+    """One growth, which the admin client gives to every broker of the topic.
+
+    A queue's *lane* is its id modulo `lanes`. That divides every queue count, so no key ever changes lane.
+    """
 
     topic: str
     id: int  # When it was made, in milliseconds since the epoch.
     before: dict[str, int]  # The queues of each broker.
     queues: int  # On each broker, afterwards.
     lanes: int
-    settle: int  # The milliseconds that producers get to fetch the new route.
+    settle_ms: int = msgspec.field(name="settle")  # How long producers get to fetch the new route.
     is_pinned: bool = False  # Whether the name servers' KV config lists the queues.
 
     def hosts(self) -> list[str]:
@@ -42,6 +47,8 @@ class Plan(Body):
 
 
 class Inquiry(Body):
+    """A request for one broker's `Report` on a growth."""
+
     topic: str
     id: int = LATEST
     # The groups that wait. True excuses one from the queues in which it stores no offset.
@@ -49,7 +56,7 @@ class Inquiry(Body):
 
 
 class Report(Body):
-    """With no plan, the broker knows of no such growth."""
+    """How far one broker has got. With no plan, it knows of no such growth."""
 
     plan: Plan | None = None
     phase: Phase = Phase.PLANNED
@@ -57,5 +64,5 @@ class Report(Body):
     has_expired: bool = False  # Every older message is gone.
     # For an operator.
     held_groups: list[str] = []
-    settle_left: int | None = None
+    settle_left_ms: int | None = msgspec.field(default=None, name="settleLeft")
     trouble: str | None = None

@@ -17,6 +17,8 @@ _MAX_NAME = 300
 
 
 class ReplicationRequests:
+    """The master's end of `replication.wire`. A slave stays joined for as long as its connection lasts."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._slaves: dict[Connection, SlaveProgress] = {}
@@ -36,7 +38,7 @@ class ReplicationRequests:
             self._replica.master_side.leave(slave)
 
     def join(self, connection: Connection, request: Command) -> Command:
-        settings = self._replica.broker.settings
+        settings = self._replica.settings
         if request.int32("linkVersion") < LINK_VERSION or request.int32("storeFormat") < FORMAT_VERSION:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, "the slave is older than its master: upgrade slaves first"
@@ -54,8 +56,8 @@ class ReplicationRequests:
                 Status.INVALID_PARAMETER, f"a slave's id and addresses are 1 to {_MAX_NAME} characters"
             )
         self.on_close(connection)
-        self._slaves[connection], offer = self._replica.master_side.join(*names)
-        body = msgspec.msgpack.encode(offer)
+        self._slaves[connection] = self._replica.master_side.join(*names)
+        body = msgspec.msgpack.encode(self._replica.master_side.offer(self._replica.identity))
         secret = connection.account.secret_key if connection.account else ""
         # The white list lets a slave in with no account.
         if (
@@ -84,7 +86,7 @@ class ReplicationRequests:
         self._replica.master_side.fetch(slave, request.int64("offset"), request.int64("acked"), answer)
 
     def confirm(self, connection: Connection, request: Command) -> Command:
-        self._replica.master_side.confirm(self._slave(connection), request.int64("acked"))
+        self._replica.master_side.acknowledge(self._slave(connection), request.int64("acked"))
         return request.reply()
 
     def read(self, connection: Connection, request: Command) -> Command:
