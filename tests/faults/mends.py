@@ -115,8 +115,8 @@ MENDS = [
             ("broker/deferred/half_messages.py", " or self._copies.get(log_offset)", ""),
             (
                 "broker/deferred/transactions.py",
-                "or self._carried_from(log_offset, message_id)",
-                "or (self._carried_from(log_offset, message_id) if log_offset < self._store.log.start "
+                "or self._find_rewritten(log_offset, message_id)",
+                "or (self._find_rewritten(log_offset, message_id) if log_offset < self._store.log.start "
                 "else None)",
             ),
         ],
@@ -149,7 +149,7 @@ MENDS = [
     ),
     Mend(
         "a delay ends though the clock was ahead",
-        [("broker/deferred/timers.py", "return self._hasten()", "return False")],
+        [("broker/deferred/timers.py", "return self._fire_early()", "return False")],
         "never arrived",
         4,
     ),

@@ -17,6 +17,7 @@ from liftmq.broker.core.epochs import Epochs
 from liftmq.broker.core.identity import identity_from_files, known_identity
 from liftmq.broker.core.jobs import Jobs
 from liftmq.broker.core.role import Role
+from liftmq.broker.deferred.check_backs import CheckBacks
 from liftmq.broker.deferred.retries import Retries
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.deferred.transactions import Transactions
@@ -176,7 +177,8 @@ class Broker:
         self.locks = QueueLocks(self.journal, clock)
         self.clients = Clients(groups, clock)
         self.timers = timers = Timers(settings, store, topics, clock)
-        self.transactions = Transactions(settings, store, topics, timers, self.clients, self.journal, clock)
+        self.transactions = Transactions(settings, store, topics, timers, clock)
+        self.check_backs = CheckBacks(settings, store, self.transactions, self.clients, self.journal, clock)
         self.retries = Retries(store, topics, groups, timers, self.locks)
         self.resends = Resends(settings.broker_name, store, self.transactions, clock)
         self.barrier = OrderingBarrier(store, topics, groups, self.offsets, self.locks, self.clients, clock)
@@ -262,7 +264,7 @@ class Broker:
         held = self.pulls.held
         ticker.every(0, self.lifecycle.tick)
         ticker.every(0, self.timers.fire_due, on_master_only=True)
-        ticker.every(0, self.transactions.check_due, on_master_only=True)
+        ticker.every(0, self.check_backs.send_due, on_master_only=True)
         ticker.every(0, held.retry_blocked)
         ticker.every(200, held.wake_expired)
         ticker.every(0, self.held_pops.wake_due)

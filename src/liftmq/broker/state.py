@@ -12,9 +12,9 @@ from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core import journal
 from liftmq.broker.core.epochs import Epochs
 from liftmq.broker.core.journal import Change, GroupQueue, Journal
-from liftmq.broker.deferred.snapshot_state import TimersState
+from liftmq.broker.deferred.snapshot_state import HalfState, TimersState
 from liftmq.broker.deferred.timers import TIMER_TOPIC, Timers
-from liftmq.broker.deferred.transactions import HALF_TOPIC, HalfState, Transactions
+from liftmq.broker.deferred.transactions import HALF_TOPIC, Transactions
 from liftmq.broker.growth.growths import Growths
 from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.locks import QueueLocks
@@ -154,7 +154,7 @@ class BrokerState:
             self._halves.update(self.transactions, self.transactions.take_changed()),
         ]
         small = _State(
-            self.pop_state.clock_state(), [], timers.carried_through, timers.superseded, timers.state()
+            self.pop_state.clock_state(), [], timers.rewritten_through, timers.superseded, timers.state()
         )
         return self._encode(steps, small)
 

@@ -70,7 +70,7 @@ def test_the_halves_of_a_deleted_topic_go_a_step_at_a_time(make_rig):
     for _ in range(1500):
         rig.client.post(send_request("left", properties={"TRAN_MSG": "true", "PGROUP": "gone"}))
     delete_topic(rig.client, "left")
-    assert rig.broker.transactions.check_due()
+    assert rig.broker.check_backs.send_due()
     assert 0 < len(rig.broker.transactions.pending) < 1500
     rig.advance()
     assert not rig.broker.transactions.pending

@@ -148,7 +148,7 @@ def test_a_retry_with_no_room_for_its_first_place_is_copied_without_it(rig):
         size -= 10
     copy(rig)
     rig.advance(2 * SECOND)
-    assert rig.broker.timers.carried_through > 0
+    assert rig.broker.timers.rewritten_through > 0
     assert rig.client.bodies("%RETRY%readers") == [b"body"]
 
 

@@ -1,4 +1,4 @@
-"""When each half message is next to be checked."""
+"""When each half message is due for its next check-back."""
 
 import heapq
 from collections.abc import Mapping
@@ -8,11 +8,15 @@ from liftmq.broker.deferred.half_messages import HalfMessage
 
 _OFFSET_BITS: Final = 64
 _OFFSET_MASK: Final = (1 << _OFFSET_BITS) - 1
-_RECALLED_AT_ONCE: Final = 1000
+_TAKEN_AT_ONCE: Final = 1000
 
 
 class CheckSchedule:
-    """Holds log offsets, some of them of halves that are settled. Its owner clears it when those are many."""
+    """Heaps of log offsets, each packed into one integer with its time.
+
+    Resolving a half message does not remove its entry, so a reader must look each one up. `Transactions`
+    rebuilds the schedule when most entries are stale.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -25,17 +29,17 @@ class CheckSchedule:
         self._by_calendar, self._by_duration, self._unaskable = [], [], {}
 
     def add(self, half: HalfMessage) -> None:
-        heapq.heappush(self._by_calendar, half.next_check << _OFFSET_BITS | half.log_offset)
+        heapq.heappush(self._by_calendar, half.next_check_ms << _OFFSET_BITS | half.log_offset)
         self.size += 1
 
     def add_deadline(self, half: HalfMessage, monotonic_ms: int) -> None:
         heapq.heappush(self._by_duration, monotonic_ms << _OFFSET_BITS | half.log_offset)
 
-    def first_due(self, now: int) -> tuple[int, int] | None:
-        """The time and the log offset. It stays until `remove_first`."""
-        if not self._by_calendar or self._by_calendar[0] >> _OFFSET_BITS > now:
+    def first_due(self, now_ms: int) -> int | None:
+        """The log offset of the first entry, if it is due. It stays until `remove_first`."""
+        if not self._by_calendar or self._by_calendar[0] >> _OFFSET_BITS > now_ms:
             return None
-        return self._by_calendar[0] >> _OFFSET_BITS, self._by_calendar[0] & _OFFSET_MASK
+        return self._by_calendar[0] & _OFFSET_MASK
 
     def remove_first(self) -> None:
         heapq.heappop(self._by_calendar)
@@ -51,15 +55,15 @@ class CheckSchedule:
         self.size += 1
 
     def take_askable(self, producers: Mapping[str, object]) -> list[int]:
-        """Some of those whose group has come online."""
+        """Some of the due entries whose group has a producer online again."""
         taken: list[int] = []
         for group in self._unaskable.keys() & producers.keys():
             waiting = self._unaskable[group]
-            taken += waiting[:_RECALLED_AT_ONCE]
-            del waiting[:_RECALLED_AT_ONCE]
+            taken += waiting[:_TAKEN_AT_ONCE]
+            del waiting[:_TAKEN_AT_ONCE]
             if not waiting:
                 del self._unaskable[group]
-            if len(taken) >= _RECALLED_AT_ONCE:
+            if len(taken) >= _TAKEN_AT_ONCE:
                 break
         self.size -= len(taken)
         return taken

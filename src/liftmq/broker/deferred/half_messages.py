@@ -9,29 +9,33 @@ from liftmq.broker.deferred.snapshot_state import HalfState
 
 
 class HalfMessage(msgspec.Struct, gc=False):
+    """What stays in memory of a pending half message. Its body stays in the commit log."""
+
     log_offset: int
     group: str
     queue_offset: int
-    next_check: int
+    next_check_ms: int
     checks: int
     # A snapshot leaves out the rest. Until the record has been read, the topic is empty.
     topic: str = ""
     immunity_ms: int = 0
-    # If it is retention's copy: the offsets in the sender's receipt, and the log offset that it replaced.
+    # If retention has rewritten it: the offsets that the sender was given, and the record that it replaced.
     first_log_offset: int = 0
     first_queue_offset: int = 0
     previous_log_offset: int = 0
 
     def state(self) -> HalfState:
-        return self.log_offset, self.group, self.queue_offset, self.next_check, self.checks
+        return self.log_offset, self.group, self.queue_offset, self.next_check_ms, self.checks
 
 
 class HalfMessageTable:
+    """The pending half messages, by where they are now and by where their senders think they are."""
+
     def __init__(self) -> None:
         self.pending: dict[int, HalfMessage] = {}  # By log offset, oldest first.
         self.by_group: Counter[str] = Counter()
-        self._copies: dict[int, HalfMessage] = {}  # By the log offsets that they stand for.
-        self._changed: dict[int, bool] = {}  # Since the last snapshot, and whether it is new since.
+        self._copies: dict[int, HalfMessage] = {}  # Rewritten ones, by their earlier log offsets.
+        self._changed: dict[int, bool] = {}  # Log offsets changed since the last snapshot. True if new.
 
     def find(self, log_offset: int) -> HalfMessage | None:
         return self.pending.get(log_offset) or self._copies.get(log_offset)

@@ -14,12 +14,17 @@ _MAX_RECENT_BYTES: Final = 16 * 1024 * 1024
 
 
 def find(
-    store: Store, topic: str, key: str, is_wanted: Callable[[Record], bool], after: int = -1, begin: int = 0
+    store: Store,
+    topic: str,
+    key: str,
+    is_wanted: Callable[[Record], bool],
+    after: int = -1,
+    begin_ms: int = 0,
 ) -> Job[Record | None]:
-    """The newest such record after a log offset, however far back. None means that there is none even now."""
+    """The newest wanted record after the log offset `after`. None holds even for what arrives meanwhile."""
     while True:
         log_end = store.log.end
-        search = store.begin_search(topic, key, begin, END_OF_TIME, True)
+        search = store.begin_search(topic, key, begin_ms, END_OF_TIME, True)
         search.only_after(after)
         search.max_steps = END_OF_TIME
         steps, has_paused = -2 * len(store.index.files), False
@@ -33,12 +38,12 @@ def find(
                 yield
         if not has_paused or store.log.end == log_end:
             return None
-        after = log_end - 1
+        after = log_end - 1  # Search what was appended during the pauses.
 
 
-def recent(store: Store, topic: str, key: str, begin: int = 0) -> Iterator[Record]:
-    """Newest first, as many as can be had without a pause: for a request that cannot wait its turn."""
-    search = store.begin_search(topic, key, begin, END_OF_TIME, True)
+def recent(store: Store, topic: str, key: str, begin_ms: int = 0) -> Iterator[Record]:
+    """Newest first, as many as can be read without a pause: for a caller that cannot wait for a turn."""
+    search = store.begin_search(topic, key, begin_ms, END_OF_TIME, True)
     search.max_steps = _MAX_RECENT_STEPS + len(store.index.files)
     size = 0
     while not search.is_over and size < _MAX_RECENT_BYTES:

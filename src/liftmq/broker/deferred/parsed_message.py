@@ -1,4 +1,4 @@
-"""A message with its properties parsed, for the paths that rewrite it: timers, transactions and retries."""
+"""Makes a new record from an old one, as timers, transactions and retries must."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from liftmq.protocol.message.record import Message, Record, RecordWriter
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import Store
 
-# On a timer that was delivered ahead of its time by the calendar: that time.
+# On the records of a timer that fired early because the calendar was set back: its original due time.
 PLANNED_DUE: Final = "__PLANNED_OUT_MS"
 
 # The store writes the first four afresh in every record, and the others are true of one record only.
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class RecordPlace(NamedTuple):
-    """Where and when a message was parked, as its receipt says."""
+    """Where and when a record was stored."""
 
     log_offset: int
     queue_offset: int
@@ -41,11 +41,14 @@ def own_place(record: Record) -> RecordPlace:
     return RecordPlace(record.log_offset, record.queue_offset, record.store_time_ms)
 
 
-def first_place(parked: Record) -> RecordPlace | None:
-    """Retention's copies remember it. None for a copy that does not, or a timer that a commit has set."""
-    if parked.source == 0:
-        return own_place(parked)
-    numbers = parked.properties().get(Property.FIRST_PLACE, "").split(" ")
+def first_place(pending: Record) -> RecordPlace | None:
+    """Where the sender was told that a pending message is, even if retention has rewritten it since.
+
+    None for a rewritten copy without FIRST_PLACE, and for a timer that a transaction's commit made.
+    """
+    if pending.source == 0:
+        return own_place(pending)
+    numbers = pending.properties().get(Property.FIRST_PLACE, "").split(" ")
     if len(numbers) != 3 or not all(each.isdecimal() and len(each) < 19 for each in numbers):
         return None
     return RecordPlace(int(numbers[0]), int(numbers[1]), int(numbers[2]))
@@ -53,6 +56,8 @@ def first_place(parked: Record) -> RecordPlace | None:
 
 @dataclass(slots=True)
 class ParsedMessage:
+    """A message whose properties are in a dict and can be changed. Ordinary sends never need one."""
+
     body: bytes
     properties: dict[str, str]
     flag: int
@@ -60,7 +65,7 @@ class ParsedMessage:
     born_time_ms: int
     born_host: bytes
     reconsume_times: int
-    source: int = 0
+    source: int = 0  # As in `Message`.
 
     @classmethod
     def of(cls, origin: Message | Record) -> "ParsedMessage":
@@ -107,7 +112,7 @@ class ParsedMessage:
         )
 
     def with_property(self, name: str, value: str, store: Store, queue: ConsumeQueue) -> Message | None:
-        """None if that would make it too large to store."""
+        """The message with one more property, or None if that would make it too large to store."""
         self.properties[name] = value
         message = self.message()
         del self.properties[name]
@@ -117,19 +122,19 @@ class ParsedMessage:
             return None
         return message
 
-    def as_copy_of(self, parked: Record, store: Store, queue: ConsumeQueue) -> Message:
-        """What retention appends in place of a parked record."""
-        self.source = parked.log_offset
-        place = first_place(parked)
+    def as_copy_of(self, pending: Record, store: Store, queue: ConsumeQueue) -> Message:
+        """The message that retention appends in place of a pending record."""
+        self.source = pending.log_offset
+        place = first_place(pending)
         if place is None:
             return self.message()
         text = f"{place.log_offset} {place.queue_offset} {place.store_time_ms}"
         return self.with_property(Property.FIRST_PLACE, text, store, queue) or self.message()
 
-    def shown_as_sent(self, parked: Record, writer: RecordWriter) -> bytes:
-        """A parked record under the topic and queue that its sender named, at the place in its receipt."""
+    def shown_as_sent(self, pending: Record, writer: RecordWriter) -> bytes:
+        """Encode a pending record under its real topic and queue, with the offsets that its sender got."""
         out = BytesWriter()
-        place = first_place(parked) or own_place(parked)
+        place = first_place(pending) or own_place(pending)
         writer.write(
             out,
             self.message(),
@@ -143,12 +148,12 @@ class ParsedMessage:
 
 
 @contextlib.contextmanager
-def skipping_unstorable(store: Store, parked: Record) -> Iterator[None]:
-    """A copy that no waiting would make storable is set aside, so that it does not hold up the others."""
+def skipping_unstorable(store: Store, pending: Record) -> Iterator[None]:
+    """If a copy can never be stored, report the record as damaged, so that the others can go on."""
     try:
         yield
     except Refusal as refusal:
         if refusal.status != Status.MESSAGE_ILLEGAL:
             raise
-        log.error("cannot copy the parked message at log offset %d: %s", parked.log_offset, refusal.remark)
-        store.damaged.report(parked.log_offset, parked.size)
+        log.error("cannot copy the pending message at log offset %d: %s", pending.log_offset, refusal.remark)
+        store.damaged.report(pending.log_offset, pending.size)

@@ -16,10 +16,15 @@ from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.store import INTERNAL_PREFIX, Store
 
 _FIRST_RETRY_LEVEL = 3
-_SETTLEMENT_ROOM = 2048
+_ACK_RECORD_ROOM = 2048
 
 
 class Retries:
+    """Copies a failed message to its group's retry topic, through a timer, or to its dead-letter topic.
+
+    It has no state of its own: the copy carries the count of attempts.
+    """
+
     def __init__(
         self, store: Store, topics: Topics, groups: Groups, timers: Timers, locks: QueueLocks
     ) -> None:
@@ -30,55 +35,59 @@ class Retries:
         self._locks = locks
 
     def send_back(self, group: str, log_offset: int, level: int, max_retries: int | None) -> None:
-        """A level of 0 grows with each retry, and a negative one asks for the dead-letter queue."""
+        """Retry a message that a pull consumer has failed on.
+
+        A `level` of 0 picks a delay that grows with each retry, and a negative one asks for the dead-letter
+        queue.
+        """
         config = self._groups.get(group)
         data = self._store.live_record(log_offset)
         record = None if data is None else Record(data)
         if record is None or record.topic.startswith(INTERNAL_PREFIX):
             raise Refusal(Status.SYSTEM_ERROR, f"no message is stored at offset {log_offset}")
         parsed = _failed(record, record.reconsume_times + 1)
-        if level < 0 or _is_spent(config, parsed, max_retries):
+        if level < 0 or _is_out_of_retries(config, parsed, max_retries):
             self._store.put(self._dead_letter_queue(group, parsed), parsed.message())
             return
         level = level or _FIRST_RETRY_LEVEL + max(record.reconsume_times, 0)
         parsed.properties[Property.DELAY_LEVEL] = str(level)
         queue = self._groups.retry_topic_of(config).next_queue()
-        self._timers.schedule_message(parsed, queue, self._timers.level_due_ms(level))
+        self._timers.schedule_message(parsed, queue, self._timers.delays.level_due_ms(level))
 
     def dead_letter(self, group: str, record: Record, attempts: int) -> None:
-        """Make a dead letter of a message that was received on lease."""
+        """Make a dead letter of a popped message."""
         parsed = _failed(record, attempts)
         queue = self._dead_letter_queue(group, parsed)
-        self._admit_with_settlement(queue, parsed)
+        self._admit_with_ack(queue, parsed)
         self._store.put(queue, parsed.message())
 
     def copy_to_timer(
-        self, group: str, topic: str, record: Record, attempts: int, due: int, is_dead: bool = False
+        self, group: str, topic: str, record: Record, attempts: int, due_ms: int, is_dead: bool = False
     ) -> int:
-        """Keep a leased message past its retention, as a retry or a dead letter. Returns the log offset."""
+        """Keep an in-flight message past retention, as a retry or a dead letter. Returns the log offset."""
         parsed = _failed(record, attempts)
         parsed.properties[Property.RETRY_TOPIC] = topic
         if is_dead:
             queue = self._dead_letter_queue(group, parsed)
         else:
             queue = self._groups.retry_topic_of(self._groups.get(group)).next_queue()
-        self._admit_with_settlement(queue, parsed)
-        return self._timers.schedule_message(parsed, queue, due)
+        self._admit_with_ack(queue, parsed)
+        return self._timers.schedule_message(parsed, queue, due_ms)
 
     def pending_copy(self, log_offset: int) -> Record | None:
-        """What `carry` parked there, unless it has fired, been recalled or been copied on."""
+        """The timer that `copy_to_timer` stored there, if it is still pending."""
         record = self._store.pending_record(log_offset)
         return record if record is not None and self._timers.is_pending(record) else None
 
-    def cancel_copy(self, parked: Record) -> None:
-        properties = parked.properties()
-        self._timers.cancel(properties[Property.REAL_TOPIC], parked.log_offset, int(properties[Property.DUE]))
+    def cancel_copy(self, timer: Record) -> None:
+        properties = timer.properties()
+        self._timers.cancel(properties[Property.REAL_TOPIC], timer.log_offset, int(properties[Property.DUE]))
 
-    def _admit_with_settlement(self, queue: ConsumeQueue, parsed: ParsedMessage) -> None:
-        """The record that ends the lease follows. If only that were refused, the copy would be made twice."""
+    def _admit_with_ack(self, queue: ConsumeQueue, parsed: ParsedMessage) -> None:
+        """Leave room for the ack that follows. If only that were refused, the copy would be made twice."""
         store = self._store
         size = store.checked_size(queue, parsed.message())
-        store.admit(max(size, min(size + _SETTLEMENT_ROOM, store.log.segment_size - BLANK_SIZE)))
+        store.admit(max(size, min(size + _ACK_RECORD_ROOM, store.log.segment_size - BLANK_SIZE)))
 
     def divert(self, group: str, parsed: ParsedMessage, max_retries: int | None) -> ConsumeQueue | None:
         """The dead-letter queue, if that is where an ordinary send to a retry topic belongs.
@@ -88,7 +97,7 @@ class Retries:
         """
         is_redriven = parsed.reconsume_times == 0 and Property.DELAY_LEVEL not in parsed.properties
         is_given_up = not is_redriven and self._locks.is_any_held(group)
-        if _is_spent(self._groups.get(group), parsed, max_retries) or is_given_up:
+        if _is_out_of_retries(self._groups.get(group), parsed, max_retries) or is_given_up:
             return self._dead_letter_queue(group, parsed)
         return None
 
@@ -105,6 +114,6 @@ def _failed(record: Record, attempts: int) -> ParsedMessage:
     return parsed
 
 
-def _is_spent(config: GroupConfig, parsed: ParsedMessage, max_retries: int | None) -> bool:
+def _is_out_of_retries(config: GroupConfig, parsed: ParsedMessage, max_retries: int | None) -> bool:
     limit = config.retry_max_times if max_retries is None or max_retries < 0 else max_retries
     return parsed.reconsume_times > limit or config.retry_queue_nums == 0

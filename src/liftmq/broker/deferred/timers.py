@@ -1,9 +1,4 @@
-"""Delayed messages: delay levels, 5.x timers, Aliyun's delivery time and retries, on one schedule.
-
-A delayed message is parked in an internal topic. The record that delivers it names the parked one as its
-source, so delivering it and marking it done are one write. Timers fire in the schedule's order, so in
-recovery a delivery also settles every entry before it. Whatever can fail comes before the append.
-"""
+"""Delayed messages: delay levels, 5.x timers, Aliyun's delivery time and retries, on one schedule."""
 
 import contextlib
 from typing import Final
@@ -29,22 +24,22 @@ from liftmq.store.store import END_OF_TIME, INTERNAL_PREFIX, Store
 
 TIMER_TOPIC: Final = INTERNAL_PREFIX + "timers"
 RECALL_TOPIC: Final = INTERNAL_PREFIX + "recalls"
-# Its records deliver nothing, and settle the schedule as far as their source.
+# A record here delivers nothing. It tells replay to drop the schedule's keys up to its source.
 SKIP_TOPIC: Final = INTERNAL_PREFIX + "skips"
 MAX_PENDING: Final = 100_000_000
 
 # How much one step takes on before other clients get their turn.
 _STEP_COUNT: Final = 250
 _STEP_BYTES: Final = 2 * 1024 * 1024
-# A slave drops at one go all the keys that its master has passed over without a record.
+# A slave drops in one step all the keys that its master passed over without a record, so they are bounded.
 _MAX_SKIPPED: Final = 1000
 # A turn stamps all its records with the time at which it began.
 _STAMP_SLACK_MS: Final = 60_000
 
 
-def _key(due: int, log_offset: int) -> int:
-    """Orders timers by time and then by arrival. One less is the key that recalls this timer."""
-    return due << 64 | log_offset << 1 | 1
+def _key(due_ms: int, log_offset: int) -> int:
+    """A timer's key in the schedule: by due time, then by arrival. One less is the key that recalls it."""
+    return due_ms << 64 | log_offset << 1 | 1
 
 
 def log_offset_of(key: int) -> int:
@@ -52,12 +47,18 @@ def log_offset_of(key: int) -> int:
 
 
 class Timers:
-    """Owns the schedule. A timer is delivered once, or recalled, or replaced by retention's copy of it."""
+    """Owns the schedule, and the records in the timer, recall and skip topics.
+
+    - A timer is delivered once, or recalled, or replaced by the copy that retention writes.
+    - The record that delivers a timer names it as its `source`, so delivering it and marking it done are
+      one append. Whatever can fail comes before that append.
+    - Timers fire in key order, so in replay a delivery also drops every key before its own.
+    """
 
     def __init__(self, settings: BrokerSettings, store: Store, topics: Topics, clock: Clock) -> None:
-        # Timers at or before this log offset have been copied on ahead of retention, if they were pending.
-        self.carried_through = 0
-        self.superseded = 0  # The schedule's keys of those, which stay until their time.
+        # Retention has rewritten every pending timer at or before this log offset.
+        self.rewritten_through = 0
+        self.superseded = 0  # How many keys of those originals are still in the schedule.
         self.fired = 0
         self.max_pending: int = MAX_PENDING
         self.delays = Delays(settings, clock)
@@ -68,12 +69,12 @@ class Timers:
         self._clock = clock
         self._shares = TimerShares({})
         self._future = FutureTimers(store, self.delays, self.setbacks, clock)
-        self._first_seen: int = END_OF_TIME  # Of the timers before this log offset, nothing is known.
-        self._examined_through = 0
-        self._skipped = 0
+        self._first_seen: int = END_OF_TIME  # Timers before this log offset were never in the schedule.
+        self._examined_through = 0  # The log offset that `rewrite_pending` has reached.
+        self._skipped = 0  # Keys passed over since the last record that says how far the schedule has got.
         self._owed_recall = 0  # The key of a timer that was delivered early, until its recall is in the log.
-        self._carrying: Job[None] | None = None
-        self._hastening: Job[None] | None = None
+        self._rewrite_job: Job[None] | None = None
+        self._early_job: Job[None] | None = None
 
     @property
     def queue(self) -> ConsumeQueue:
@@ -81,43 +82,37 @@ class Timers:
 
     @property
     def pending_count(self) -> int:
-        """A recalled timer, and its recall, count until their time."""
+        """A recalled timer and its recall both count until their due time."""
         return max(self._store.schedule.count - self.superseded, 0)
 
-    def level_due_ms(self, level: int) -> int:
-        return self.delays.level_due_ms(level)
-
-    def requested_due_ms(self, properties: dict[str, str]) -> int | None:
-        return self.delays.requested_due_ms(properties)
-
-    def schedule_message(self, parsed: ParsedMessage, queue: ConsumeQueue, due: int) -> int:
-        """Returns the log offset."""
+    def schedule_message(self, parsed: ParsedMessage, queue: ConsumeQueue, due_ms: int) -> int:
+        """Store a timer for `queue`, and return its log offset."""
         store = self._store
         if not self._shares.has_room(queue.topic, self.pending_count, self.max_pending):
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE,
                 f"the topic {queue.topic} already has its share of the broker's {self.max_pending} timers",
             )
-        self.setbacks.count()  # It must have seen the calendar on which this delay begins.
+        self.setbacks.count()  # Note the calendar now, so that a later setback is detected.
         parsed.set_destination(queue)
-        parsed.properties[Property.DUE] = str(due)
+        parsed.properties[Property.DUE] = str(due_ms)
         self.delays.note_start(parsed.properties, store.last_store_time_ms)
         log_offset = store.put(self.queue, parsed.message())
-        start = self.delays.start_of(parsed.properties, store.last_store_time_ms)
-        self._add(log_offset, self.queue.end - 1, due, start)
-        self._shares.add(queue.topic, due)
+        start_ms = self.delays.start_ms(parsed.properties, store.last_store_time_ms)
+        self._add(log_offset, self.queue.end - 1, due_ms, start_ms)
+        self._shares.add(queue.topic, due_ms)
         return log_offset
 
-    def _add(self, log_offset: int, queue_offset: int, due: int, start: int) -> None:
-        self._store.schedule.push(_key(due, log_offset))
+    def _add(self, log_offset: int, queue_offset: int, due_ms: int, start_ms: int) -> None:
+        self._store.schedule.push(_key(due_ms, log_offset))
         self._first_seen = min(self._first_seen, log_offset)
-        self._future.note(queue_offset, start)
+        self._future.note(queue_offset, start_ms)
 
     def drop_topic(self, name: str) -> None:
         self._shares.drop_topic(name)
 
     def fire_due(self) -> bool:
-        """Deliver some of what is due. True if more is."""
+        """Deliver some of the timers that are due. True if more are."""
         store, schedule = self._store, self._store.schedule
         self._write_owed_recall()
         limit = _key(self._clock.now_ms() + 1, 0) - 1
@@ -126,31 +121,33 @@ class Timers:
         for _ in range(_STEP_COUNT):
             key = schedule.peek()
             if key is None or key >= limit:
-                return self._hasten()
+                return self._fire_early()
+            # A recall's key sorts just before its timer's, and dropping through `key | 1` removes both.
             if key & 1 and self._deliver(key):
                 self._skipped = 0
             else:
                 self._skip(key)
-            self._settle_through(key | 1)
+            self._drop_through(key | 1)
             if store.log.end > log_limit or store.budget.is_spent():
                 break
         return True
 
     def lateness_ms(self) -> int:
-        """For how many milliseconds the earliest timer has been due."""
+        """How long the earliest timer has been due."""
         key = self._store.schedule.smallest_known()
         return 0 if key is None else max(self._clock.now_ms() - (key >> 64), 0)
 
-    def _settle_through(self, last: int) -> None:
+    def _drop_through(self, last: int) -> None:
         for key in self._store.schedule.drop_through(last):
-            if self.superseded > 0 and key & 1 and log_offset_of(key) <= self.carried_through:
+            if self.superseded > 0 and key & 1 and log_offset_of(key) <= self.rewritten_through:
                 self.superseded -= 1
         self.superseded = min(self.superseded, self._store.schedule.count)
         self._shares.forget_before(last >> 64)
 
     def _deliver(self, key: int) -> bool:
+        """True if it appended a record."""
         store, log_offset = self._store, log_offset_of(key)
-        record = store.pending_record(log_offset) if log_offset > self.carried_through else None
+        record = store.pending_record(log_offset) if log_offset > self.rewritten_through else None
         if record is None:
             return False
         parsed, log_end = ParsedMessage.of(record), store.log.end
@@ -175,8 +172,8 @@ class Timers:
                 self._store.append(self._store.queues.get(SKIP_TOPIC, 0), marker)
                 self._skipped = 0
 
-    def _go_on(self, job: Job[None]) -> bool:
-        """Run a job for a while. True if it is not over."""
+    def _advance(self, job: Job[None]) -> bool:
+        """Run a job for one time budget. True if it is not over."""
         store = self._store
         log_limit = store.log.end + _STEP_BYTES
         for steps, _ in enumerate(job, 1):
@@ -184,19 +181,19 @@ class Timers:
                 return True
         return False
 
-    def _hasten(self) -> bool:
-        """Deliver some timers whose delay has passed though the calendar, set back, says otherwise."""
-        job, self._hastening = self._hastening, None
+    def _fire_early(self) -> bool:
+        """Deliver some timers whose delay has passed, though a calendar that was set back says otherwise."""
+        job, self._early_job = self._early_job, None
         if job is None:
             blocks = self._future.blocks_to_look_at()
             if len(blocks) == 0:
                 return False
-            job = self._hasten_in(blocks)
-        if self._go_on(job):
-            self._hastening = job
-        return self._hastening is not None
+            job = self._fire_early_in(blocks)
+        if self._advance(job):
+            self._early_job = job
+        return self._early_job is not None
 
-    def _hasten_in(self, blocks: list[int]) -> Job[None]:
+    def _fire_early_in(self, blocks: list[int]) -> Job[None]:
         for block in blocks:
             for record in self._future.look_at(self.queue, block):
                 if record is not None:
@@ -206,35 +203,36 @@ class Timers:
                 yield
 
     def _deliver_early(self, record: Record) -> None:
-        """Out of the schedule's order: its time settles no key, and a recall follows it."""
+        """Deliver a timer out of key order.
+
+        The record gets a due time before every key, so that replay drops none. A recall then cancels the
+        timer's own key.
+        """
         store, parsed = self._store, ParsedMessage.of(record)
         topic = self._topics.destination(parsed.real_topic, record.log_offset)
         if topic is None:
             return
-        queue, due = topic.queue_for_pending(parsed.real_queue_id), int(parsed.properties[Property.DUE])
-        first_due = (store.schedule.peek() or 0) >> 64
-        parsed.properties[Property.DUE] = str(min(self._clock.now_ms(), first_due - 1))
+        queue, due_ms = topic.queue_for_pending(parsed.real_queue_id), int(parsed.properties[Property.DUE])
+        first_due_ms = (store.schedule.peek() or 0) >> 64
+        parsed.properties[Property.DUE] = str(min(self._clock.now_ms(), first_due_ms - 1))
         parsed.source = record.log_offset
-        message = parsed.with_property(PLANNED_DUE, str(due), store, queue)
+        message = parsed.with_property(PLANNED_DUE, str(due_ms), store, queue)
         if message is not None:
             store.put(queue, message)
             self.fired += 1
-            self._note_early(topic.name, record.log_offset, due)
+            self._note_early(topic.name, record.log_offset, due_ms)
             self._write_owed_recall()
 
-    def _note_early(self, topic: str, log_offset: int, due: int) -> None:
-        self._owed_recall = _key(due, log_offset)
+    def _note_early(self, topic: str, log_offset: int, due_ms: int) -> None:
+        self._owed_recall = _key(due_ms, log_offset)
         self._store.schedule.push(self._owed_recall - 1)
-        self._shares.remove(topic, due)
+        self._shares.remove(topic, due_ms)
 
     def _write_owed_recall(self) -> None:
         if self._owed_recall != 0:
-            due = self._owed_recall >> 64
-            self._append_recall(log_offset_of(self._owed_recall), due, PLANNED_DUE, str(due))
+            due_ms = self._owed_recall >> 64
+            self._append_recall(log_offset_of(self._owed_recall), due_ms, PLANNED_DUE, str(due_ms))
             self._owed_recall = 0
-
-    def recall(self, topic: str, handle: RecallHandle) -> None:
-        at_once(self.recalling(topic, handle))
 
     def recalling(self, topic: str, handle: RecallHandle) -> Job[None]:
         """Cancel a pending timer. Recalling it again does no harm."""
@@ -248,11 +246,11 @@ class Timers:
             return (
                 properties.get(Property.UNIQ_KEY) == handle.message_id
                 and properties[Property.REAL_TOPIC] == topic
-                and int(properties[Property.DUE]) == handle.due
+                and int(properties[Property.DUE]) == handle.due_ms
             )
 
         tried = -1
-        while handle.due > self._clock.now_ms():  # Again if retention has copied it meanwhile.
+        while handle.due_ms > self._clock.now_ms():  # Repeats if retention rewrites the timer meanwhile.
             record = yield from find(self._store, TIMER_TOPIC, handle.message_id, is_named)
             if record is None or self._topics.destination(topic, record.log_offset) is None:
                 raise Refusal(Status.ILLEGAL_OPERATION, "no pending message has this recall handle")
@@ -264,17 +262,20 @@ class Timers:
                 earlier = yield from self._recall_of(tried)
                 may_cancel = earlier is not None and not is_after_delivery(earlier)
             if may_cancel:
-                self.cancel(topic, tried, handle.due)
+                self.cancel(topic, tried, handle.due_ms)
                 return
         raise Refusal(Status.ILLEGAL_OPERATION, "it is too late to recall the message: it is already due")
 
-    def cancel(self, topic: str, log_offset: int, due: int) -> None:
-        self._append_recall(log_offset, due, Property.REAL_TOPIC, topic)
-        self._store.schedule.push(_key(due, log_offset) - 1)
-        self._shares.add(topic, due)
+    def cancel(self, topic: str, log_offset: int, due_ms: int) -> None:
+        """Append a recall. The timer's key stays in the schedule, and is passed over when it is due."""
+        self._append_recall(log_offset, due_ms, Property.REAL_TOPIC, topic)
+        self._store.schedule.push(_key(due_ms, log_offset) - 1)
+        self._shares.add(topic, due_ms)
 
-    def _append_recall(self, log_offset: int, due: int, name: str, value: str) -> None:
-        properties = encode_properties({Property.KEYS: str(log_offset), Property.DUE: str(due), name: value})
+    def _append_recall(self, log_offset: int, due_ms: int, name: str, value: str) -> None:
+        properties = encode_properties(
+            {Property.KEYS: str(log_offset), Property.DUE: str(due_ms), name: value}
+        )
         self._store.append(
             self._store.queues.get(RECALL_TOPIC, 0), Message(b"", properties, source=log_offset)
         )
@@ -286,10 +287,10 @@ class Timers:
         return at_once(self.check_pending(record))
 
     def check_pending(self, record: Record) -> Job[bool]:
-        """Whether a parked record has yet to fire."""
+        """Whether this timer has yet to fire, and has been neither recalled nor rewritten."""
         properties, log_offset = record.properties(), record.log_offset
-        due = int(properties[Property.DUE])
-        if not self._may_be_pending(_key(due, log_offset)):
+        due_ms = int(properties[Property.DUE])
+        if not self._may_be_pending(_key(due_ms, log_offset)):
             return False
         # After the calendar is set back, a timer that has fired can sort after one that has not.
         ending = yield from find(
@@ -298,30 +299,30 @@ class Timers:
             properties[Property.UNIQ_KEY],
             lambda copy: copy.source == log_offset,
             log_offset,
-            due - _STAMP_SLACK_MS,
+            due_ms - _STAMP_SLACK_MS,
         )
         if ending is None:
             ending = yield from self._recall_of(log_offset)
-        return ending is None and self._may_be_pending(_key(due, log_offset))
+        return ending is None and self._may_be_pending(_key(due_ms, log_offset))
 
     def _may_be_pending(self, key: int) -> bool:
         first = self._store.schedule.peek()
         is_scheduled = first is not None and first <= key
-        return is_scheduled and log_offset_of(key) > self.carried_through and key != self._owed_recall
+        return is_scheduled and log_offset_of(key) > self.rewritten_through and key != self._owed_recall
 
     def rewrite_pending(self, before: int) -> bool:
-        """Copy on some of the pending timers that are parked before this log offset. True once all are."""
-        job, self._carrying = self._carrying, None
+        """Append again some of the pending timers before this log offset. True once all are done."""
+        job, self._rewrite_job = self._rewrite_job, None
         if job is None:
-            job = self._carry_before(before)
-        if self._go_on(job):
-            self._carrying = job
+            job = self._rewrite_before(before)
+        if self._advance(job):
+            self._rewrite_job = job
             return False
         return self._examined_through >= before - 1
 
-    def _carry_before(self, before: int) -> Job[None]:
+    def _rewrite_before(self, before: int) -> Job[None]:
         queue = self.queue
-        start = queue.offset_after(max(self.carried_through, self._examined_through) + 1)
+        start = queue.offset_after(max(self.rewritten_through, self._examined_through) + 1)
         for offset in range(start, queue.end):
             log_offset, size = queue.entry(offset)
             if log_offset >= before:
@@ -330,68 +331,68 @@ class Timers:
             if record is not None:
                 is_pending = yield from self.check_pending(record)
                 if is_pending:
-                    self._carry(record)
+                    self._rewrite(record)
             # The entry for a lost record has the log offset of the next one, which is yet to be examined.
             if size != NO_RECORD:
                 self._examined_through = log_offset
             yield
         self._examined_through = max(self._examined_through, before - 1)
 
-    def _carry(self, record: Record) -> None:
+    def _rewrite(self, record: Record) -> None:
         store, queue, parsed = self._store, self.queue, ParsedMessage.of(record)
         if self._topics.destination(parsed.real_topic, record.log_offset) is not None:
-            start = self._future.start_of(record, parsed.properties)
+            start_ms = self._future.start_ms(record, parsed.properties)
             with skipping_unstorable(store, record):
                 log_offset = store.append(queue, parsed.as_copy_of(record, store, queue))
-                self._add(log_offset, queue.end - 1, int(parsed.properties[Property.DUE]), start)
-                self.carried_through = record.log_offset
+                self._add(log_offset, queue.end - 1, int(parsed.properties[Property.DUE]), start_ms)
+                self.rewritten_through = record.log_offset
                 self.superseded += 1
 
     def replay(self, record: Record) -> None:
-        """Apply a record that is parked here, recalls a timer or delivers one."""
+        """Apply a record that is a timer, or that recalls, delivers or skips one."""
         properties = record.properties()
-        due = int(properties[Property.DUE])
+        due_ms = int(properties[Property.DUE])
         if record.topic == TIMER_TOPIC:
-            self._replay_parked(record, properties, due)
+            self._replay_timer(record, properties, due_ms)
         elif record.topic != RECALL_TOPIC:
             if PLANNED_DUE in properties:
                 self._note_early(record.topic, record.source, stored_integer(properties, PLANNED_DUE))
             else:
-                self._shares.remove(record.topic, due)
-                self._settle_through(_key(due, record.source))
-        elif _key(due, record.source) == self._owed_recall:
+                self._shares.remove(record.topic, due_ms)
+                self._drop_through(_key(due_ms, record.source))
+        elif _key(due_ms, record.source) == self._owed_recall:
             self._owed_recall = 0
         else:
-            self._store.schedule.push(_key(due, record.source) - 1)
+            self._store.schedule.push(_key(due_ms, record.source) - 1)
             if Property.REAL_TOPIC in properties:
-                self._shares.add(properties[Property.REAL_TOPIC], due)
+                self._shares.add(properties[Property.REAL_TOPIC], due_ms)
 
-    def _replay_parked(self, record: Record, properties: dict[str, str], due: int) -> None:
-        self._add(record.log_offset, record.queue_offset, due, self._future.start_of(record, properties))
+    def _replay_timer(self, record: Record, properties: dict[str, str], due_ms: int) -> None:
+        self._add(record.log_offset, record.queue_offset, due_ms, self._future.start_ms(record, properties))
         is_copy = record.source != 0 and not record.sys_flag & SysFlag.COMMIT
         if is_copy:
-            self.carried_through = record.source
+            self.rewritten_through = record.source
         if is_copy and record.source >= self._first_seen:
             self.superseded += 1
         else:
-            self._shares.add(properties[Property.REAL_TOPIC], due)
+            self._shares.add(properties[Property.REAL_TOPIC], due_ms)
 
     def state(self) -> TimersState:
         owed = self._owed_recall
         return TimersState(
-            self.carried_through,
+            self.rewritten_through,
             self.superseded,
             self._first_seen,
             self._shares.state(),
-            dict(self._future.latest_starts),
+            dict(self._future.latest_starts_ms),
             (owed >> 64, log_offset_of(owed)) if owed != 0 else None,
         )
 
     def restore(self, state: TimersState) -> None:
-        self.carried_through, self.superseded = state.carried_through, state.superseded
+        self.rewritten_through, self.superseded = state.rewritten_through, state.superseded
         self._first_seen = state.first_seen
         self._shares = TimerShares(state.shares)
-        self._future.latest_starts = state.latest_starts
+        self._future.latest_starts_ms = state.latest_starts_ms
         owed = state.owed_recall
         self._owed_recall = 0 if owed is None else _key(owed[0], owed[1])
 

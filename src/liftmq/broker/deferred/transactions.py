@@ -1,14 +1,10 @@
-"""Transactional messages. A half message is parked until its first outcome, which stands.
-
-The record that settles a half message names it as its source and has the commit bit, whether it publishes
-the message, marks a rollback, gives up on it or copies it on ahead of retention.
-"""
+"""Transactional messages: storing half messages, and committing or rolling them back."""
 
 import itertools
 import logging
 import sys
 
-from liftmq.broker.core.journal import HalfChecked, Journal
+from liftmq.broker.core.journal import HalfChecked
 from liftmq.broker.core.setbacks import TOLERANCE_MS
 from liftmq.broker.core.shares import has_room
 from liftmq.broker.deferred.check_schedule import CheckSchedule
@@ -16,9 +12,8 @@ from liftmq.broker.deferred.delays import integer_property
 from liftmq.broker.deferred.half_messages import HalfMessage, HalfMessageTable
 from liftmq.broker.deferred.key_lookups import recent
 from liftmq.broker.deferred.parsed_message import ParsedMessage, first_place, own_place, skipping_unstorable
-from liftmq.broker.deferred.snapshot_state import HalfState as HalfState
+from liftmq.broker.deferred.snapshot_state import HalfState
 from liftmq.broker.deferred.timers import Timers
-from liftmq.broker.metadata.clients import Clients
 from liftmq.broker.metadata.topics import Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
@@ -42,41 +37,39 @@ log = logging.getLogger(__name__)
 
 
 class Transactions:
-    """Owns the halves that await an outcome. Retention's copy of one answers to its sender's receipt."""
+    """Owns the pending half messages.
+
+    - The first outcome stands. A later commit or rollback is refused.
+    - The record that ends a half message names it as its `source` and has the commit bit. That holds for a
+      commit, a rollback, an abandonment and the copy that retention writes.
+    - A copy still answers to the offsets that the sender was given.
+    """
 
     def __init__(
-        self,
-        settings: BrokerSettings,
-        store: Store,
-        topics: Topics,
-        timers: Timers,
-        clients: Clients,
-        journal: Journal,
-        clock: Clock,
+        self, settings: BrokerSettings, store: Store, topics: Topics, timers: Timers, clock: Clock
     ) -> None:
         self._halves = HalfMessageTable()
         self.pending = self._halves.pending
         self.max_pending = MAX_PENDING
+        self.schedule = CheckSchedule()
         self.setbacks = timers.setbacks
         self._settings = settings
         self._store = store
         self._topics = topics
         self._timers = timers
-        self._clients = clients
-        self._journal = journal
         self._clock = clock
-        self._agenda = CheckSchedule()
-        self._unreviewed: list[int] = []  # Not on the agenda yet. The oldest is last.
+        self._unreviewed: list[int] = []  # Log offsets that are not in the schedule yet. The oldest is last.
         self._must_review = False
-        self._setback = 0
-        self._has_unread = False  # Some came from a snapshot, so what they are copies of is not known yet.
+        self._setback_count = 0
+        # A snapshot does not say which half messages are rewritten copies. `review` reads that from the log.
+        self._has_unread = False
 
     @property
     def queue(self) -> ConsumeQueue:
         return self._store.queues.get(HALF_TOPIC, 0)
 
-    def prepare(self, parsed: ParsedMessage, queue: ConsumeQueue, due: int | None) -> int:
-        """Park a half message, and return its log offset."""
+    def prepare(self, parsed: ParsedMessage, queue: ConsumeQueue, due_ms: int | None) -> int:
+        """Store a half message for `queue`, and return its log offset."""
         if self._settings.reject_transaction_message:
             raise Refusal(
                 Status.NO_PERMISSION, "this broker takes no transactions (rejectTransactionMessage)"
@@ -96,14 +89,14 @@ class Transactions:
         parsed.set_destination(queue)
         parsed.properties[Property.TRANSACTION_ID] = parsed.properties[Property.UNIQ_KEY]
         parsed.properties.pop(Property.CHECK_TIMES, None)
-        if due is not None:
-            parsed.properties[Property.DUE] = str(due)
+        if due_ms is not None:
+            parsed.properties[Property.DUE] = str(due_ms)
         elif Property.DUE in parsed.properties:
             parsed.properties[Property.DUE] = "0"
-        return self._park(parsed, self._clock.now_ms())
+        return self._append(parsed, self._clock.now_ms())
 
-    def import_half_message(self, parsed: ParsedMessage, queue: ConsumeQueue, stored: int) -> None:
-        """A half message from Apache's log. Its checks start afresh."""
+    def import_half_message(self, parsed: ParsedMessage, queue: ConsumeQueue, stored_ms: int) -> None:
+        """Store a half message from Apache's log. Its check-backs start afresh."""
         parsed.set_destination(queue)
         parsed.properties.pop(Property.CHECK_TIMES, None)
         parsed.properties.pop(Property.DUE, None)
@@ -111,49 +104,56 @@ class Transactions:
             if not parsed.properties.get(name, "0").isdecimal():
                 del parsed.properties[name]
         parsed.properties.setdefault(Property.PRODUCER_GROUP, "unknown")
-        self._park(parsed, stored)
+        self._append(parsed, stored_ms)
 
-    def _park(self, parsed: ParsedMessage, stored: int) -> int:
-        immunity = self._immunity(parsed.properties)
+    def _append(self, parsed: ParsedMessage, stored_ms: int) -> int:
+        immunity_ms = self._immunity_ms(parsed.properties)
         log_offset = self._store.put(self.queue, parsed.message())
         group, topic = parsed.properties[Property.PRODUCER_GROUP], sys.intern(parsed.real_topic)
-        self._add(HalfMessage(log_offset, group, self.queue.end - 1, stored + immunity, 0, topic, immunity))
+        self._add(
+            HalfMessage(log_offset, group, self.queue.end - 1, stored_ms + immunity_ms, 0, topic, immunity_ms)
+        )
         return log_offset
 
-    def _immunity(self, properties: dict[str, str]) -> int:
+    def _immunity_ms(self, properties: dict[str, str]) -> int:
+        """How long a half message waits before its first check-back."""
         for name in (Property.IMMUNITY, Property.ONS_IMMUNITY):
-            seconds = integer_property(properties, name)
-            if seconds is not None and seconds >= 0:
-                return min(seconds, self._settings.timer_max_delay_sec) * 1000
+            immunity_s = integer_property(properties, name)
+            if immunity_s is not None and immunity_s >= 0:
+                return min(immunity_s, self._settings.timer_max_delay_sec) * 1000
         return self._settings.transaction_time_out
 
     def _add(self, half: HalfMessage) -> None:
         self._halves.add(half)
-        if self._agenda.size > 2 * len(self.pending) + 10_000:
-            self._agenda.clear()
+        if self.schedule.size > 2 * len(self.pending) + 10_000:
+            self.schedule.clear()
             self._must_review = True
-        self._agenda.add(half)
+        self.schedule.add(half)
 
     def find(self, log_offset: int) -> HalfMessage | None:
-        """The half that was parked at this offset, wherever it is now."""
+        """The pending half message that was stored at this log offset, wherever it is now."""
         return self._halves.find(log_offset)
 
     def drop_topic(self) -> None:
-        """A topic has been deleted: its halves are to be rolled back."""
+        """A topic has been deleted. The next review rolls its half messages back."""
         self._must_review = True
 
     def end(self, group: str, log_offset: int, queue_offset: int, outcome: int, message_id: str) -> None:
-        """`message_id` may be empty. It guards against an offset that a power cut gave to another message."""
+        """Commit or roll back. An outcome of 0 means "unknown", and changes nothing.
+
+        `message_id` may be empty. It guards against a log offset that a power cut has given to another
+        message.
+        """
         if outcome not in (SysFlag.COMMIT, SysFlag.ROLLBACK, 0):
             raise Refusal(
                 Status.INVALID_PARAMETER, "commitOrRollback is 8 (commit), 12 (rollback) or 0 (unknown)"
             )
-        if self._has_unread and self._store.write_refusal is None and self.find(log_offset) is None:
-            self._review()
+        if self._has_unread and self._store.accepts_writes and self.find(log_offset) is None:
+            self.review()
         half = (
             self.find(log_offset)
-            or self._taken_over_from(log_offset, queue_offset)
-            or self._carried_from(log_offset, message_id)
+            or self._find_imported(log_offset, queue_offset)
+            or self._find_rewritten(log_offset, message_id)
         )
         if half is None and self._has_unread and not message_id and log_offset < self._store.log.start:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, "the broker is still reading its open transactions")
@@ -167,18 +167,22 @@ class Transactions:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, "the producer group or queue offset is not this transaction's"
             )
-        parked = self._load(half) if outcome != 0 else None
-        if parked is None:
+        loaded = self.load(half) if outcome != 0 else None
+        if loaded is None:
             return
-        if message_id and message_id != parked[1].properties[Property.UNIQ_KEY]:
+        if message_id and message_id != loaded[1].properties[Property.UNIQ_KEY]:
             raise Refusal(Status.ILLEGAL_OPERATION, f"the transaction at offset {log_offset} has another id")
         if outcome == SysFlag.COMMIT:
-            self._commit(half, parked[1])
+            self._commit(half, loaded[1])
         else:
             self._roll_back(half)
 
-    def _carried_from(self, log_offset: int, message_id: str) -> HalfMessage | None:
-        """By the id, for a receipt of Apache's, a copy by an older build, or one that is not read yet."""
+    def _find_rewritten(self, log_offset: int, message_id: str) -> HalfMessage | None:
+        """Find a rewritten copy through the key index, for the cases that `find` misses.
+
+        The offset may be one that Apache's broker gave, the copy may lack FIRST_PLACE, or it may not be
+        reviewed yet.
+        """
         store = self._store
         if log_offset >= store.log.start:
             data = store.live_record(log_offset, past_watermark=True)
@@ -194,8 +198,8 @@ class Transactions:
                 return half
         return None
 
-    def _taken_over_from(self, log_offset: int, queue_offset: int) -> HalfMessage | None:
-        """A producer may still hold the receipt that Apache's broker gave it."""
+    def _find_imported(self, log_offset: int, queue_offset: int) -> HalfMessage | None:
+        """A producer may still hold the offsets that Apache's broker gave it before a migration."""
         data = self._store.live_record(log_offset) if self._store.log.is_foreign(log_offset) else None
         original = None if data is None else Record(data)
         if original is None or original.topic != APACHE_HALF_TOPIC or original.queue_offset != queue_offset:
@@ -206,8 +210,8 @@ class Transactions:
                 return self.pending[copy.log_offset]
         return None
 
-    def _load(self, half: HalfMessage) -> tuple[Record, ParsedMessage] | None:
-        """None, after rolling it back, if the record is damaged or its topic has been deleted."""
+    def load(self, half: HalfMessage) -> tuple[Record, ParsedMessage] | None:
+        """Read its record. If that is damaged or its topic is deleted, roll it back and return None."""
         record = self._store.pending_record(half.log_offset)
         if record is not None:
             parsed = ParsedMessage.of(record)
@@ -220,7 +224,10 @@ class Transactions:
         return None
 
     def _describe(self, half: HalfMessage, record: Record, properties: dict[str, str]) -> None:
-        half.topic, half.immunity_ms = sys.intern(properties[Property.REAL_TOPIC]), self._immunity(properties)
+        half.topic, half.immunity_ms = (
+            sys.intern(properties[Property.REAL_TOPIC]),
+            self._immunity_ms(properties),
+        )
         half.previous_log_offset = record.source
         if record.source != 0 and (first := first_place(record)) is not None:
             half.first_log_offset, half.first_queue_offset = first.log_offset, first.queue_offset
@@ -232,55 +239,21 @@ class Transactions:
 
     def _commit(self, half: HalfMessage, parsed: ParsedMessage) -> None:
         queue = self._topics.get(parsed.real_topic).queue_for_pending(parsed.real_queue_id)
-        _mark_settling(parsed, half)
+        _mark_as_ending(parsed, half)
         parsed.properties.pop(Property.TRANSACTIONAL, None)
-        due = int(parsed.properties.get(Property.DUE, "0"))
-        if due > self._clock.now_ms():
-            self._timers.schedule_message(parsed, queue, due)
+        due_ms = int(parsed.properties.get(Property.DUE, "0"))
+        if due_ms > self._clock.now_ms():
+            self._timers.schedule_message(parsed, queue, due_ms)
         else:
             self._store.put(queue, parsed.message())
         self._halves.remove(half)
 
-    def check_due(self) -> bool:
-        """Ask producers about some of the transactions whose time has come. True if more have."""
-        store, agenda = self._store, self._agenda
-        has_more = self._review()
-        now = self._clock.now_ms()
-        for log_offset in agenda.take_askable(self._clients.producers):
-            has_more = True
-            if (half := self.pending.get(log_offset)) is not None:
-                half.next_check = min(half.next_check, now)
-                agenda.add(half)
-        for _ in range(_STEP_COUNT):
-            if (overdue := agenda.take_past_deadline(self._clock.monotonic_ms())) is not None:
-                if (half := self.pending.get(overdue)) is not None and self._began_in_future(half, now):
-                    half.next_check = now
-                    agenda.add(half)
-                continue
-            first = agenda.first_due(now)
-            if first is None:
-                return has_more
-            half = self.pending.get(first[1])
-            is_due = half is not None and half.next_check <= now
-            is_unaskable = False
-            if half is not None and is_due:
-                has_checks_left = half.checks < self._settings.transaction_check_max
-                is_unaskable = has_checks_left and half.group not in self._clients.producers
-                if not is_unaskable:
-                    self._check(half, now)
-            agenda.remove_first()
-            if half is not None and half.log_offset in self.pending:
-                (agenda.await_producer if is_unaskable else agenda.add)(half)
-            if store.budget.is_spent():
-                break
-        return True
-
-    def _review(self) -> bool:
-        """Plan some halves afresh, after a start, a deletion or a setback. True if more wait."""
-        setback = self.setbacks.count()
-        if self._must_review or setback != self._setback:
-            self._must_review, self._setback = False, setback
-            self._agenda.clear()
+    def review(self) -> bool:
+        """Rebuild some of the schedule after a start, a topic's deletion or a setback. True if more waits."""
+        setback_count = self.setbacks.count()
+        if self._must_review or setback_count != self._setback_count:
+            self._must_review, self._setback_count = False, setback_count
+            self.schedule.clear()
             self._unreviewed = list(reversed(self.pending))
         for _ in range(min(_REVIEWED_PER_STEP, len(self._unreviewed))):
             if (half := self.pending.get(self._unreviewed[-1])) is not None:
@@ -293,52 +266,30 @@ class Transactions:
         return len(self._unreviewed) > 0
 
     def _plan(self, half: HalfMessage) -> None:
-        if not half.topic and self._load(half) is None:
+        if not half.topic and self.load(half) is None:
             return
         if self._topics.destination(half.topic, half.log_offset) is None:
             self._roll_back(half)
             return
-        self._agenda.add(half)
+        self.schedule.add(half)
         self._plan_deadline(half)
 
     def _plan_deadline(self, half: HalfMessage) -> None:
-        if self._began_in_future(half, self._clock.now_ms()):
-            setback_at = self._clock.monotonic_ms() - self.setbacks.least_age_ms()
-            self._agenda.add_deadline(half, setback_at + self._wait_ms(half))
+        """If the calendar was set back, also end the wait by the monotonic clock."""
+        if self.began_in_future(half, self._clock.now_ms()):
+            setback_at_ms = self._clock.monotonic_ms() - self.setbacks.least_age_ms()
+            self.schedule.add_deadline(half, setback_at_ms + self._wait_ms(half))
 
     def _wait_ms(self, half: HalfMessage) -> int:
         return self._settings.transaction_check_interval if half.checks else half.immunity_ms
 
-    def _began_in_future(self, half: HalfMessage, now: int) -> bool:
-        return half.next_check - self._wait_ms(half) > now + TOLERANCE_MS
+    def began_in_future(self, half: HalfMessage, now_ms: int) -> bool:
+        return half.next_check_ms - self._wait_ms(half) > now_ms + TOLERANCE_MS
 
-    def _check(self, half: HalfMessage, now: int) -> None:
-        self._store.admit(0)  # A commit would be refused just now, so asking would use up a check in vain.
-        parked = self._load(half)
-        if parked is None:
-            return
-        record, parsed = parked
-        if half.checks >= self._settings.transaction_check_max:
-            self._abandon(half, record, parsed)
-            return
-        peers = self._clients.producers_for(half.group, parsed.real_topic)
-        if not peers:
-            half.next_check = now + self._settings.transaction_check_interval
-            return
-        parsed.properties[Property.CHECK_TIMES] = str(half.checks + 1)
-        encoded = parsed.shown_as_sent(record, self._store.writer)
-        # Until a half message is stable, a power cut could give its offset to another.
-        is_stable = half.log_offset < self._store.high_watermark
-        if is_stable and peers[(half.queue_offset + half.checks) % len(peers)].check_back(
-            Record(encoded), encoded
-        ):
-            self._journal.record(HalfChecked(half.log_offset, half.checks + 1))
-        else:
-            half.next_check = now + 100
-
-    def _abandon(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
+    def abandon(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
+        """Give up on a half message that has had all its check-backs, and keep it for an operator."""
         topic = self._topics.ensure(ABANDONED_TOPIC, 1, Perm.READ)
-        _mark_settling(parsed, half)
+        _mark_as_ending(parsed, half)
         with skipping_unstorable(self._store, record):
             self._store.put(topic.queue(0), parsed.message())
         self._halves.remove(half)
@@ -351,7 +302,7 @@ class Transactions:
         )
 
     def rewrite_pending(self, before: int) -> bool:
-        """Copy on some of the half messages before this log offset. True once all are."""
+        """Append again some of the half messages before this log offset. True once all are done."""
         store = self._store
         log_limit = store.log.end + _STEP_BYTES
         # Taken together, since finding a dict's first item means passing over all that were deleted.
@@ -359,15 +310,15 @@ class Transactions:
         for half in oldest:
             if half.log_offset >= before:
                 return True
-            if (parked := self._load(half)) is not None:
-                self._carry(half, *parked)
+            if (loaded := self.load(half)) is not None:
+                self._rewrite(half, *loaded)
             if store.log.end > log_limit or store.budget.is_spent():
                 break
         return len(self.pending) == 0
 
-    def _carry(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
+    def _rewrite(self, half: HalfMessage, record: Record, parsed: ParsedMessage) -> None:
         store, queue = self._store, self.queue
-        _mark_settling(parsed, half)
+        _mark_as_ending(parsed, half)
         copy = None
         with skipping_unstorable(store, record):
             log_offset = store.append(queue, parsed.as_copy_of(record, store, queue))
@@ -384,13 +335,13 @@ class Transactions:
         if half is not None:
             self._halves.note_checked(half)
             half.checks = change.checks
-            half.next_check = self._clock.now_ms() + self._settings.transaction_check_interval
+            half.next_check_ms = self._clock.now_ms() + self._settings.transaction_check_interval
 
     def replay(self, record: Record) -> None:
-        """Apply a record that settles a half message, or is one, or both."""
-        settled = self.pending.get(record.source)
-        if settled is not None:
-            self._halves.remove(settled)
+        """Apply a record that ends a half message, or is one, or both."""
+        ended = self.pending.get(record.source)
+        if ended is not None:
+            self._halves.remove(ended)
         if record.topic != HALF_TOPIC:
             return
         properties = record.properties()
@@ -398,11 +349,11 @@ class Transactions:
         half = HalfMessage(
             record.log_offset, properties[Property.PRODUCER_GROUP], record.queue_offset, 0, checks
         )
-        if settled is not None:
-            _in_place_of(settled, half)
+        if ended is not None:
+            _in_place_of(ended, half)
         self._describe(half, record, properties)
-        if settled is None:
-            half.next_check = (first_place(record) or own_place(record)).store_time_ms + half.immunity_ms
+        if ended is None:
+            half.next_check_ms = (first_place(record) or own_place(record)).store_time_ms + half.immunity_ms
         self._add(half)
 
     def state(self) -> list[HalfState]:
@@ -423,14 +374,14 @@ class Transactions:
 
 
 def _in_place_of(half: HalfMessage, copy: HalfMessage) -> HalfMessage:
-    copy.next_check, copy.previous_log_offset = half.next_check, half.log_offset
+    copy.next_check_ms, copy.previous_log_offset = half.next_check_ms, half.log_offset
     is_original = half.first_log_offset == 0
     copy.first_log_offset = half.log_offset if is_original else half.first_log_offset
     copy.first_queue_offset = half.queue_offset if is_original else half.first_queue_offset
     return copy
 
 
-def _mark_settling(parsed: ParsedMessage, half: HalfMessage) -> None:
+def _mark_as_ending(parsed: ParsedMessage, half: HalfMessage) -> None:
     parsed.source = half.log_offset
     parsed.sys_flag |= SysFlag.COMMIT
     if half.checks:

@@ -174,7 +174,7 @@ class Backlogs:
                     break
                 key, is_recalled = entry
                 known[key] = None
-                if not is_recalled and log_offset_of(key) > self._broker.timers.carried_through:
+                if not is_recalled and log_offset_of(key) > self._broker.timers.rewritten_through:
                     known[key] = self._timers[key] if key in self._timers else self._read_timer(key)
                 if (retry := known[key]) is not None:
                     census.groups.setdefault(retry.group, Retrying()).add(retry)

@@ -79,7 +79,7 @@ def halves(records: RecordReader, topic: str | None, after: int, limit: int) -> 
 
 def cancel(records: RecordReader, position: int, message_id: str) -> None:
     timers = records.broker.timers
-    if position <= timers.carried_through:
+    if position <= timers.rewritten_through:
         position = _latest_copy(records, position, message_id)
     copy = _named(records, position, message_id)
     if copy.record.topic != TIMER_TOPIC or not timers.is_pending(copy.record):

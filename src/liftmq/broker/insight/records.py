@@ -173,7 +173,11 @@ class RecordReader:
         if record.topic == TIMER_TOPIC:
             summary.due_at = time_of(copy.due)
         elif half := self.broker.transactions.pending.get(copy.position):
-            summary.group, summary.checks, summary.due_at = half.group, half.checks, time_of(half.next_check)
+            summary.group, summary.checks, summary.due_at = (
+                half.group,
+                half.checks,
+                time_of(half.next_check_ms),
+            )
         return summary
 
 

@@ -8,7 +8,7 @@ from liftmq.protocol.message.recall import RecallHandle
 
 @mypyc_attr(acyclic=True)
 class PutResult:
-    """Where a message went. It may be acknowledged once the store is stable past it."""
+    """Where a message was stored. It may be acknowledged once the high watermark has passed it."""
 
     def __init__(self, queue_id: int, queue_offset: int, log_offset: int, message_id: bytes) -> None:
         self.queue_id = queue_id
@@ -20,8 +20,8 @@ class PutResult:
 
 
 def recall_handle(broker_name: str, properties: dict[str, str]) -> str | None:
-    """For the properties of a parked timer. Delay levels get none, as in RocketMQ."""
+    """From a timer's properties. A delay level gets none, as in RocketMQ."""
     if int(properties.get(Property.DELAY_LEVEL, "0")) > 0:
         return None
-    topic, due = properties[Property.REAL_TOPIC], int(properties[Property.DUE])
-    return RecallHandle(topic, broker_name, due, properties[Property.UNIQ_KEY]).encode()
+    topic, due_ms = properties[Property.REAL_TOPIC], int(properties[Property.DUE])
+    return RecallHandle(topic, broker_name, due_ms, properties[Property.UNIQ_KEY]).encode()

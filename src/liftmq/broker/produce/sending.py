@@ -24,9 +24,9 @@ from liftmq.store.store import Store
 
 MAX_MESSAGE_ID: Final = 128
 # What a record may gain on its way through delays and retries: a longer topic and more properties.
-_GROWTH: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
+_RECORD_HEADROOM: Final = MIN_RECORD + 256 + MAX_PROPERTIES - MAX_SENT_PROPERTIES
 # Batches with more messages than these take too long for one turn.
-_LONG_BATCH = 4096  # Not final, nor is the step, so that tests can lower them once compiled.
+_LONG_BATCH = 4096  # This and the step are not Final, so that tests can lower them once compiled.
 _LONG_BATCH_WITH_RESEND_WINDOW: Final = 512
 _CHECKED_PER_STEP = 512
 _UNSUPPORTED: Final = (
@@ -37,6 +37,12 @@ _UNSUPPORTED: Final = (
 
 
 class Sending:
+    """Checks a message, and stores it in its queue, or as a timer, a half message or a dead letter.
+
+    Whatever can fail comes before the append, so a refusal always means "not stored". The append is only
+    staged: the caller may acknowledge it once the high watermark has passed it.
+    """
+
     def __init__(
         self,
         settings: BrokerSettings,
@@ -77,34 +83,36 @@ class Sending:
         queue = self._writable_queue(topic, queue_id)
         self._check(message, topic.is_retry)
         if topic.resend_window_ms > 0:
-            first = self._resends.first_receipt(topic, message)
+            first = self._resends.first_result(topic, message)
             if first is not None:
                 self._resends.dropped += 1
                 return first
             self._resends.note_new(message.property_index.unique_key())
-        if len(self._routers) > 0 and topic.name in self._routers and not self._is_to_be_parked(message):
+        if len(self._routers) > 0 and topic.name in self._routers and not self._will_be_pending(message):
             queue = self._routers[topic.name].queue_for(topic, queue)
         if message.property_index.has_directive or topic.is_retry:
-            receipt = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
+            result = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
         else:
-            receipt = PutResult(
+            result = PutResult(
                 queue.queue_id,
                 queue.end,
                 self._store.put(queue, message),
                 message.property_index.unique_key(),
             )
         topic.bytes_in += len(message.body)
-        return receipt
+        return result
 
-    def _is_to_be_parked(self, message: Message) -> bool:
-        """Its commit or its recall will come to this broker, so it stays here."""
+    def _will_be_pending(self, message: Message) -> bool:
+        """A growth does not divert such a message, because its commit or recall will come here."""
         return message.property_index.has_directive and self._asks_to_wait(ParsedMessage.of(message))
 
     def _asks_to_wait(self, parsed: ParsedMessage) -> bool:
-        return _is_transactional(parsed) or self._timers.requested_due_ms(parsed.properties) is not None
+        return (
+            _is_transactional(parsed) or self._timers.delays.requested_due_ms(parsed.properties) is not None
+        )
 
     def check_batch(self, packed: Message) -> None:
-        """What can be told before a batch is unpacked."""
+        """Make the checks that do not need the batch unpacked."""
         if len(packed.body) > self._max_body:
             raise self._too_large("batch", len(packed.body))
         if packed.sys_flag & SysFlag.COMPRESSED:
@@ -113,14 +121,14 @@ class Sending:
             self._plain(packed)
 
     def send_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> PutResult:
-        """All of them, side by side in one queue, or none."""
+        """Store all of them, side by side in one queue, or none."""
         if topic.resend_window_ms > 0:
             return at_once(self.sending_batch(topic, queue_id, messages))
         queue = self._queue_for_batch(topic, queue_id, messages)
         return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
 
     def most_at_once(self, topic: Topic) -> int:
-        """A batch with more messages is for `sending_batch`."""
+        """The largest batch that fits in one turn. Give a larger one to `sending_batch`."""
         return _LONG_BATCH_WITH_RESEND_WINDOW if topic.resend_window_ms > 0 else _LONG_BATCH
 
     def sending_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Job[PutResult]:
@@ -133,7 +141,7 @@ class Sending:
             body_bytes += self._check_entries(messages, start, min(start + _CHECKED_PER_STEP, len(messages)))
         firsts: dict[bytes, PutResult | None] = {}
         if topic.resend_window_ms > 0:
-            firsts = yield from self._resends.first_receipts(topic, messages)
+            firsts = yield from self._resends.first_results(topic, messages)
         if self._topics.find(topic.name) is not topic:
             raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic.name} has just been deleted")
         queue = self._queue_for_batch(topic, queue_id, messages)
@@ -152,7 +160,7 @@ class Sending:
         return queue
 
     def _check_entries(self, messages: list[Message], index: int, end: int) -> int:
-        """Returns the size of their bodies."""
+        """Check the messages from `index` to `end`, and return the size of their bodies."""
         body_bytes = 0
         try:
             while index < end:
@@ -171,10 +179,10 @@ class Sending:
         self, topic: Topic, queue: ConsumeQueue, messages: list[Message], body_bytes: int
     ) -> PutResult:
         offsets = self._store.put_all(queue, messages)
-        receipt = PutResult(queue.queue_id, queue.end - len(messages), offsets[0], b"")
-        receipt.batch_offsets = offsets[1:]
+        result = PutResult(queue.queue_id, queue.end - len(messages), offsets[0], b"")
+        result.batch_offsets = offsets[1:]
         topic.bytes_in += body_bytes
-        return receipt
+        return result
 
     def _store_unless_resent(
         self,
@@ -201,13 +209,13 @@ class Sending:
             self._resends.note_new(message_id)
         self._resends.dropped += len(messages) - len(missing)
         first = firsts[ids[0]] or PutResult(queue.queue_id, queue_offset, stored[0], b"")
-        receipt = PutResult(first.queue_id, first.queue_offset, first.log_offset, b"")
-        receipt.batch_offsets = [log_offsets[message_id] for message_id in ids[1:]]
+        result = PutResult(first.queue_id, first.queue_offset, first.log_offset, b"")
+        result.batch_offsets = [log_offsets[message_id] for message_id in ids[1:]]
         topic.bytes_in += body_bytes
-        return receipt
+        return result
 
     def _plain(self, message: Message) -> Message:
-        """The message as a batch may hold it."""
+        """The message without the broker's own properties. Refuses what a batch cannot hold."""
         parsed = ParsedMessage.of(message)
         _refuse_unsupported(parsed)
         if self._asks_to_wait(parsed):
@@ -229,7 +237,7 @@ class Sending:
         property_index = message.property_index
         if len(message.body) > self._max_body:
             raise self._too_large("body", len(message.body))
-        # A retry has already gained what the limit keeps room for.
+        # These limits keep room for what a retry adds, so a retry itself may exceed them.
         if not is_retry:
             if len(property_index.data) > MAX_SENT_PROPERTIES:
                 raise Refusal(
@@ -237,7 +245,7 @@ class Sending:
                     f"the properties take {len(property_index.data)} bytes, "
                     f"over the limit of {MAX_SENT_PROPERTIES}",
                 )
-            self._store.log.check_fits(len(message.body) + len(property_index.data) + _GROWTH)
+            self._store.log.check_fits(len(message.body) + len(property_index.data) + _RECORD_HEADROOM)
         if property_index.id_end - property_index.id_start > MAX_MESSAGE_ID:
             raise Refusal(Status.MESSAGE_ILLEGAL, f"the id in UNIQ_KEY takes over {MAX_MESSAGE_ID} bytes")
         if property_index.id_end == 0:
@@ -254,6 +262,7 @@ class Sending:
     def _follow_directives(
         self, topic: Topic, queue: ConsumeQueue, parsed: ParsedMessage, max_retries: int | None
     ) -> PutResult:
+        """The slow path, for retries and for messages whose properties ask for more than storing."""
         message_id = parsed.properties[Property.UNIQ_KEY].encode("utf-8", "replace")
         dead_letters = None
         if not topic.is_retry:  # A retry may be of a message that Apache's broker took.
@@ -261,19 +270,22 @@ class Sending:
         else:
             parsed.properties.pop(Property.TRANSACTIONAL, None)
             dead_letters = self._retries.divert(topic.name.removeprefix(RETRY_PREFIX), parsed, max_retries)
-        due = self._timers.requested_due_ms(parsed.properties) if dead_letters is None else None
+        due_ms = self._timers.delays.requested_due_ms(parsed.properties) if dead_letters is None else None
         handle = None
         if _is_transactional(parsed):
-            holder, log_offset = self._transactions.queue, self._transactions.prepare(parsed, queue, due)
-        elif due is not None:
-            holder, log_offset = self._timers.queue, self._timers.schedule_message(parsed, queue, due)
+            stored_in, log_offset = (
+                self._transactions.queue,
+                self._transactions.prepare(parsed, queue, due_ms),
+            )
+        elif due_ms is not None:
+            stored_in, log_offset = self._timers.queue, self._timers.schedule_message(parsed, queue, due_ms)
             handle = recall_handle(self._broker_name, parsed.properties)
         else:
-            holder = dead_letters or queue
-            log_offset = self._store.put(holder, parsed.message())
-        receipt = PutResult(queue.queue_id, holder.end - 1, log_offset, message_id)
-        receipt.recall_handle = handle
-        return receipt
+            stored_in = dead_letters or queue
+            log_offset = self._store.put(stored_in, parsed.message())
+        result = PutResult(queue.queue_id, stored_in.end - 1, log_offset, message_id)
+        result.recall_handle = handle
+        return result
 
 
 def _refuse_unsupported(parsed: ParsedMessage) -> None:

@@ -46,7 +46,7 @@ class Property:
     TRACE_CONTEXT: Final = "TRACE_CONTEXT"
     WHOLE_KEYS: Final = "__WHOLE_KEYS"
     FIRST_PLACE: Final = "__FIRST_PLACE"
-    PARKED_AT: Final = "__PARKED_MS"
+    DELAY_STARTED_AT: Final = "__PARKED_MS"
     MOVED_FROM: Final = "__MOVED_FROM"
     PRIORITY: Final = "_SYS_MSG_PRIORITY_"
     LITE_TOPIC: Final = "__LITE_TOPIC"

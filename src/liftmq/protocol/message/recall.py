@@ -7,23 +7,25 @@ from liftmq.protocol.errors import MalformedError, quoted
 
 
 class RecallHandle(NamedTuple):
+    """Names a timer by its id and due time, which stay the same when retention rewrites it."""
+
     topic: str
     broker_name: str
-    due: int
+    due_ms: int
     message_id: str
 
     def encode(self) -> str:
-        text = f"v1 {self.topic} {self.broker_name} {self.due} {self.message_id}"
+        text = f"v1 {self.topic} {self.broker_name} {self.due_ms} {self.message_id}"
         return base64.urlsafe_b64encode(text.encode()).decode()
 
     @classmethod
     def decode(cls, handle: str) -> "RecallHandle":
         try:
-            version, topic, broker_name, due, message_id = (
+            version, topic, broker_name, due_ms, message_id = (
                 base64.urlsafe_b64decode(handle).decode().split(" ", 4)
             )
             if version == "v1":
-                return cls(topic, broker_name, int(due), message_id)
+                return cls(topic, broker_name, int(due_ms), message_id)
         except ValueError:
             pass
         raise MalformedError(f"{quoted(handle)} is not a recall handle")
