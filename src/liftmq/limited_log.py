@@ -9,6 +9,8 @@ PERIOD_MS = 60_000
 
 
 class LimitedLog:
+    """Passes on `LINES` warnings in each period, and drops the rest."""
+
     def __init__(self, log: logging.Logger, clock: Clock) -> None:
         self._log = log
         self._clock = clock

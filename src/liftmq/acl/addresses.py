@@ -14,6 +14,8 @@ _CHOICES: Final = re.compile(r"([^{}]+)\{([^{}]+)\}")
 
 
 class WhiteList:
+    """Ranges of IP addresses. Ask with `ip in white_list`."""
+
     def __init__(self, spans: Iterable[Span] = ()) -> None:
         self._spans = list(spans)
 

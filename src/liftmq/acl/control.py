@@ -18,11 +18,16 @@ CHECK_INTERVAL_MS = 250
 MAX_FOLDER_ENTRIES = 256
 STEPS_PER_TICK = 400  # About 10 ms, or 150 lines.
 
+# Each file's path, inode, size and times of change: enough to notice an edit.
 _Stamp = tuple[tuple[Path, int, int, int, int], ...]
 
 
 class AccessControl:
-    """Raises StartError if the files are missing or wrong. Later, a wrong file changes nothing."""
+    """Owns the rules in force, and reloads them a few steps a tick when their files change.
+
+    Rules are only ever replaced whole. A missing or wrong file raises StartError at the start. Later it is
+    logged, and the previous rules stay.
+    """
 
     def __init__(self, settings: RoleSettings, clock: Clock) -> None:
         self._settings = settings
@@ -47,7 +52,7 @@ class AccessControl:
         """True if the rules have been replaced."""
         if self._check.due(self._clock.monotonic_ms()):
             before, self._seen = self._seen, self._stamp()
-            # A file that is still being written could lack its last DENY, so wait until it stands still.
+            # A file that is still being written could lack its last DENY, so wait until it stops changing.
             if self._seen == before and self._seen != self._loaded:
                 self._loaded, self._reloading = self._seen, self._reading()
         return self._reloading is not None and self._go_on_reloading(self._reloading)
@@ -62,7 +67,7 @@ class AccessControl:
         if rules is None:
             self._reloading = steps
             return False
-        if self._stamp() != self._loaded:  # An edit came meanwhile, and is read once it stands still.
+        if self._stamp() != self._loaded:  # It was edited meanwhile, so it must be read again.
             self._loaded = ()
             return False
         self._rules = rules
@@ -77,6 +82,7 @@ class AccessControl:
         return tuple((path, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in statuses)
 
     def _reading(self) -> Iterator[AccessRules | None]:
+        """Yields None after each step, and the rules at the end."""
         from liftmq.acl.plain_acl import reading_rules  # PyYAML is slow to import
 
         key, secret = self._settings.cluster_access_key, self._settings.cluster_secret_key

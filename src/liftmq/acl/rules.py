@@ -12,6 +12,8 @@ from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX
 
 
 class Right(Flag):
+    """What may be done with a topic or group. Where EITHER is required, one of the two is enough."""
+
     DENY = 0
     PUB = 1
     SUB = 2
@@ -23,7 +25,7 @@ _VERBS: Final = {Right.PUB: "publish to", Right.SUB: "subscribe to", Right.EITHE
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
-    """Each `require` returns if the account has the right, and otherwise raises a Refusal that says so."""
+    """A caller's rights. Each `require_` method raises a Refusal if the account lacks the right."""
 
     access_key: str
     secret_key: str = field(default="", repr=False)
@@ -60,6 +62,7 @@ class Account:
         return self.admin or Right.SUB in self.group_rights.get(group, self.default_group_right)
 
     def _refusal(self, action: str) -> Refusal:
+        # `liftmq doctor` knows a denial, ours or Apache's, by the word AccessKey.
         return denial(f"the AccessKey {quoted(self.access_key)} may not {action}")
 
 
@@ -67,16 +70,19 @@ def denial(remark: str) -> Refusal:
     return Refusal(Status.NO_PERMISSION, remark, Reason.ACCESS_DENIED)
 
 
+# The account of every caller on the global white list.
 WHITE_LISTED: Final = Account(access_key="(white list)", admin=True)
 
 
 @dataclass(frozen=True)
 class AccessRules:
+    """All accounts, by access key, and the addresses whose callers need none."""
+
     accounts: Mapping[str, Account]
     white_list: WhiteList = field(default_factory=WhiteList)
 
     def upholds(self, ip: str, account: Account) -> bool:
-        """Whether an account that earlier rules gave to a caller stands as it was."""
+        """Whether the account that earlier rules gave to this caller is still here, unchanged."""
         if account is WHITE_LISTED:
             return ip in self.white_list
         return self.accounts.get(account.access_key) == account

@@ -12,7 +12,7 @@ from liftmq.remoting.admin.insight import InsightRequests
 from liftmq.remoting.admin.topics import TopicRequests
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.handlers.assignments import AssignmentRequests
-from liftmq.remoting.handlers.clients import ClientRequests
+from liftmq.remoting.handlers.clients import ClientRequests, LockRequests
 from liftmq.remoting.handlers.growth import GrowthRequests
 from liftmq.remoting.handlers.java_pops import JavaPopRequests
 from liftmq.remoting.handlers.offsets import OffsetRequests
@@ -27,6 +27,8 @@ from liftmq.replication.replica import Replica
 
 
 class BrokerRequests:
+    """Builds each group of handlers from the parts of the broker that it needs."""
+
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
         peers = Peers(broker.settings.broker_name)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
@@ -42,7 +44,9 @@ class BrokerRequests:
             self.growth.relay,
         )
         allow_sql = broker.settings.enable_property_filter
-        clients = ClientRequests(broker, peers)
+        clients = ClientRequests(
+            broker.clients, broker.groups, broker.positions, broker.jobs, peers, allow_sql
+        )
         self.insight = Insight(broker)
         replication = ReplicationRequests(replica)
         proxies = ProxyRequests(broker)
@@ -56,10 +60,13 @@ class BrokerRequests:
             **JavaPopRequests(broker).handlers(),
             **AssignmentRequests(broker, registrar.route).handlers(),
             **clients.handlers(),
+            **LockRequests(
+                broker.locks, broker.topics, broker.groups, broker.epochs, broker.store.log, broker.jobs
+            ).handlers(),
             **replication.handlers(),
             **proxies.handlers(),
             **GrowthRequests(broker, sends).handlers(),
-            **TopicRequests(broker, registrar).handlers(),
+            **TopicRequests(broker.topics, broker.store, broker.lookup, registrar, broker.clock).handlers(),
             **OutcomeRequests(broker, sends).handlers(),
             **BrokerAdminRequests(broker).handlers(),
             **GroupAdminRequests(broker).handlers(),

@@ -24,18 +24,21 @@ from liftmq.protocol.remoting.scanning import HeaderScanner
 # Above this many unread bytes, a client's further requests wait in its socket.
 WRITE_HIGH_WATER: Final = 1024 * 1024
 _WRITE_STEP: Final = 256 * 1024
+# The largest output buffers that are kept for use again.
 _KEPT_WHILE_BUSY: Final = 128 * 1024
 _KEPT_WHILE_IDLE: Final = 16 * 1024
-_MAX_UNSTABLE: Final = 32_768
+_MAX_WAITING: Final = 32_768
 _MAX_ASKED: Final = 4096
 _TLS_HANDSHAKE: Final = 0x16
+# Small sends are so cheap that reading the clock after each would show.
 _SENDS_PER_CLOCK_READ: Final = 32
 _SMALL_BODY: Final = 2048
+# A connection is slow once its requests have taken longer than this in so many runs in a row.
 _QUICK_MS: Final = 1
 _SLOW_AFTER: Final = 2  # One slow run may only mean that the system gave the core to another process.
 # How long a client gets to read its last replies, and the silence that shows it to be idle.
 LINGER_MS: Final = 1000
-_QUIET: Final = 100
+_QUIET_MS: Final = 100
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +69,11 @@ def tls_session_for(first_bytes: bytes, tls: Tls | None) -> TlsSession | None:
 
 @mypyc_attr(acyclic=True)
 class WaitingReply:
-    """A reply that waits until the log is stable up to `log_end`. Subclasses encode it."""
+    """A reply that waits for the high watermark to reach `log_end`. Subclasses encode it."""
 
     def __init__(self, log_end: int) -> None:
         self.log_end = log_end
-        self.since = 0
+        self.since_ms = 0
 
     def write(self, out: BytesWriter) -> None:
         raise NotImplementedError
@@ -79,12 +82,14 @@ class WaitingReply:
         return False
 
     def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
-        """The log has not become as safe as was promised."""
+        """Write the reply for any status but success."""
         raise NotImplementedError
 
 
 @mypyc_attr(acyclic=True)
 class WaitingCommand(WaitingReply):
+    """A waiting reply to any request but a send."""
+
     def __init__(self, log_end: int, reply: Command) -> None:
         super().__init__(log_end)
         self._reply = reply
@@ -99,7 +104,7 @@ class WaitingCommand(WaitingReply):
 
 
 class Dispatcher:
-    """What a connection needs from its front."""
+    """What a connection needs from its `Front`. It is a base class so that the calls are compiled."""
 
     def __init__(self, clock: Clock, budget: TurnBudget, max_frame: int, tls: Tls | None) -> None:
         self.clock = clock
@@ -107,9 +112,7 @@ class Dispatcher:
         self.max_frame = max_frame
         self.tls = tls
         self.scanners: list[HeaderScanner] = []
-        self.is_short_of_memory = (
-            False  # Of memory: the loop frees what closed connections held only after this turn.
-        )
+        self.is_short_of_memory = False  # Until the next turn: only then are closed connections freed.
         self.traffic = 0  # Bytes in and out since the front last counted what its connections hold.
 
     def log_end(self) -> int:
@@ -128,6 +131,13 @@ class Dispatcher:
 
 
 class Connection:
+    """Owns one client's unhandled requests and unwritten replies.
+
+    A reply from `send` is written when the turn ends. One from `send_when_decided` waits for `AckPolicy`,
+    in order with the others that wait. Requests stay in the socket while the turn's time is spent, or while
+    too many replies are unread or waiting, so a client cannot make the server hold more and more.
+    """
+
     def __init__(self, front: Dispatcher, transport: Transport) -> None:
         ip, port = (transport.get_extra_info("peername") or ("0.0.0.0", 0))[:2]
         self.ip: str = ip.removeprefix("::ffff:")
@@ -136,7 +146,7 @@ class Connection:
         self.born_host = NO_HOST if ":" in self.ip else pack_host(self.ip, port)
         self.closed = False
         self.is_ending = False  # It gets only the replies that it is owed. Also true once it is closed.
-        self.owed_replies = 0  # Replies that a handler has yet to give to `send_when_stable`.
+        self.owed_replies = 0  # Replies that a handler has yet to give to `send_when_decided`.
         self.is_scheduled = False
         self.is_deferred = False
         self._slow_runs = _SLOW_AFTER  # In a row. A new connection has yet to show that it is quick.
@@ -150,15 +160,16 @@ class Connection:
         self._repeated: Command | None = None
         self.out = BytesWriter()
         self._is_out_large = False
-        self._unstable: list[WaitingReply] = []
+        self._waiting: list[WaitingReply] = []
         self._tls: TlsSession | None = None
         self._has_spoken = False
         self._is_write_paused = False
         self._is_read_paused = False
         self._is_input_over = False
         self._is_held = False
-        self._output_ended_at: int | None = None
+        self._output_ended_ms: int | None = None
         self._next_opaque = 0
+        # The server's own requests to this client, by opaque: the deadline, and whom to give the answer.
         self._asked: dict[int, tuple[int, Callable[[Command | None], None]]] = {}
 
     def receive(self, data: bytes) -> None:
@@ -216,10 +227,10 @@ class Connection:
                 sends += 1
                 continue
             sends = 0
-            now = front.clock.monotonic_ms()
-            if now - self.last_active_ms > _QUICK_MS or self._repeated is not None:
+            now_ms = front.clock.monotonic_ms()
+            if now_ms - self.last_active_ms > _QUICK_MS or self._repeated is not None:
                 self._slow_runs = slow_runs + 1
-            if front.budget.is_spent_at(now) or self._repeated is not None:
+            if front.budget.is_spent_at(now_ms) or self._repeated is not None:
                 if not self.is_ending:
                     self._defer()
                 break
@@ -262,7 +273,7 @@ class Connection:
     def _must_wait(self) -> bool:
         if self._is_held:
             return True
-        return self._front.is_short_of_memory or self._is_write_paused or len(self._unstable) >= _MAX_UNSTABLE
+        return self._front.is_short_of_memory or self._is_write_paused or len(self._waiting) >= _MAX_WAITING
 
     @property
     def is_congested(self) -> bool:
@@ -290,8 +301,9 @@ class Connection:
         self._front.schedule(self)
 
     def send_when_decided(self, reply: WaitingReply) -> None:
-        reply.since = self.last_active_ms
-        self._unstable.append(reply)
+        """Queue it for `write_replies`. It is sent even on a connection that is ending."""
+        reply.since_ms = self.last_active_ms
+        self._waiting.append(reply)
         self._front.schedule(self)
 
     def send_after_writes(self, reply: Command) -> None:
@@ -312,37 +324,37 @@ class Connection:
         if asked is not None:
             asked[1](answer)
 
-    def expire_asked(self, now: int) -> None:
-        for opaque, (deadline, done) in list(self._asked.items()):
-            if self.closed or deadline <= now:
+    def expire_asked(self, now_ms: int) -> None:
+        for opaque, (deadline_ms, done) in list(self._asked.items()):
+            if self.closed or deadline_ms <= now_ms:
                 del self._asked[opaque]
                 done(None)
 
     def write_replies(self, success_offset: int, ack_policy: AckPolicy | None) -> bool:
-        """Write what may be written. True if it waits for the log, or to be closed."""
+        """Acknowledge what is decided, and write the output. True if it waits for the log or to close."""
         if self.closed:
             return False
         written = 0
-        for reply in self._unstable:
-            if reply.log_end <= success_offset:
+        for reply in self._waiting:
+            if reply.log_end <= success_offset:  # A shortcut for the usual answer of `ack_status`.
                 reply.write(self.out)
-            elif ack_policy is None or not self._write_verdict(reply, ack_policy):
+            elif ack_policy is None or not self._write_if_decided(reply, ack_policy):
                 break
             written += 1
         if written > 0:
             if ack_policy is not None:
-                ack_policy.note_answered(self._unstable[0].since, written)
-            self._unstable = self._unstable[written:]
+                ack_policy.note_answered(self._waiting[0].since_ms, written)
+            self._waiting = self._waiting[written:]
         self._write_out()
         if self.is_ending:
             self._end_if_answered()
             return not self.closed
         if self._is_read_paused and not self._must_wait():
             self._defer()
-        return len(self._unstable) > 0
+        return len(self._waiting) > 0
 
-    def _write_verdict(self, reply: WaitingReply, ack_policy: AckPolicy) -> bool:
-        status = ack_policy.ack_status(reply.log_end, reply.since, reply.is_for_send())
+    def _write_if_decided(self, reply: WaitingReply, ack_policy: AckPolicy) -> bool:
+        status = ack_policy.ack_status(reply.log_end, reply.since_ms, reply.is_for_send())
         if status == Status.SUCCESS:
             reply.write(self.out)
         elif status != UNDECIDED:
@@ -358,7 +370,7 @@ class Connection:
             self.out.truncate(0)
         if self._tls is not None:
             data = self._tls.encrypt(data)
-        if len(data) > 0 and self._output_ended_at is None and not self._transport.is_closing():
+        if len(data) > 0 and self._output_ended_ms is None and not self._transport.is_closing():
             self._front.traffic += len(data)
             if len(data) <= 4 * _WRITE_STEP:
                 self._transport.write(data)
@@ -388,36 +400,38 @@ class Connection:
         self._front.schedule(self)
 
     def _end_if_answered(self) -> None:
-        if len(self._unstable) > 0 or self.owed_replies > 0:
+        if len(self._waiting) > 0 or self.owed_replies > 0:
             return
         is_flushed = self._transport.get_write_buffer_size() == 0
         if self._is_input_over and is_flushed:
             self.close()
             return
         # Input that meets a closed socket resets it, and the replies that are on their way are lost.
-        now = self._front.clock.monotonic_ms()
-        ended_at = self._output_ended_at
-        if is_flushed and now - self.last_active_ms >= _QUIET and unacknowledged(self._transport) == 0:
+        now_ms = self._front.clock.monotonic_ms()
+        ended_ms = self._output_ended_ms
+        if is_flushed and now_ms - self.last_active_ms >= _QUIET_MS and unacknowledged(self._transport) == 0:
             self.close()
-        elif ended_at is None:
-            self._output_ended_at = now
+        elif ended_ms is None:
+            self._output_ended_ms = now_ms
             if not self._transport.is_closing():
                 with contextlib.suppress(OSError):  # The client has gone, which the next read reports.
                     self._transport.write_eof()
-        elif now - ended_at >= LINGER_MS and not self._is_input_over:
+        elif now_ms - ended_ms >= LINGER_MS and not self._is_input_over:
             self.close()
 
     def _refuse_input(self, reason: str) -> None:
-        if len(self._unstable) > 0:
+        if len(self._waiting) > 0:
             self.dismiss(reason)
         else:
             self.drop(reason)
 
     def dismiss(self, reason: str) -> None:
+        """Close it once it has the replies that it is owed."""
         log.warning("closing the connection from %s: %s", self.address, reason)
         self.wind_down()
 
     def drop(self, reason: str) -> None:
+        """Close it at once."""
         log.warning("closing the connection from %s: %s", self.address, reason)
         self.close()
 
@@ -433,5 +447,7 @@ class Connection:
                 self._transport.close()
 
 
+# It returns the reply, or None if it answers through the connection.
 Handler = Callable[[Connection, Command], Command | None]
+# It raises a Refusal for a request that access control denies.
 Guard = Callable[[Connection, Command], None]

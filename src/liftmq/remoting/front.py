@@ -65,15 +65,15 @@ class Front(Dispatcher):
         if guard is None:  # A signature covers every field, so a guard needs them all.
             self.scanners = [SendScanner(), PullScanner()]
         self._scheduled: deque[Connection] = deque()  # They may have replies to write.
-        self._waiting: dict[Connection, None] = {}  # For the log to become safe, or to be closed.
-        self._progress = 0
+        self._waiting: dict[Connection, None] = {}  # For the high watermark, or to be closed.
+        self._progress = 0  # `AckPolicy.progress` when the waiting connections were last looked at.
         self._is_recheck_due = False
         self._deferred_quick: deque[Connection] = deque()
         self._deferred_slow: deque[Connection] = deque()
         self._sweep = Every(200, clock.monotonic_ms())
         self._unswept: list[Connection] = []
         self._unserved_log = LimitedLog(log, clock)
-        self._unserved_at: dict[int, int] = {}  # When each code that is not served was last logged.
+        self._unserved_at_ms: dict[int, int] = {}  # When each code that is not served was last logged.
 
     def log_end(self) -> int:
         ack_policy = self._ack_policy
@@ -96,18 +96,18 @@ class Front(Dispatcher):
             reply = request.refuse(as_refusal(error, request))
         if reply is None or request.is_one_way:
             return
-        # Whatever a request has put in the log is as safe as a send by the time that it is answered.
+        # Any request that has appended to the log is acknowledged by the same rule as a send.
         if self.log_end() > log_end:
             connection.send_after_writes(reply)
         else:
             connection.send(reply)
 
     def _log_unserved(self, connection: Connection, code: int) -> None:
-        now = self.clock.monotonic_ms()
-        if now - self._unserved_at.get(code, now - PERIOD_MS) >= PERIOD_MS:
-            if len(self._unserved_at) >= _MAX_UNSERVED_CODES:
-                self._unserved_at.clear()
-            self._unserved_at[code] = now
+        now_ms = self.clock.monotonic_ms()
+        if now_ms - self._unserved_at_ms.get(code, now_ms - PERIOD_MS) >= PERIOD_MS:
+            if len(self._unserved_at_ms) >= _MAX_UNSERVED_CODES:
+                self._unserved_at_ms.clear()
+            self._unserved_at_ms[code] = now_ms
             self._unserved_log.warning(
                 f"{connection.address} sent request {code}, which liftmq does not serve"
             )
@@ -148,7 +148,7 @@ class Front(Dispatcher):
         self._is_recheck_due = True
 
     def write_replies(self) -> None:
-        """After the commit: write what each connection may now be told, until the time is spent."""
+        """After the commit: write what each connection may now_ms be told, until the time is spent."""
         ack_policy = self._ack_policy
         scheduled = self._scheduled
         success_offset = 0 if ack_policy is None else ack_policy.success_offset()
@@ -196,14 +196,15 @@ class Front(Dispatcher):
             connection.close()
 
     def tick(self) -> None:
-        now = self.clock.monotonic_ms()
-        if len(self._unswept) == 0 and self._sweep.due(now):
+        """Close idle connections, and time out the requests and replies that have waited too long."""
+        now_ms = self.clock.monotonic_ms()
+        if len(self._unswept) == 0 and self._sweep.due(now_ms):
             self._unswept = list(self.connections)
         for _ in range(min(len(self._unswept), _SWEPT_PER_TICK)):
             connection = self._unswept.pop()
-            connection.expire_asked(now)
+            connection.expire_asked(now_ms)
             connection.trim()
-            if now - connection.last_active_ms > IDLE_LIMIT_MS:
+            if now_ms - connection.last_active_ms > IDLE_LIMIT_MS:
                 connection.close()
         if len(self._waiting) > 0:  # A wait also ends when its time is up.
             self._is_recheck_due = True
@@ -218,9 +219,7 @@ class Front(Dispatcher):
         if excess > 0:
             # However many they are, those that are spared hold at most an eighth of the limit.
             little = min(65_536, limit // (8 * len(holders)))
-            for size, connection in sorted(
-                holders, key=lambda holder: (holder[1].last_active_ms, -holder[0])
-            ):
+            for size, connection in sorted(holders, key=lambda each: (each[1].last_active_ms, -each[0])):
                 if excess > 0 and size > little:
                     connection.drop(f"it has left {size} bytes unfinished or unread, and memory is short")
                     excess -= size
@@ -229,6 +228,7 @@ class Front(Dispatcher):
 
 
 def as_refusal(error: Exception, request: Command) -> Refusal:
+    """What to tell the client. An unexpected error is logged, and its text stays on the server."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, MalformedError):

@@ -99,6 +99,7 @@ _FILTERED: Final = (
 
 
 def caller(access: AccessControl, connection: Connection, request: Command) -> Account:
+    """The account that signed the request. The connection remembers it, for `dismiss_revoked`."""
     claimed = request.fields.get("Signature", "").encode()
 
     def proves(secret_key: str) -> bool:
@@ -110,6 +111,7 @@ def caller(access: AccessControl, connection: Connection, request: Command) -> A
             if name in request.fields
         )
 
+    # A request that another broker passes on must not gain that broker's place on a white list.
     ip = "" if request.fields.get("SecurityToken") == RELAYED else connection.ip
     account = access.authenticate(ip, request.fields.get("AccessKey", ""), proves)
     if account is not connection.account:
@@ -118,7 +120,7 @@ def caller(access: AccessControl, connection: Connection, request: Command) -> A
 
 
 def dismiss_revoked(access: AccessControl, connections: Iterable[Connection]) -> None:
-    """Held pulls, check-backs and registrations go on with no further request that could be denied."""
+    """After a reload. Held pulls and check-backs need no new request, so denying requests is not enough."""
     for connection in list(connections):
         if not all(access.upholds(connection.ip, each) for each in connection.accounts.values()):
             connection.dismiss("its account has been removed or changed")
@@ -129,6 +131,8 @@ def _unknown(request: Command) -> Refusal:
 
 
 class _Guard:
+    """Called before each handler. It raises a Refusal for a request that is denied, and logs that."""
+
     def __init__(self, access: AccessControl) -> None:
         self._access = access
 
@@ -158,7 +162,10 @@ class NamesrvGuard(_Guard):
 
 
 class BrokerGuard(_Guard):
-    """`topic_at` gives the topic that the message at a log offset was sent to, if there is one."""
+    """Holds the check for each request code. An admin's account passes all of them.
+
+    `topic_at` gives the topic that the message at a log offset was sent to, if there is one.
+    """
 
     def __init__(
         self, access: AccessControl, settings: BrokerSettings, topic_at: Callable[[int], str | None]

@@ -9,7 +9,7 @@ from liftmq.remoting.front import as_refusal
 def answer_when_done(
     jobs: Jobs, connection: Connection, request: Command, job: Job[Command], writes: bool = False
 ) -> None:
-    """The job returns the reply, or raises. The reply of one that `writes` waits until the log is safe."""
+    """The job returns the reply, or raises. The reply of one that `writes` waits for `AckPolicy`."""
 
     def done(outcome: Command | Exception) -> None:
         connection.owed_replies -= 1

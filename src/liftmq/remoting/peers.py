@@ -1,4 +1,4 @@
-"""A Remoting connection as the broker sees it: a client that it can nudge and ask."""
+"""A Remoting connection as the broker sees it: a client to which it can send requests of its own."""
 
 import msgspec
 
@@ -12,6 +12,8 @@ from liftmq.remoting.connection import Connection
 
 
 class RemotePeer:
+    """The broker's `ConsumerPeer` over Remoting. Each method sends the client a one-way request."""
+
     def __init__(self, connection: Connection, broker_name: str) -> None:
         self.connection = connection
         self.address = connection.address

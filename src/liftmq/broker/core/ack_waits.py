@@ -4,21 +4,21 @@ from liftmq.protocol.insight import WAIT_BUCKETS
 
 
 class AckWaits:
-    """In whole milliseconds of the clock, so a single figure is rough and their mean is not."""
+    """A histogram. The clock gives whole milliseconds, so a single wait is rough, but the mean is not."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.total = 0
-        self.longest = 0  # Whoever reads it sets it back.
-        self._slow: list[int] = [0] * len(WAIT_BUCKETS)
+        self.total_ms = 0
+        self.longest_ms = 0  # Its reader resets it to 0.
+        self._slow: list[int] = [0] * len(WAIT_BUCKETS)  # How many took longer than each bucket.
 
-    def add(self, millis: int, count: int) -> None:
+    def add(self, wait_ms: int, count: int) -> None:
         self.count += count
-        if millis > 0:
-            self.total += millis * count
-            self.longest = max(self.longest, millis)
+        if wait_ms > 0:
+            self.total_ms += wait_ms * count
+            self.longest_ms = max(self.longest_ms, wait_ms)
             for index in range(len(WAIT_BUCKETS)):
-                if millis <= WAIT_BUCKETS[index]:
+                if wait_ms <= WAIT_BUCKETS[index]:
                     break
                 self._slow[index] += count
 

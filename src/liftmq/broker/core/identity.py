@@ -17,7 +17,7 @@ from liftmq.store.store import END_OF_TIME
 
 
 def identity_from_files(store_lock: StoreLock, settings: BrokerSettings) -> Identity:
-    """A new one, with the segment size that the log has, if there is a log."""
+    """A new identity. If there is a log already, its files decide the segment size."""
     identity = configured_identity(settings)
     bases = numbers_in(store_lock.disk, store_lock.layout.commit_log)
     if not bases:
@@ -29,7 +29,7 @@ def identity_from_files(store_lock: StoreLock, settings: BrokerSettings) -> Iden
 
 
 def lenient_segments(store_lock: StoreLock, identity: Identity) -> Segments:
-    """The log, with every record held only to what Apache's broker checks."""
+    """The log's segments, checked only as Apache's broker would: it writes no whole-record checksum."""
     everything_foreign = msgspec.structs.replace(identity, foreign=[(0, END_OF_TIME)])
     return Segments(store_lock.disk, store_lock.layout.commit_log, everything_foreign)
 

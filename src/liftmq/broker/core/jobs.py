@@ -11,14 +11,14 @@ from liftmq.protocol.errors import Refusal
 
 T = TypeVar("T")
 
-# Any table may change at a yield.
+# Other requests run at each yield, so a job must not assume that what it has read still holds.
 Job: TypeAlias = Generator[None, None, T]
 
 MAX_JOBS: Final = 64
 
 
 class Jobs:
-    """Runs jobs in rotation, each until the turn's time is spent."""
+    """Owns the unfinished jobs. Each turn resumes the next in rotation, until its time budget is spent."""
 
     def __init__(self, budget: TurnBudget) -> None:
         self._budget = budget
@@ -26,16 +26,17 @@ class Jobs:
 
     @property
     def is_crowded(self) -> bool:
-        """A request that can wait in its connection should, so that the others are not refused."""
+        """While so, a request that can wait in its connection should, and leave room for the others."""
         return len(self._waiting) >= MAX_JOBS // 4
 
     def start(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
-        """`done` may be called at once."""
+        """`done` gets the job's result, or the exception that it raised. It may be called at once."""
         if len(self._waiting) >= MAX_JOBS:
             raise Refusal(Status.SYSTEM_BUSY, f"the broker is already working on {MAX_JOBS} long requests")
         self._run(job, done)
 
     async def run(self, job: Job[T]) -> T:
+        """`start`, for a coroutine."""
         outcome: asyncio.Future[T | Exception] = asyncio.get_running_loop().create_future()
         self.start(job, lambda result: None if outcome.cancelled() else outcome.set_result(result))
         if isinstance(result := await outcome, Exception):
@@ -63,7 +64,7 @@ class Jobs:
 
 
 def at_once(job: Job[T]) -> T:
-    """For a job that is known to be short."""
+    """Run a job to its end in this turn. Only for one that is known to be short."""
     try:
         while True:
             next(job)

@@ -1,4 +1,4 @@
-"""Where each run of a master began in the log.
+"""Where each run of a master began in the log. A run lasts from its start or promotion until it stops.
 
 A run that ends in a power cut or a forced failover can take the log's end with it. The next run then gives
 the same queue offsets to other messages, so a position from one run holds only up to where the next began.
@@ -14,27 +14,31 @@ MAX_RUNS: Final = 64
 
 @dataclass(frozen=True, slots=True, order=True)
 class Run:
+    """One spell of a broker as master."""
+
     start: int  # A log offset.
-    id: str  # A run of which nothing lasted has the same start as the next.
+    id: str  # The start is not unique: a run that lost all its records has the same as the next.
 
     def change(self) -> OffsetSet:
         return OffsetSet("", self.id, -1, -1, run_start=self.start, run_id=self.id)
 
 
 class Runs:
+    """The latest runs that the journal has recorded, oldest first."""
+
     def __init__(self) -> None:
         self.current: Run | None = None  # None on a slave.
         self.is_first = False  # The current run began on a store that had never held a message.
         self.known: list[Run] = []
 
     def add(self, run: Run) -> list[Run]:
-        """Returns those that are forgotten to make room."""
+        """Returns the old runs that are forgotten to make room."""
         runs = sorted({*self.known, run})
         self.known = runs[-MAX_RUNS:]
         return runs[:-MAX_RUNS]
 
     def end_of(self, start: int, run_id: str | None = None) -> int | None:
-        """The log offset up to which a run's log is this log. None for the current run, and on a slave."""
+        """The log offset up to which this log is still that run's. None for the current run or on a slave."""
         current = self.current
         if current is None or run_id == current.id:
             return None

@@ -7,12 +7,12 @@ _DELETED: Final = ""
 
 
 def has_room(own: int, total: int, bound: int) -> bool:
-    """Each may hold as many as are still free, so one alone gets half and always leaves room for the next."""
+    """Each may hold as many as are still free. So one alone gets half, and leaves room for the next."""
     return own < bound - total
 
 
 class TimerShares:
-    """How many of the schedule's keys each topic has, by the day on which they are due.
+    """How many of the timer schedule's keys each topic has, by the day on which they are due.
 
     A key does not name its topic, so one that goes without a delivery, as a recalled one does, counts until
     its day is over. That can matter only once the schedule is half full.
@@ -22,19 +22,19 @@ class TimerShares:
         self._days = days
         self._first_day = 0
 
-    def add(self, topic: str, due: int) -> None:
-        counts = self._days.setdefault(due // _DAY_MS, {})
+    def add(self, topic: str, due_ms: int) -> None:
+        counts = self._days.setdefault(due_ms // _DAY_MS, {})
         counts[topic] = counts.get(topic, 0) + 1
 
-    def remove(self, topic: str, due: int) -> None:
-        counts = self._days.get(due // _DAY_MS)
+    def remove(self, topic: str, due_ms: int) -> None:
+        counts = self._days.get(due_ms // _DAY_MS)
         if counts is not None and topic in counts:
             counts[topic] -= 1
             if counts[topic] == 0:
                 del counts[topic]
 
-    def remove_deleted(self, due: int) -> None:
-        self.remove(_DELETED, due)
+    def remove_deleted(self, due_ms: int) -> None:
+        self.remove(_DELETED, due_ms)
 
     def drop_topic(self, topic: str) -> None:
         """Its keys stay in the schedule until their time, and count against nobody."""
@@ -42,9 +42,9 @@ class TimerShares:
             if topic in counts:
                 counts[_DELETED] = counts.get(_DELETED, 0) + counts.pop(topic)
 
-    def forget_before(self, due: int) -> None:
-        if due // _DAY_MS != self._first_day:
-            self._first_day = due // _DAY_MS
+    def forget_before(self, due_ms: int) -> None:
+        if due_ms // _DAY_MS != self._first_day:
+            self._first_day = due_ms // _DAY_MS
             self._days = {day: counts for day, counts in self._days.items() if day >= self._first_day}
 
     def has_room(self, topic: str, key_count: int, bound: int) -> bool:

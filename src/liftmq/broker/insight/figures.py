@@ -35,7 +35,7 @@ def figures(broker: Broker, backlogs: Backlogs) -> Job[Figures]:
         yield
     names = (broker.settings.broker_cluster_name, broker.settings.broker_name)
     waits = broker.ack_policy.waits
-    return Figures(*names, _gauges(broker), waits.cumulative(), waits.total, topics, consumers, groups)
+    return Figures(*names, _gauges(broker), waits.cumulative(), waits.total_ms, topics, consumers, groups)
 
 
 def _consumer(broker: Broker, backlogs: Backlogs, group: str, topic: str) -> Job[ConsumerFigures]:

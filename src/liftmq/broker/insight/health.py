@@ -91,9 +91,9 @@ class HealthMonitor:
             round(broker.stats.totals[name].read(broker.stats.uptime_ms, stats.TEN_SECONDS)[1], 2)
             for name in (stats.TOPIC_PUT_NUMS, stats.GROUP_GET_NUMS)
         )
-        count, total = waits.count - self._waits[0], waits.total - self._waits[1]
-        latency = (round(total / count, 3), waits.longest) if count else (None, None)
-        self._waits, waits.longest = (waits.count, waits.total), 0
+        count, total = waits.count - self._waits[0], waits.total_ms - self._waits[1]
+        latency = (round(total / count, 3), waits.longest_ms) if count else (None, None)
+        self._waits, waits.longest_ms = (waits.count, waits.total_ms), 0
         disk = round(broker.lifecycle.used_percent, 2)
         self._points.append(Point(time, sent, consumed, self._findings.lag, latency[0], latency[1], disk))
 

@@ -24,14 +24,14 @@ _NAMES: Final = (TOPIC_PUT_NUMS, TOPIC_PUT_SIZE, GROUP_GET_NUMS, GROUP_GET_SIZE,
 MAX_METERS: Final = 50_000
 # Topics and groups sampled in one tick, so that a great many never hold up a request or a timer.
 _STEP: Final = 200
-# So many queues count as one more of them.
+# This many queues cost as much to sample as one topic or group.
 _QUEUES_PER_UNIT: Final = 32
 
 
 class Window(NamedTuple):
-    """A span that slides in `slots` steps of `step` milliseconds."""
+    """A span that slides in `slots` steps."""
 
-    step: int
+    step_ms: int
     slots: int
 
 
@@ -43,7 +43,7 @@ DAY: Final = Window(3_600_000, 24)
 
 
 class Meter:
-    """Times are milliseconds since the broker started."""
+    """Sums amounts over sliding windows. Its times count from the broker's start."""
 
     def __init__(self, *windows: Window) -> None:
         self.total = 0
@@ -51,18 +51,18 @@ class Meter:
             each: deque(maxlen=each.slots) for each in windows
         }
 
-    def add(self, now: int, amount: int) -> None:
+    def add(self, now_ms: int, amount: int) -> None:
         self.total += amount
         for window, slots in self._slots.items():
-            slot = now // window.step
+            slot = now_ms // window.step_ms
             earlier = slots.pop()[1] if slots and slots[-1][0] == slot else 0
             slots.append((slot, earlier + amount))
 
-    def read(self, now: int, window: Window) -> tuple[int, float]:
+    def read(self, now_ms: int, window: Window) -> tuple[int, float]:
         """The sum within the window, and how much that is a second."""
-        first = max(now // window.step - window.slots + 1, 0)
+        first = max(now_ms // window.step_ms - window.slots + 1, 0)
         amount = sum(amount for slot, amount in self._slots[window] if slot >= first)
-        return amount, amount * 1000 / max(now - first * window.step, 1000)
+        return amount, amount * 1000 / max(now_ms - first * window.step_ms, 1000)
 
 
 @dataclass(slots=True)
@@ -82,12 +82,12 @@ class _Sample(NamedTuple):
 
 
 class Stats:
-    """Make it once the store is recovered: what is there already does not count."""
+    """Owns the meters that admin requests read. Make it after recovery, or old traffic would count."""
 
     def __init__(
         self, store: Store, topics: Topics, offsets: ConsumerOffsets, timers: Timers, clock: Clock
     ) -> None:
-        self.started = clock.now_ms()
+        self.started_ms = clock.now_ms()
         self.totals = {name: Meter(TEN_SECONDS, MINUTE, TEN_MINUTES) for name in _NAMES}
         # The totals at the last two local midnights.
         self.this_morning: Counter[str] = Counter()
@@ -97,13 +97,13 @@ class Stats:
         self._offsets = offsets
         self._timers = timers
         self._clock = clock
-        self._origin = clock.monotonic_ms()
+        self._origin_ms = clock.monotonic_ms()
         self._day = self._today()
-        self._every = Every(1000, self._origin)
+        self._every = Every(1000, self._origin_ms)
         self._sweep: Iterator[int] | None = None
         self._sweep_count = 0
         self._meter_count = 0
-        # By topic, and then by name and key, so that no one table is long to copy or to grow.
+        # By topic, and then by name and key, so that no single dict takes long to copy or to resize.
         self._readings: dict[str, dict[str, _Reading]] = {}
         for topic, key, source, values, _ in self._samples():
             for name, value in values.items():
@@ -112,7 +112,7 @@ class Stats:
 
     @property
     def uptime_ms(self) -> int:
-        return self._clock.monotonic_ms() - self._origin
+        return self._clock.monotonic_ms() - self._origin_ms
 
     def tick(self) -> None:
         if self._sweep is None and self._every.due(self._clock.monotonic_ms()):
@@ -185,7 +185,7 @@ class Stats:
         reading.value = value
 
     def _samples(self) -> Iterator[_Sample]:
-        """The tables may change between one and the next."""
+        """The tables may change between one sample and the next."""
         timers = self._timers
         yield _Sample("", "", timers, {TIMERS_SET: timers.queue.end, TIMERS_FIRED: timers.fired})
         for name in list(self._topics.table):

@@ -23,6 +23,8 @@ Config = TopicConfig | GroupConfig
 
 @dataclass(frozen=True)
 class _Rule:
+    """The values that liftmq honours, and what to tell someone who sets another."""
+
     values: str | None  # A regular expression, or None if no value is honoured.
     reason: str
 

@@ -42,26 +42,29 @@ class Peer(Protocol):
     def ask_to_rebalance(self, group: str) -> None: ...
 
     def check_back(self, half: Record, encoded: bytes) -> bool:
-        """False if the client cannot be asked just now."""
+        """Ask whether to commit or roll back a half message. False if it cannot be asked just now."""
 
 
 class ConsumerPeer(Peer, Protocol):
-    """One whose consumers pull, and keep their own positions."""
+    """A peer whose consumers pull. They keep their own positions, so they must be told of a reset."""
 
     def tell_reset(self, group: str, topic: str, offsets: dict[int, int], language: str) -> None: ...
 
 
 @dataclass(slots=True)
 class OnlineClient:
+    """One connection's membership of one group, as its last heartbeat described it."""
+
     peer: Peer
     client_id: str
     language: str
     version: int
     last_seen: int
-    size: int = _MEMBER_SIZE
+    size: int = _MEMBER_SIZE  # What it counts towards MAX_SUBSCRIPTIONS_SIZE.
     consumer: ConsumerData | None = None
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
-    wishes: dict[str, str] = field(default_factory=dict)
+    # What all of a group's members must agree on, by subject. Both are worded for a warning.
+    choices: dict[str, str] = field(default_factory=dict)
     account: Account | None = None  # None without access control.
 
     @property
@@ -87,6 +90,12 @@ def check_client_id(client_id: str) -> None:
 
 
 class Clients:
+    """Owns the members of every producer and consumer group. None of this is journalled.
+
+    A member stays until it leaves, its connection closes, or it sends no heartbeat for `SILENCE_LIMIT_MS`.
+    The text that members keep in memory is bounded, by `MAX_SUBSCRIPTIONS_SIZE`.
+    """
+
     def __init__(self, groups: Groups, clock: Clock) -> None:
         self.producers: dict[str, OnlineClients] = {}
         self.consumers: dict[str, OnlineClients] = {}
@@ -96,8 +105,8 @@ class Clients:
         self._conflicts_log = LimitedLog(log, clock)
         self._size = 0
         self._memberships: dict[Peer, set[tuple[bool, str]]] = {}  # Whether as a consumer, and the group.
-        self._reported: dict[str, list[str]] = {}
-        self._changed: dict[str, None] = {}
+        self._reported: dict[str, list[str]] = {}  # Each group's conflicts that have been logged.
+        self._changed: dict[str, None] = {}  # The groups that have yet to be told to rebalance.
         self._announcing: Iterator[None] | None = None
         self._by_last_seen: OrderedDict[tuple[Peer, bool, str], int] = OrderedDict()
 
@@ -113,9 +122,9 @@ class Clients:
         """In steps. One connection carries many groups, so one that is refused does not fail the others."""
         check_client_id(beat.client_id)
         _check_group_count(len(beat.producer_data_set or ()) + len(beat.consumer_data_set or ()))
-        now = self._clock.monotonic_ms()
+        now_ms = self._clock.monotonic_ms()
         for producer in beat.producer_data_set or ():
-            member = OnlineClient(peer, beat.client_id, language[:32], version, now, account=account)
+            member = OnlineClient(peer, beat.client_id, language[:32], version, now_ms, account=account)
             member.size += len(producer.group_name)
             self._join(False, producer.group_name, member)
             yield
@@ -128,13 +137,13 @@ class Clients:
                 refusals.append(refusal.remark)  # Its pulls are told the same.
                 if data.group_name not in self._groups.table:
                     continue
-            member = OnlineClient(peer, beat.client_id, language[:32], version, now, consumer=data)
+            member = OnlineClient(peer, beat.client_id, language[:32], version, now_ms, consumer=data)
             old = self.consumers.get(data.group_name, {}).get(peer)
             if beat.without_sub and old is not None:
                 data.subscription_data_set = list(old.subscriptions.values())
             yield from _subscribe(member, data)
             self._join(True, data.group_name, member)
-            if old is None or old.client_id != member.client_id or old.wishes != member.wishes:
+            if old is None or old.client_id != member.client_id or old.choices != member.choices:
                 self._changed[data.group_name] = None
         if refusals:
             others = f" (and {len(refusals) - 1} more groups are refused)" if len(refusals) > 1 else ""
@@ -175,16 +184,16 @@ class Clients:
 
     def expire_silent(self) -> bool:
         """True if there may be more."""
-        limit = self._clock.monotonic_ms() - SILENCE_LIMIT_MS
+        limit_ms = self._clock.monotonic_ms() - SILENCE_LIMIT_MS
         for _ in range(_MEMBERS_PER_STEP):
             oldest = next(iter(self._by_last_seen.items()), None)
-            if oldest is None or oldest[1] >= limit:
+            if oldest is None or oldest[1] >= limit_ms:
                 return False
             self.leave(*oldest[0])
         return True
 
     def announce_changes(self) -> None:
-        """Tell the groups that have changed, once each however many members came and went.
+        """Tell each changed group to rebalance, once however many members came and went.
 
         What is too much for one turn is left for the next, which the tick brings at the latest.
         """
@@ -230,7 +239,7 @@ class Clients:
         return max(known, key=lambda subscription: subscription.sub_version, default=None)
 
     def current_subscription(self, group: str, topic: str, peer: Peer | None, version: int) -> Subscription:
-        """For a pull that carries none. An outdated filter could pass over messages that it wants."""
+        """For a pull that carries no subscription. An outdated one could skip messages that it wants."""
         subscription = self.subscription(group, topic, peer)
         if subscription is None:
             raise Refusal(
@@ -273,7 +282,7 @@ def _check_group_count(count: int) -> None:
 
 def _subscribe(member: OnlineClient, data: ConsumerData) -> Iterator[None]:
     """Every text that is kept counts towards the member's size."""
-    member.wishes["as its message model"] = quoted(str(data.message_model))
+    member.choices["as its message model"] = quoted(str(data.message_model))
     for text in (data.consume_type, data.message_model, data.consume_from_where):
         member.size += len(str(text))
     for each in data.subscription_data_set or ():
@@ -284,7 +293,7 @@ def _subscribe(member: OnlineClient, data: ConsumerData) -> Iterator[None]:
         member.size += _MEMBER_SIZE + len(each.topic)
         member.size += len(each.sub_string or "") + len(each.expression_type or "")
         if not each.topic.startswith(RETRY_PREFIX):  # Clients add that themselves, and not all of them do.
-            member.wishes[f"on the topic {quoted(each.topic)}"] = _wish(each)
+            member.choices[f"on the topic {quoted(each.topic)}"] = _choice(each)
         yield
 
 
@@ -298,11 +307,11 @@ def _conflicts(members: list[OnlineClient]) -> Iterator[str]:
                 f"{quoted(member.client_id)}: give each its own instanceName"
             )
         first = members[0]
-        if member.wishes == first.wishes:
+        if member.choices == first.choices:
             continue
-        subjects = {subject for subject, _ in first.wishes.items() ^ member.wishes.items()}
+        subjects = {subject for subject, _ in first.choices.items() ^ member.choices.items()}
         for subject in heapq.nsmallest(_MAX_CONFLICTS, subjects):
-            one, other = first.wishes.get(subject, "nothing"), member.wishes.get(subject, "nothing")
+            one, other = first.choices.get(subject, "nothing"), member.choices.get(subject, "nothing")
             yield f"{subject}, {first.label} has {one} but {member.label} has {other}"
 
 
@@ -314,7 +323,7 @@ def _brief(expression: str) -> str:
     return shown
 
 
-def _wish(subscription: Subscription) -> str:
+def _choice(subscription: Subscription) -> str:
     """What must agree across a group, in a form in which `a||b` equals `b || a`."""
     expression = (subscription.sub_string or "").strip()
     if subscription.expression_type == "SQL92":

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Groups:
+    """Owns each consumer group's settings, which are journalled. `Clients` knows who is in a group."""
+
     def __init__(self, settings: BrokerSettings, topics: Topics, journal: Journal) -> None:
         self.table: dict[str, GroupConfig] = {}
         self._settings = settings

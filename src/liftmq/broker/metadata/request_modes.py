@@ -14,6 +14,8 @@ MAX_MODES: Final = 100_000
 
 
 class RequestModes:
+    """Owns the mode of each group and topic that has been given one. The smallest journalled table."""
+
     def __init__(self, settings: BrokerSettings, topics: Topics, groups: Groups, journal: Journal) -> None:
         self.table: dict[tuple[str, str], bool] = {}  # By group and topic: whether it is popped.
         self._pops_by_default = settings.default_message_request_mode == "POP"

@@ -45,12 +45,14 @@ def refuse_reserved(name: str) -> None:
 
 
 def resend_window_ms(config: TopicConfig) -> int:
-    """In milliseconds, and 0 for none. Retries share their message's id, so their topics have none."""
+    """0 for none. Retries share their message's id, so their topics have none."""
     value = config.attributes.get(RESEND_WINDOW, "0")
     return 0 if config.topic_name.startswith(RETRY_PREFIX) else int(value) * 1000
 
 
 class Topic:
+    """One generation of a topic: its settings, unpacked for the send path, and its consume queues."""
+
     def __init__(self, store: Store, config: TopicConfig, born: int) -> None:
         self.name: str = config.topic_name
         self.is_retry = self.name.startswith(RETRY_PREFIX)
@@ -65,7 +67,7 @@ class Topic:
         self.configure(config)
         self._store = store
         self._queues: dict[int, ConsumeQueue] = {}
-        self._turn = 0
+        self._rotation = 0
 
     def configure(self, config: TopicConfig) -> None:
         self.config = config
@@ -91,8 +93,8 @@ class Topic:
 
     def next_queue(self) -> ConsumeQueue:
         """For a sender that leaves the choice to the broker."""
-        self._turn += 1
-        return self.queue(self._turn % max(self.write_count, 1))
+        self._rotation += 1
+        return self.queue(self._rotation % max(self.write_count, 1))
 
     def queue_for_pending(self, queue_id: int) -> ConsumeQueue:
         """The queue that a message was sent to, or another if the topic has shrunk meanwhile."""
@@ -100,9 +102,15 @@ class Topic:
 
 
 class Topics:
+    """Owns the table of topics.
+
+    A request only records a change in the journal, and `apply_set` or `apply_deleted` then changes the table.
+    Built-in topics follow from the settings, and reach the journal only once an operator changes them.
+    """
+
     def __init__(self, settings: BrokerSettings, store: Store, journal: Journal) -> None:
         self.table: dict[str, Topic] = {}
-        self.growing: set[str] = set()
+        self.growing: set[str] = set()  # `Growths` keeps it. Their queue counts may not be changed.
         self.pins = Pins(self._has_messages)
         self._settings = settings
         self._store = store
@@ -145,6 +153,7 @@ class Topics:
         return self._configs
 
     def create_on_send(self, name: str, template: str, queue_count: int) -> Topic:
+        """RocketMQ's auto-creation: a new topic inherits from the template that the producer names."""
         check_topic_name(name)
         refuse_reserved(name)
         model = self.table.get(template)
@@ -160,6 +169,7 @@ class Topics:
         return self.ensure(name, max(1, min(queue_count, model.write_count)), model.perm & ~Perm.INHERIT)
 
     def _home_of_keys(self, name: str) -> str | None:
+        """Where an ordered topic already lives, in words for a refusal. None for any other topic."""
         if pin := self.pins.of(name):
             return f"pinned to {quoted(pin_text(pin))}"
         holders = self.pins.holders(name)
@@ -193,6 +203,7 @@ class Topics:
         self._put(config)
 
     def _keep_keys_in_place(self, config: TopicConfig, old: Topic | None) -> None:
+        """Producers hash keys over all of an ordered topic's queues, so a new count would break order."""
         name, count, own = config.topic_name, config.write_queue_nums, self._settings.broker_name
         pin = self.pins.of(name)
         if old is None:
@@ -228,7 +239,7 @@ class Topics:
         self.pins.drop(name)
 
     def destination(self, name: str, log_offset: int) -> Topic | None:
-        """The topic that a record was parked for, unless it has been deleted since."""
+        """The topic that a pending message at this log offset was sent to, unless it was deleted since."""
         topic = self.table.get(name)
         return topic if topic is not None and topic.born <= log_offset else None
 
@@ -262,17 +273,14 @@ class Topics:
             tell(name)
 
     def state_of(self, name: str) -> TopicSet | None:
+        """The change that would recreate it, for snapshots and rewrites. None if there is none to save."""
         topic = self.table.get(name)
         if topic is None or topic.config is self._built_in.get(name):
             return None
         return TopicSet(topic.config, topic.born)
 
     def state(self) -> list[Change]:
-        return [
-            TopicSet(topic.config, topic.born)
-            for name, topic in self.table.items()
-            if topic.config is not self._built_in.get(name)
-        ]
+        return [change for name in self.table if (change := self.state_of(name)) is not None]
 
 
 def _built_in_topics(settings: BrokerSettings) -> dict[str, TopicConfig]:

@@ -66,7 +66,7 @@ class BrokerAdminRequests:
         text = javaproperties.dumps(
             effective_settings(self._broker.settings), timestamp=False, sort_keys=True
         )
-        version = fastjson.encode(DataVersion(timestamp=self._broker.stats.started)).decode()
+        version = fastjson.encode(DataVersion(timestamp=self._broker.stats.started_ms)).decode()
         return request.reply({"version": version}, text.encode())
 
     def change_settings(self, connection: Connection, request: Command) -> Command:
@@ -82,7 +82,7 @@ class BrokerAdminRequests:
             "brokerVersionDesc": PROTOCOL_VERSION_NAME,
             "liftmqVersion": f"{VERSION} ({build_kind()})",
             "brokerActive": "true",
-            "bootTimestamp": broker.stats.started,
+            "bootTimestamp": broker.stats.started_ms,
             "commitLogMinOffset": store.log.start,
             "commitLogMaxOffset": store.log.end,
             "commitLogDiskRatio": f"{broker.lifecycle.used_percent / 100:.4f}",

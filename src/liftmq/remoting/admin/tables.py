@@ -47,7 +47,7 @@ def joined(pieces: Iterable[bytes]) -> Job[bytes]:
 
 def data_version(broker: Broker) -> DataVersion:
     """It moves with every change to topics, groups or offsets."""
-    return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started)
+    return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started_ms)
 
 
 class TableRequests:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 
-from liftmq.broker.broker import Broker
+from liftmq.broker.insight.lookup import Lookup
 from liftmq.broker.metadata import attributes
+from liftmq.broker.metadata.topics import Topics
+from liftmq.clock import Clock
 from liftmq.cluster.registrar import Registrar
 from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Request, Status
@@ -14,15 +16,23 @@ from liftmq.protocol.remoting.command import Command
 from liftmq.remoting.admin.broker import possible_topic
 from liftmq.remoting.connection import Connection, Handler, WaitingCommand
 from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.store import Store
 
 _MAX_AWAITING_ROUTES = 1024
 # A slow name server must not make the request itself time out.
-_ROUTE_WAIT_SECONDS = 1.0
+_ROUTE_WAIT_S = 1.0
 
 
 class TopicRequests:
-    def __init__(self, broker: Broker, registrar: Registrar) -> None:
-        self._broker = broker
+    """A change to a topic is answered once it is acknowledged and the name servers have been told."""
+
+    def __init__(
+        self, topics: Topics, store: Store, lookup: Lookup, registrar: Registrar, clock: Clock
+    ) -> None:
+        self._topics = topics
+        self._store = store
+        self._lookup = lookup
+        self._clock = clock
         self._registrar = registrar
         self._awaiting_routes: set[asyncio.Task[None]] = set()
 
@@ -40,7 +50,7 @@ class TopicRequests:
 
     def update_topic(self, connection: Connection, request: Command) -> Command | None:
         name = request.text("topic")
-        old = self._broker.topics.find(name)
+        old = self._topics.find(name)
         edits = attributes.parse_edits(request.fields.get("attributes", ""))
         config = TopicConfig(
             name,
@@ -52,11 +62,11 @@ class TopicRequests:
             request.boolean("order"),
             attributes.merged(TopicConfig, old.config.attributes if old else {}, edits),
         )
-        self._broker.topics.update(config, request.boolean(MOVE_KEYS_FIELD))
+        self._topics.update(config, request.boolean(MOVE_KEYS_FIELD))
         return self._reply_once_routed(connection, request)
 
     def delete_topic(self, connection: Connection, request: Command) -> Command | None:
-        self._broker.topics.delete(request.text("topic"))
+        self._topics.delete(request.text("topic"))
         return self._reply_once_routed(connection, request)
 
     def _reply_once_routed(self, connection: Connection, request: Command) -> Command | None:
@@ -64,11 +74,11 @@ class TopicRequests:
         is_busy = len(self._awaiting_routes) >= _MAX_AWAITING_ROUTES
         if request.is_one_way or is_busy or not self._registrar.is_running:
             return request.reply()
-        reply = WaitingCommand(self._broker.store.log.end, request.reply())
+        reply = WaitingCommand(self._store.log.end, request.reply())
 
         async def wait() -> None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._registrar.settled(), _ROUTE_WAIT_SECONDS)
+                await asyncio.wait_for(self._registrar.settled(), _ROUTE_WAIT_S)
             connection.owed_replies -= 1
             connection.send_when_decided(reply)
 
@@ -80,7 +90,7 @@ class TopicRequests:
 
     def _queue(self, request: Command) -> ConsumeQueue | None:
         """None for a queue that does not exist yet, which consumers expect to look empty."""
-        topic = self._broker.topics.find(possible_topic(request.text("topic")))
+        topic = self._topics.find(possible_topic(request.text("topic")))
         return None if topic is None else topic.queue(request.int32("queueId"))
 
     def max_offset(self, connection: Connection, request: Command) -> Command:
@@ -92,28 +102,28 @@ class TopicRequests:
         return request.reply({"offset": str(queue.first if queue else 0)})
 
     def offset_at_time(self, connection: Connection, request: Command) -> Command:
-        queue, time = self._queue(request), request.int64("timestamp")
+        queue, time_ms = self._queue(request), request.int64("timestamp")
         if queue is None:
             offset = 0
         elif request.fields.get("boundaryType", "").upper() == "UPPER":  # The last one at or before the time.
-            offset = max(self._broker.store.offset_at_time(queue, time + 1) - 1, queue.first)
+            offset = max(self._store.offset_at_time(queue, time_ms + 1) - 1, queue.first)
         else:
-            offset = self._broker.store.offset_at_time(queue, time)
+            offset = self._store.offset_at_time(queue, time_ms)
         return request.reply({"offset": str(offset)})
 
     def earliest_time(self, connection: Connection, request: Command) -> Command:
         queue = self._queue(request)
-        time = self._broker.store.store_time_ms(queue, queue.first) if queue else None
-        return request.reply({"timestamp": str(-1 if time is None else time)})
+        time_ms = self._store.store_time_ms(queue, queue.first) if queue else None
+        return request.reply({"timestamp": str(-1 if time_ms is None else time_ms)})
 
     def view_message(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=self._broker.lookup.by_offset(request.int64("offset")))
+        return request.reply(body=self._lookup.by_offset(request.int64("offset")))
 
     def query_messages(self, connection: Connection, request: Command) -> None:
         topic, key = request.text("topic"), request.text("key")
         # mqadmin asks for one message by its id but shows every copy, as it gets from RocketMQ.
         max_count = 32 if request.boolean("_UNIQUE_KEY_QUERY") else request.int32("maxNum")
-        begin, end = request.int64("beginTimestamp"), request.int64("endTimestamp")
+        begin_ms, end_ms = request.int64("beginTimestamp"), request.int64("endTimestamp")
         reply, is_one_way = request.reply(), request.is_one_way
         missing = f"no message of {quoted(topic)} in that time has the key {quoted(key)}"
 
@@ -130,9 +140,9 @@ class TopicRequests:
                 )
             else:
                 fields = {
-                    "indexLastUpdateTimestamp": str(self._broker.clock.now_ms()),
-                    "indexLastUpdatePhyoffset": str(self._broker.store.high_watermark),
+                    "indexLastUpdateTimestamp": str(self._clock.now_ms()),
+                    "indexLastUpdatePhyoffset": str(self._store.high_watermark),
                 }
                 connection.send(reply.reply(fields, b"".join(found)))
 
-        self._broker.lookup.by_key(topic, key, begin, end, max_count, answer)
+        self._lookup.by_key(topic, key, begin_ms, end_ms, max_count, answer)
