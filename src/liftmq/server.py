@@ -1,4 +1,8 @@
-"""Runs the roles on an event loop. The commands and `liftmq.testing` both start them from here."""
+"""Runs a name server, a broker or a proxy on an event loop, for the commands and for `liftmq.testing`.
+
+This is where sockets, threads and tasks are added to the parts that `wiring` joins. Each start pushes its
+opposite on an exit stack named `undo`, so a stop, or a start that fails, undoes everything in reverse.
+"""
 
 import asyncio
 import contextlib
@@ -36,12 +40,12 @@ from liftmq.store.io.workers import ThreadWorker, Workers
 from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.wiring import WiredBroker
 
-_REOPEN_PAUSE = 5
+_REOPEN_PAUSE_S = 5
 
 log = logging.getLogger(__name__)
 
 
-class _Running:
+class RunningServer:
     """Something that serves until `stop`, which undoes its start in reverse."""
 
     def __init__(self, address: str, undo: contextlib.AsyncExitStack) -> None:
@@ -52,34 +56,30 @@ class _Running:
         await self._undo.aclose()
 
 
-class RunningNamesrv(_Running):
-    pass
+class RunningBroker(RunningServer):
+    """Its `wired` and `broker` are replaced whenever the store is opened again."""
 
-
-class RunningProxy(_Running):
-    pass
-
-
-class RunningBroker(_Running):
-    def __init__(self, undo: contextlib.AsyncExitStack, site: "_Site") -> None:
-        super().__init__(site.address, undo)
-        self._site = site
-        self.grpc_address = site.grpc_address  # None without a proxy.
-        self.console_url = site.console_url
-        self.metrics_url = site.metrics_url
+    def __init__(self, undo: contextlib.AsyncExitStack, ports: "_BrokerPorts") -> None:
+        super().__init__(ports.address, undo)
+        self._ports = ports
+        self.grpc_address = ports.grpc_address  # None without a proxy.
+        self.console_url = ports.console_url
+        self.metrics_url = ports.metrics_url
 
     @property
     def wired(self) -> WiredBroker:
-        return self._site.wired
+        return self._ports.wired
 
     @property
     def broker(self) -> Broker:
-        return self._site.wired.broker
+        return self._ports.wired.broker
 
 
 @dataclasses.dataclass
 class RunningNode:
-    namesrv: RunningNamesrv
+    """A name server and a broker in one process."""
+
+    namesrv: RunningServer
     broker: RunningBroker
 
     async def stop(self) -> None:
@@ -89,7 +89,7 @@ class RunningNode:
 
 async def start_namesrv(
     settings: NamesrvSettings, clock: Clock | None = None, port_key: str = "listenPort"
-) -> RunningNamesrv:
+) -> RunningServer:
     clock = clock or Clock()
     access = AccessControl(settings, clock) if settings.acl_enable else None
     tls = server_tls(settings)
@@ -105,7 +105,7 @@ async def start_namesrv(
         front = Front(requests.handlers, requests.on_close, clock, scheduler, guard, tls)
         scheduler.start(turn := Turn(scheduler, front))
         await _serve(undo, front, turn, [listening], namesrv.tick, access)
-        return RunningNamesrv(f"{settings.bind_address}:{port}", undo)
+        return RunningServer(f"{settings.bind_address}:{port}", undo)
 
 
 async def start_broker(
@@ -113,22 +113,25 @@ async def start_broker(
 ) -> RunningBroker:
     """The ports are taken before the disk is touched, and served only once the store is recovered."""
     async with contextlib.AsyncExitStack() as undo:
-        site = _Site(settings, clock or Clock(), undo, console)
-        undo.push_async_callback(site.close)
-        await site.open()
-        return RunningBroker(undo, site)
+        ports = _BrokerPorts(settings, clock or Clock(), undo, console)
+        undo.push_async_callback(ports.close)
+        await ports.open()
+        return RunningBroker(undo, ports)
 
 
-async def start_proxy(settings: ProxySettings, clock: Clock | None = None) -> RunningProxy:
+async def start_proxy(settings: ProxySettings, clock: Clock | None = None) -> RunningServer:
     """Cluster mode: with no broker of its own."""
     async with contextlib.AsyncExitStack() as undo:
         port = ProxyPort(settings, clock or Clock(), undo)
         await undo.enter_async_context(port.serving())
-        return RunningProxy(f"{settings.bind_address}:{port.port}", undo)
+        return RunningServer(f"{settings.bind_address}:{port.port}", undo)
 
 
-class _Site:
-    """A broker's ports, which stay bound while a replica closes its store and opens it again."""
+class _BrokerPorts:
+    """Owns a broker's ports, which stay bound while its store is closed and opened again.
+
+    A replica reopens its store to truncate its log or to step down. So no state in memory is ever undone.
+    """
 
     wired: WiredBroker
 
@@ -165,6 +168,7 @@ class _Site:
         await self._opened.aclose()
 
     def _reopen(self, broker: Broker, rewind: Rewind | None) -> None:
+        """Replication asks for this. It is ignored from a broker that has already been replaced."""
         is_idle = self._reopening is None or self._reopening.done()
         if broker is self.wired.broker and is_idle and not self._is_closing.is_set():
             self._reopening = asyncio.create_task(self._open_again(rewind))
@@ -177,12 +181,12 @@ class _Site:
                 await self.open(rewind)
                 return
             except StartError as error:
-                log.error("%s It is tried again in %d s.", error, _REOPEN_PAUSE)
+                log.error("%s It is tried again in %d s.", error, _REOPEN_PAUSE_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_closing.wait(), _REOPEN_PAUSE)
+                await asyncio.wait_for(self._is_closing.wait(), _REOPEN_PAUSE_S)
 
     async def open(self, rewind: Rewind | None = None) -> None:
-        """Whatever holds the broker starts here, on a copy of its socket, and ends with `undo`."""
+        """Recover the store and start all that uses it. It serves on copies of the bound sockets."""
         settings, clock, access = self._settings, self._clock, self._access
         loop = asyncio.get_running_loop()
         scheduler = TurnScheduler(loop.call_soon)
@@ -258,6 +262,7 @@ async def _serve(
     access: AccessControl | None,
     before_closing: Callable[[], None] = lambda: None,
 ) -> None:
+    """Listen and tick until `undo`, which answers the requests already taken and then closes."""
     servers = await listen(front, sockets)
     ticking = asyncio.create_task(_keep_ticking(front, tick, access))
 
@@ -277,9 +282,9 @@ async def _serve(
 
 async def _let_clients_read(front: Front, turn: Turn) -> None:
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + LINGER_MS / 1000
+    deadline_s = loop.time() + LINGER_MS / 1000
     turn.finish()
-    while loop.time() < deadline and not all(each.closed for each in front.connections):
+    while loop.time() < deadline_s and not all(each.closed for each in front.connections):
         await asyncio.sleep(0.005)
         front.tick()
 

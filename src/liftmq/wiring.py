@@ -60,7 +60,7 @@ class WiredBroker:
             broker.held_pops,
             broker.clients,
         )
-        self.ticker = Ticker(self.turn, self.replica, store, broker.clock)
+        self.ticker = Ticker(self.turn, self.replica, store, broker.role, broker.clock)
         broker.add_periodic_tasks(self.ticker)
         self.ticker.every(0, self.requests.insight.watch.tick)
         scheduler.start(self.turn)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from liftmq.broker.core.role import Role
 from liftmq.broker.turn import BrokerTurn, Replication
 from liftmq.clock import Clock, Every
 from liftmq.protocol.errors import Refusal
@@ -33,10 +34,13 @@ class Ticker:
     next, so none can starve another.
     """
 
-    def __init__(self, turn: BrokerTurn, replication: Replication, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, turn: BrokerTurn, replication: Replication, store: Store, role: Role, clock: Clock
+    ) -> None:
         self._turn = turn
         self._replication = replication
         self._store = store
+        self._role = role
         self._clock = clock
         self._tasks: list[_Task] = []
         self._left_of_round: deque[_Task] = deque()
@@ -63,7 +67,7 @@ class Ticker:
     def _run_if_due(self, task: _Task, now_ms: int) -> None:
         """A task that fails leaves its work as it was, for a later tick."""
         is_resumed, task.has_more = task.has_more, False
-        if task.on_master_only and self._store.write_refusal is not None:
+        if task.on_master_only and not self._role.is_active_master:
             return
         if not (is_resumed or task.every.due(now_ms)):
             return

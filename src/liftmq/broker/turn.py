@@ -150,7 +150,8 @@ class BrokerTurn(Turn):
         budget = self._store.budget
         self._workers.collect()  # A sync that has ended counts from here on.
         budget.renew()
-        self._jobs.step()  # Long requests may stage more.
+        if self._jobs.waiting:
+            self._jobs.step()  # A long request may stage more.
         self._store.commit()  # One write. The high watermark moves, and wakes the pulls and pops that wait.
         budget.renew()
         if self._held_pops.answer_woken():
@@ -159,5 +160,6 @@ class BrokerTurn(Turn):
         self._ack_policy.answer_decided()  # gRPC's sends are acknowledged here.
         budget.renew()
         self._held_pulls.answer_woken()
-        self._clients.announce_changes()
+        if self._clients.has_changes:
+            self._clients.announce_changes()
         budget.renew()

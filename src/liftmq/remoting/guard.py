@@ -111,7 +111,7 @@ def caller(access: AccessControl, connection: Connection, request: Command) -> A
             if name in request.fields
         )
 
-    # A request that another broker passes on must not gain that broker's place on a white list.
+    # What the console asks for a user must not pass because the console's address is on a white list.
     ip = "" if request.fields.get("SecurityToken") == RELAYED else connection.ip
     account = access.authenticate(ip, request.fields.get("AccessKey", ""), proves)
     if account is not connection.account:

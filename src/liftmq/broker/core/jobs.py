@@ -22,16 +22,16 @@ class Jobs:
 
     def __init__(self, budget: TurnBudget) -> None:
         self._budget = budget
-        self._waiting: deque[tuple[Job[Any], Callable[[Any], None]]] = deque()
+        self.waiting: deque[tuple[Job[Any], Callable[[Any], None]]] = deque()
 
     @property
     def is_crowded(self) -> bool:
         """While so, a request that can wait in its connection should, and leave room for the others."""
-        return len(self._waiting) >= MAX_JOBS // 4
+        return len(self.waiting) >= MAX_JOBS // 4
 
     def start(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
         """`done` gets the job's result, or the exception that it raised. It may be called at once."""
-        if len(self._waiting) >= MAX_JOBS:
+        if len(self.waiting) >= MAX_JOBS:
             raise Refusal(Status.SYSTEM_BUSY, f"the broker is already working on {MAX_JOBS} long requests")
         self._run(job, done)
 
@@ -44,9 +44,9 @@ class Jobs:
         return result
 
     def step(self) -> None:
-        if self._waiting:
-            self._run(*self._waiting.popleft())
-        if self._waiting:
+        """Resume the next job. One must be waiting."""
+        self._run(*self.waiting.popleft())
+        if self.waiting:
             self._budget.ask_for_turn()
 
     def _run(self, job: Job[T], done: Callable[[T | Exception], None]) -> None:
@@ -59,7 +59,7 @@ class Jobs:
         except Exception as error:
             done(error)
         else:
-            self._waiting.append((job, done))
+            self.waiting.append((job, done))
             self._budget.ask_for_turn()
 
 

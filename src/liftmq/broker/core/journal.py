@@ -1,6 +1,14 @@
-"""Changes to topics, groups, offsets, locks and leases. Each is in the log, in order with the messages."""
+"""The journal: how state other than messages gets into the commit log.
 
-from collections.abc import Callable
+A change to a topic, group, consumer offset, lock or pop is a small struct. It is appended to an internal
+topic, in order with the messages, so it is as durable as they are and reaches the slaves with them.
+
+This file has the changes, then `JournalRows`, which tracks what they touch, and then `Journal`, which appends
+them. `broker.state` applies them, and lists the steps for adding a new kind.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import assert_never
 
 import msgspec
 
@@ -20,27 +28,31 @@ JOURNAL_TOPIC = INTERNAL_PREFIX + "journal"
 
 
 class _Change(msgspec.Struct):
-    """Tags and field names are stored in the log. Pin a field's old name before renaming it."""
+    """Its tag and field names are stored. A field can be renamed only with `field(name=<old name>)`."""
 
 
 class StoreIdentified(_Change, tag="StoreIdentified"):
-    """It is also the log's first record, so that no message has offset 0, which means "no source"."""
+    """The store's identity. It comes first in the log, so no message has offset 0, which means "none"."""
 
     identity: Identity
 
 
 class TopicSet(_Change, tag="TopicSet"):
+    """A topic was created or changed."""
+
     config: TopicConfig
-    born: int  # Records before this log offset belong to an earlier topic of the same name.
+    born: int  # The log offset at which this generation of the topic began.
 
 
 class TopicDeleted(_Change, tag="TopicDeleted"):
+    """A topic was deleted, and with it all state that names it."""
+
     name: str
     at: int  # The log's end at that moment.
 
 
 class QueueReached(_Change, tag="QueueReached"):
-    """Keeps a queue's next offset once all its messages have expired."""
+    """Keeps a consume queue's next offset once retention has removed all its messages."""
 
     topic: str
     queue_id: int
@@ -48,19 +60,23 @@ class QueueReached(_Change, tag="QueueReached"):
 
 
 class GroupSet(_Change, tag="GroupSet"):
+    """A consumer group was created or changed."""
+
     config: GroupConfig
 
 
 class GroupDeleted(_Change, tag="GroupDeleted"):
+    """A consumer group was deleted."""
+
     name: str
     with_offsets: bool
 
 
 class OffsetSet(_Change, tag="OffsetSet", omit_defaults=True):
-    """A group's offset in a queue, or -1 for none.
+    """A group's consumer offset in a queue, or -1 for none.
 
-    Two forms have the queue id -1, and mean nothing to a build that lacks the later fields. One says that the
-    group read an earlier topic of this name. The other has no group, and says where a master's run began.
+    With the queue id -1 it is one of two marks, which older builds pass over. With a group, it says that the
+    group read an earlier generation of the topic. With none, it says where a master's run began.
     """
 
     group: str
@@ -75,6 +91,8 @@ class OffsetSet(_Change, tag="OffsetSet", omit_defaults=True):
 
 
 class LockSet(_Change, tag="LockSet"):
+    """A client has locked a queue for its group. With no client, the lock is released."""
+
     group: str
     topic: str
     queue_id: int
@@ -82,6 +100,8 @@ class LockSet(_Change, tag="LockSet"):
 
 
 class HalfChecked(_Change, tag="HalfChecked"):
+    """How many check-backs the half message at this log offset has had."""
+
     log_offset: int
     checks: int
 
@@ -95,68 +115,84 @@ class EpochBegan(_Change, tag="EpochBegan"):
 
 
 class PopChangeBase(_Change, omit_defaults=True):
+    """A change to one pop queue: what one group has popped of one consume queue."""
+
     group: str
     topic: str
-    queue_id: int  # Below -1 for what a queue of the group's retry topic holds of this topic.
+    queue_id: int  # Below -1, it stands for a queue of the group's retry topic.
 
 
 class PopQueueOpened(PopChangeBase, tag="LeasesOpened"):
+    """The group pops this queue, and `next` is the first queue offset that it has not looked at."""
+
     next: int
-    is_fresh: bool  # Otherwise it restates, and leases that are known stay.
-    count: int = 0  # Of the leases that it goes on to restate.
+    is_fresh: bool  # Otherwise this is a rewrite, and the messages that are already tracked stay.
+    count: int = 0  # In a rewrite: how many unfinished messages follow.
     after_pop_id: int = msgspec.field(name="after_ticket", default=0)  # Older receipt handles are void.
 
 
 class MessagesFound(PopChangeBase, tag="LeasesFound"):
-    """Of the offsets from `start` to `end`, the group wants these."""
+    """Of the queue offsets from `start` to `end`, these pass the group's filter."""
 
     start: int
     end: int
     offsets: list[int]
-    keys: list[int]  # Of their message groups, or none.
-    attempts: list[int]  # That they have had before, or none.
+    keys: list[int]  # The key of each one's message group. It may be empty.
+    attempts: list[int]  # The deliveries that each has already had. It may be empty.
 
 
 class MessagesPopped(PopChangeBase, tag="LeasesGiven"):
+    """These messages are in flight, and invisible until `until_ms`."""
+
     offsets: list[int]
     pop_id: int = msgspec.field(name="ticket")
     until_ms: int = msgspec.field(name="until")
     at_ms: int = 0  # The calendar when it was written.
-    set_back_ms: int = 0  # How far the calendar had been set back in all. See `LeaseClock`.
+    set_back_ms: int = 0  # How far the calendar had been set back in all. See `PopClock`.
 
 
 class InvisibleTimeChanged(PopChangeBase, tag="LeasesMoved"):
+    """These messages become visible at another time."""
+
     offsets: list[int]
     until_ms: int = msgspec.field(name="until")
-    is_returned: bool = False
-    is_counted: bool = True
+    is_returned: bool = False  # They are no longer in flight, and wait for redelivery.
+    is_counted: bool = True  # Otherwise the last delivery does not count as an attempt.
     at_ms: int = 0
     set_back_ms: int = 0
 
 
-CopyRow = tuple[int, int, int, int, int, int, int]  # A `InFlightRow`, and the log offset of the parked copy.
+CopyRow = tuple[int, int, int, int, int, int, int]  # An `InFlightRow`, and the log offset of its copy.
 
 
 class MessagesFinished(PopChangeBase, tag="LeasesSettled"):
+    """The group is done with these messages, as after an ack."""
+
     offsets: list[int]
     copies: list[CopyRow] = []  # Those that live on in copies that retention has made.
     set_back_ms: int = 0
 
 
 class InFlightCut(PopChangeBase, tag="LeasesCut"):
+    """Retention has removed the messages before the queue offset `first`."""
+
     first: int
 
 
-InFlightRow = tuple[int, int, int, int, int, int]  # Offset, key, attempts, state, ticket and end.
+InFlightRow = tuple[int, int, int, int, int, int]  # Offset, key, attempts, state, pop id and `until_ms`.
 
 
 class InFlightRewritten(PopChangeBase, tag="LeasesStated"):
+    """Some of a pop queue's unfinished messages in full, for a snapshot or a rewrite."""
+
     rows: list[InFlightRow]
     set_back_ms: int = 0
-    voided: list[int] = []  # For each row, or none: deliveries that did not count as attempts.
+    voided: list[int] = []  # For each row, the deliveries that did not count as attempts. It may be empty.
 
 
 class RequestModeSet(_Change, tag="RequestModeSet"):
+    """Whether Java clients of this group are told to pop this topic, or to pull it."""
+
     group: str
     topic: str
     is_pop: bool
@@ -172,6 +208,8 @@ class GrowthSet(_Change, tag="GrowthSet"):
 
 
 class GrowthForgotten(_Change, tag="GrowthForgotten"):
+    """A growth is no longer kept."""
+
     topic: str
     id: int
 
@@ -216,9 +254,10 @@ GroupQueue = tuple[str, str, int]  # Group, topic and queue id.
 
 
 class JournalRows:
-    """Which rows of the state have changed since the last snapshot, and where the log last stated each whole.
+    """For each table of the state: which rows have changed, and where the log last held each one whole.
 
-    Every change passes through `note`, whether it is appended, replayed or restored.
+    The first tells a snapshot what to encode. The second tells retention what to rewrite before it removes a
+    segment. Every change passes through `note`, whether it is appended, replayed or restored.
     """
 
     def __init__(self, queues: QueueTable) -> None:
@@ -230,30 +269,26 @@ class JournalRows:
         self.locks: Rows[GroupQueue] = Rows()
         self.pop_queues: Rows[GroupQueue] = Rows()
         self.modes: Rows[tuple[str, str]] = Rows()
-        # A deletion takes rows of other tables with it. A snapshot finds them by these names.
+        # A deletion or a reset takes rows of other tables with it. A snapshot finds them by these names.
         self.deleted_names: set[str] = set()
         self.names_of_closed_books: set[str] = set()
         self._queues = queues
 
     def note(self, change: Change, log_offset: int) -> None:
         """Call it once the change is applied. `log_offset` is its record's, or 0 if it has none."""
-        if isinstance(change, PopChangeBase):
-            place = (change.group, change.topic, change.queue_id)
-            if isinstance(change, PopQueueOpened) and change.is_fresh:
-                self.pop_queues.note(place, log_offset)
-                if change.queue_id >= 0:  # It sets the offset, but says nothing of the last reset.
-                    self.offsets.note(place)
-            elif change.group:  # A restated book may have been cut short, so that does not count as whole.
-                self.pop_queues.note(place)
-        elif isinstance(change, OffsetSet):
-            self.offsets.note((change.group, change.topic, change.queue_id), log_offset)
-            if change.is_reset:
-                self.names_of_closed_books.add(change.group)
-        else:
-            self._note_other(change, log_offset)
-
-    def _note_other(self, change: Change, log_offset: int) -> None:
         match change:
+            case PopChangeBase():
+                key = (change.group, change.topic, change.queue_id)
+                if isinstance(change, PopQueueOpened) and change.is_fresh:
+                    self.pop_queues.note(key, log_offset)
+                    if change.queue_id >= 0:  # It moves the consumer offset, but is not that row in full.
+                        self.offsets.note(key)
+                elif change.group:  # Even a rewrite does not count as whole: a crash may have cut it short.
+                    self.pop_queues.note(key)
+            case OffsetSet():
+                self.offsets.note((change.group, change.topic, change.queue_id), log_offset)
+                if change.is_reset:
+                    self.names_of_closed_books.add(change.group)
             case LockSet():
                 self.locks.note((change.group, change.topic, change.queue_id), log_offset)
             case TopicSet():
@@ -280,10 +315,18 @@ class JournalRows:
                 self.growths.note((change.topic, change.id))
             case EpochBegan():
                 self.epochs.note(change.epoch, log_offset)
+            case StoreIdentified() | HalfChecked():  # Their state is not kept in these tables.
+                pass
+            case _:
+                assert_never(change)
 
 
 class Journal:
-    """The live broker and recovery change state through the same `apply`, so they cannot disagree."""
+    """Appends changes to the log, and has them applied.
+
+    A live broker, recovery and a slave all change state through the same `apply`, so they cannot disagree.
+    An append is only staged: like a send, it is safe once a turn's commit has covered it.
+    """
 
     def __init__(self, store: Store, apply: Callable[[Change], None]) -> None:
         self.rows = JournalRows(store.queues)
@@ -292,52 +335,49 @@ class Journal:
 
     @property
     def length(self) -> int:
+        """How many records have ever been appended. It serves as a version of the state."""
         return self._store.queues.get(JOURNAL_TOPIC, 0).end
 
     @property
     def is_writable(self) -> bool:
-        return self._store.write_refusal is None
+        return self._store.accepts_writes
 
     def require_writable(self) -> None:
         if self._store.write_refusal is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, self._store.write_refusal)
 
     def record(self, *changes: Change) -> None:
-        """Append the changes, then apply them. One that the log refuses is not applied."""
-        self.append_applied(list(changes), then_apply=True)
+        """The usual way to change state: append, and then apply. What the log refuses is not applied."""
+        for appended, log_offset in self._append(list(changes)):
+            self.load(appended, log_offset)
 
-    def append_applied(self, changes: list[Change], then_apply: bool = False) -> None:
-        """Append what already holds."""
-        if not changes:
-            return
-        log_offset = self._append(changes)
-        if log_offset is None:
-            self.append_applied(changes[: len(changes) // 2], then_apply)
-            self.append_applied(changes[len(changes) // 2 :], then_apply)
-        elif then_apply:
-            self.load(changes, log_offset)
-        else:
-            for change in changes:
+    def append_applied(self, changes: list[Change]) -> None:
+        """Append changes that memory already has, as consumer offsets do between two saves."""
+        for appended, log_offset in self._append(changes):
+            for change in appended:
                 self.rows.note(change, log_offset)
 
     def rewrite(self, changes: list[Change]) -> None:
-        """Append what the log has said before."""
-        if self._append(changes) is None:
-            self.rewrite(changes[: len(changes) // 2])
-            self.rewrite(changes[len(changes) // 2 :])
+        """Append again what the log already says, ahead of retention. No row counts as changed."""
+        for _ in self._append(changes):
+            pass
 
-    def _append(self, changes: list[Change]) -> int | None:
-        """The record's log offset. None if they are too many for one."""
+    def _append(self, changes: list[Change]) -> Iterator[tuple[list[Change], int]]:
+        """Yields each record's changes and log offset. It is one record, unless that would be too large."""
         body = msgspec.msgpack.encode(changes)
         if len(changes) > 1 and len(body) > min(_MAX_RECORD, self._store.log.segment_size // 8):
-            return None
-        queue = self._store.queues.get(JOURNAL_TOPIC, 0)
-        return self._store.append(queue, Message(body, b"", flag=FORMAT_VERSION))
+            yield from self._append(changes[: len(changes) // 2])
+            yield from self._append(changes[len(changes) // 2 :])
+        elif changes:
+            queue = self._store.queues.get(JOURNAL_TOPIC, 0)
+            yield changes, self._store.append(queue, Message(body, b"", flag=FORMAT_VERSION))
 
     def replay(self, record: Record) -> None:
+        """Apply a record that recovery has read, or a slave has copied."""
         self.load(changes_in(record), record.log_offset)
 
     def load(self, changes: list[Change], log_offset: int = 0) -> None:
+        """Apply changes without appending them. Those of a snapshot have no log offset."""
         for change in changes:
             self._apply(change)
             self.rows.note(change, log_offset)

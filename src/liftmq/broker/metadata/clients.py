@@ -99,6 +99,7 @@ class Clients:
     def __init__(self, groups: Groups, clock: Clock) -> None:
         self.producers: dict[str, OnlineClients] = {}
         self.consumers: dict[str, OnlineClients] = {}
+        self.has_changes = False  # `announce_changes` has work.
         self._groups = groups
         self._clock = clock
         self._refusals_log = LimitedLog(log, clock)
@@ -144,7 +145,7 @@ class Clients:
             yield from _subscribe(member, data)
             self._join(True, data.group_name, member)
             if old is None or old.client_id != member.client_id or old.choices != member.choices:
-                self._changed[data.group_name] = None
+                self._note_changed(data.group_name)
         if refusals:
             others = f" (and {len(refusals) - 1} more groups are refused)" if len(refusals) > 1 else ""
             self._refusals_log.warning(f"{quoted(beat.client_id)} at {peer.address}: {refusals[0]}{others}")
@@ -176,7 +177,11 @@ class Clients:
         if not self._memberships[peer]:
             del self._memberships[peer]
         if as_consumer:
-            self._changed[group] = None
+            self._note_changed(group)
+
+    def _note_changed(self, group: str) -> None:
+        self._changed[group] = None
+        self.has_changes = True
 
     def disconnect(self, peer: Peer) -> None:
         for as_consumer, group in list(self._memberships.get(peer, ())):
@@ -197,12 +202,10 @@ class Clients:
 
         What is too much for one turn is left for the next, which the tick brings at the latest.
         """
-        if self._announcing is None and self._changed:
-            self._announcing = self._announce()
-        if self._announcing is not None:
-            steps, self._announcing = self._announcing, None
-            if sum(1 for _ in itertools.islice(steps, _MEMBERS_PER_STEP)) == _MEMBERS_PER_STEP:
-                self._announcing = steps
+        steps, self._announcing = self._announcing or self._announce(), None
+        if sum(1 for _ in itertools.islice(steps, _MEMBERS_PER_STEP)) == _MEMBERS_PER_STEP:
+            self._announcing = steps
+        self.has_changes = self._announcing is not None or bool(self._changed)
 
     def _announce(self) -> Iterator[None]:
         while self._changed:
