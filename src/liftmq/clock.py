@@ -2,9 +2,15 @@
 
 import time
 
+from mypy_extensions import mypyc_attr
 
+
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Clock:
-    """The system's time in milliseconds. `advance` moves the calendar and leaves durations alone."""
+    """The system's time in milliseconds. `advance` moves the calendar and leaves durations alone.
+
+    It is compiled, since each request reads it. A test's clock must be a subclass, and return ints.
+    """
 
     def __init__(self) -> None:
         self._lead = 0

@@ -5,6 +5,7 @@ import errno
 import gzip
 import random
 import socket
+import time
 
 import ngh2
 import pytest
@@ -13,7 +14,6 @@ from harness.wire.grpc_calls import code_of, ok
 from liftmq import Producer
 from liftmq.broker.consume.pop import pops
 from liftmq.broker.consume.pop.state import PopState
-from liftmq.clock import Clock
 from liftmq.protocol.message.hosts import split_address
 from liftmq.proxy import wire
 from liftmq.proxy.grpc import http2
@@ -205,8 +205,8 @@ def tight(monkeypatch):
 @pytest.fixture
 def in_one_turn(monkeypatch):
     """Time stands still, so calls that arrive together are never spread over turns."""
-    now = Clock().monotonic_ms()
-    monkeypatch.setattr(Clock, "monotonic_ms", lambda _: now)
+    now_ns = time.monotonic_ns()
+    monkeypatch.setattr(time, "monotonic_ns", lambda: now_ns)
 
 
 def test_gzip_bodies_count_as_what_they_unpack_to(tight, in_one_turn, connect, topic):
