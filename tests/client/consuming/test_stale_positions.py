@@ -28,9 +28,7 @@ def cluster(server):
 
 
 def send(cluster, topic, bodies):
-    producer = cluster.producer()
-    for sending in [producer.submit(topic, body) for body in bodies]:
-        sending.result()
+    cluster.producer().send_batch(topic, bodies)
 
 
 def make_again(cluster, topic):

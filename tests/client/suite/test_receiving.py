@@ -106,7 +106,7 @@ def test_sql_filter(cluster):
     topic = cluster.topic(1)
     producer = cluster.producer()
     for amount in ("5", "500", "50", "101"):
-        producer.submit(topic, amount, properties={"amount": amount})
+        producer.send(topic, amount, properties={"amount": amount})
     assert texts(take(cluster.consumer({topic: Sql("amount > 100")}), 2)) == ["500", "101"]
     with pytest.raises(ServerError) as raised:
         cluster.consumer({topic: Sql("amount >")})

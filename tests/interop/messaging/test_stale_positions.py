@@ -26,7 +26,7 @@ def operator(server):
 def send(server):
     def send(topic, bodies, **options):
         with Producer(server.address) as producer:
-            for sending in [producer.submit(topic, body, **options) for body in bodies]:
+            for sending in [producer.submit(topic, body, order_key="all", **options) for body in bodies]:
                 sending.result()
 
     return send
