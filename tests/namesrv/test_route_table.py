@@ -19,9 +19,8 @@ def routes():
 def register(routes, address, topics=("a", "b"), name="one", broker_id=0, complete=False, **options):
     version = DataVersion(options.pop("counter", 0), options.pop("epoch", 0))
     table = TopicTable({topic: TopicConfig(topic, 4, 4) for topic in topics}, version)
-    routes.register(
-        LiveBroker(options.pop("cluster", "C"), name, broker_id, address, **options), table, complete
-    )
+    broker = LiveBroker(options.pop("cluster", "C"), name, broker_id, address, **options)
+    list(routes.register_in_steps(broker, version, table.topic_config_table.items(), complete))
 
 
 def addresses(routes, topic="a"):

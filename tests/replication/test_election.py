@@ -47,7 +47,7 @@ def test_after_a_power_cut_a_replica_waits_for_the_whole_set_and_the_longest_log
     assert fit(TERM, member("a", 999, epoch=2, is_whole=False), b, c) == ["b"]
 
 
-def test_the_last_in_sync_replica_may_not_lead_with_less_than_another_knows_was_acknowledged():
+def test_the_last_in_sync_replica_may_not_be_master_with_less_than_another_knows_was_acknowledged():
     alone = Term(3, "dead", frozenset("a"))
     assert fit(alone, member("a", 80, is_whole=False), member("b", 100, high_watermark=90)) == []
     assert fit(alone, member("a", 95, is_whole=False), member("b", 100, high_watermark=90)) == ["a"]

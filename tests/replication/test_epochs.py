@@ -80,7 +80,7 @@ def test_a_master_that_is_cut_off_gives_no_receipt_and_then_refuses(pair):
 
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
-def test_the_old_master_cuts_back_to_the_common_epoch(pair, how, caplog):
+def test_the_old_master_truncates_to_the_common_epoch(pair, how, caplog):
     old, new = pair.old, pair.new
     pair.send(b"acknowledged")
     pair.send(b"timer", TIMER_DELAY_SEC="2")
@@ -108,7 +108,7 @@ def test_the_old_master_cuts_back_to_the_common_epoch(pair, how, caplog):
     assert old.client.bodies("orders") == [b"acknowledged", b"new", b"timer", b"half"]
 
 
-def test_a_restarted_replica_shows_nothing_until_its_end_is_confirmed(pair):
+def test_a_restarted_replica_shows_nothing_until_its_end_is_replicated(pair):
     old, layout = pair.old, Layout(pair.old.settings)
     ReplicaState(old.store, layout, "boot")
     pair.send(b"confirmed")
@@ -122,7 +122,7 @@ def test_a_restarted_replica_shows_nothing_until_its_end_is_confirmed(pair):
     assert old.client.bodies("orders") == [b"confirmed", b"unconfirmed"]
 
 
-def test_a_slave_never_cuts_what_it_knows_was_acknowledged(pair):
+def test_a_slave_never_truncates_what_it_knows_was_acknowledged(pair):
     end = pair.old.store.log.end
     pair.send(b"acknowledged")
     pair.old.kill()
@@ -133,7 +133,7 @@ def test_a_slave_never_cuts_what_it_knows_was_acknowledged(pair):
     assert b"acknowledged" in log_of(pair.new)
 
 
-def test_nothing_is_cut_for_a_master_that_was_forced(pair):
+def test_nothing_is_truncated_for_a_master_that_was_forced(pair):
     pair.old.client.post(send_request("orders", b"perhaps acknowledged"))
     pair.old.restart("stop")
     pair.new.replica.promote(2, frozenset(), is_doubtful=True)
@@ -214,7 +214,7 @@ def test_a_slow_disk_gives_no_receipt_that_a_failover_could_take_back(make_rig):
     refused(old.client.reply_to(opaque), Status.SYSTEM_ERROR, "may or may not be stored")
 
 
-def test_asking_again_for_a_lock_or_an_offset_waits_until_the_first_is_confirmed(pair):
+def test_asking_again_for_a_lock_or_an_offset_waits_until_the_first_is_replicated(pair):
     first, again = pair.old.connect(), pair.old.connect()
     wanted = fastjson.encode(LockRequest("readers", "one", [MessageQueue("broker-a", 0, "orders")]))
     for client in (first, again):
@@ -311,7 +311,7 @@ def test_a_crash_in_start_up_does_not_make_a_shortened_log_whole(pair, monkeypat
     assert not ReplicaState(rig.store, layout, "").is_whole
 
 
-def test_retention_waits_until_its_copies_of_timers_are_confirmed(make_rig):
+def test_retention_waits_until_its_copies_of_timers_are_replicated(make_rig):
     pair = Pair(make_rig, delete_when=EVERY_HOUR, file_reserved_time=0, slave_timeout=HOUR)
     pair.send(b"late", TIMER_DELAY_SEC="86400")
     for _ in range(10):
@@ -323,7 +323,7 @@ def test_retention_waits_until_its_copies_of_timers_are_confirmed(make_rig):
     assert pair.old.store.log.start > 0
 
 
-def test_a_new_master_gives_locks_a_whole_lease(pair):
+def test_a_new_master_gives_locks_their_whole_time(pair):
     opaque = pair.old.client.post(send_request("orders"))
     assert pair.old.broker.locks.acquire("readers", "one", pair.old.store.queues.get("orders", 0))
     pair.tie.sync()

@@ -141,7 +141,7 @@ def test_in_sync_replicas_counts_the_copies(make_rig):
     assert master.client.reply_to(sent).code == Status.SUCCESS
 
 
-def test_under_sync_flush_a_slave_confirms_only_what_it_has_synced(make_rig):
+def test_under_sync_flush_a_slave_acknowledges_only_what_it_has_synced(make_rig):
     master = make_rig(broker_role="SYNC_MASTER", flush_disk_type="SYNC_FLUSH")
     slave = make_rig(**SLAVE, flush_disk_type="SYNC_FLUSH")
     tie = Tie(master, slave).sync()
@@ -176,7 +176,7 @@ def test_a_foreign_log_is_never_overwritten(rig, make_rig):
 
 
 @pytest.mark.parametrize("written_again", [[], [b"same"], [b"a longer one", b"and more"]])
-def test_a_master_that_lost_its_end_does_not_cut_its_slave(rig, slave, written_again):
+def test_a_master_that_lost_its_end_does_not_truncate_its_slave(rig, slave, written_again):
     rig.client.send("orders", b"kept")
     synced = rig.store.log.end
     rig.client.send("orders", b"lost")
@@ -198,7 +198,7 @@ def test_a_slave_of_another_broker_name_or_an_older_version_is_refused(rig, make
     refused(rig.client.call(Request.CONFIRM_LOG, acked=1), Status.ILLEGAL_OPERATION, "joins")
 
 
-def test_a_slave_cannot_confirm_what_it_was_never_sent(make_rig, slave):
+def test_a_slave_cannot_acknowledge_what_it_was_never_sent(make_rig, slave):
     master = make_rig(broker_role="SYNC_MASTER")
     tie = Tie(master, slave).sync()
     refused(tie.client.call(Request.CONFIRM_LOG, acked=1 << 40), Status.ILLEGAL_OPERATION)

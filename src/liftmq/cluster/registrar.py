@@ -1,6 +1,7 @@
 """Keeps a broker in the routes of every name server, liftmq's or Apache's."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -84,10 +85,8 @@ class Registrar:
     async def start(self) -> None:
         """Returns once every name server has been tried, or is slow to answer."""
         self._tasks = [asyncio.create_task(link.run()) for link in self._links]
-        try:
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.settled(), START_TIMEOUT_S)
-        except TimeoutError:
-            pass
 
     def changed(self, topic: str | None = None) -> None:
         """A topic was made, changed or deleted. Without its name, the whole table is sent again."""
@@ -280,10 +279,8 @@ class _NameServerLink:
         self._progress.set()
         channel, self._channel = self._channel, None
         if channel is not None:
-            try:
+            with contextlib.suppress(LiftmqError):  # Closing takes the broker out of the routes too.
                 await channel.request(self._own.request(Request.UNREGISTER_BROKER), STOP_TIMEOUT_S)
-            except LiftmqError:
-                pass  # Closing the connection takes the broker out of the routes too.
             await channel.close()
 
     def _fail(self, cause: str) -> None:

@@ -17,7 +17,6 @@ from liftmq.protocol.bodies.routes import (
     NamedTopics,
     QueueData,
     TopicRoute,
-    TopicTable,
 )
 from liftmq.protocol.codes import Perm, Status
 from liftmq.protocol.errors import Refusal, quoted
@@ -84,12 +83,6 @@ class RouteTable:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._sets: dict[str, _ReplicaSet] = {}
-
-    def register(self, broker: LiveBroker, table: TopicTable, complete: bool) -> None:
-        for _ in self.register_in_steps(
-            broker, table.data_version, table.topic_config_table.items(), complete
-        ):
-            pass
 
     def register_in_steps(
         self, broker: LiveBroker, version: DataVersion, listed: NamedTopics, complete: bool

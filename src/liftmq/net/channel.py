@@ -1,6 +1,7 @@
 """One Remoting connection on asyncio, and a pool of them by address."""
 
 import asyncio
+import functools
 import logging
 import os
 import ssl
@@ -309,10 +310,9 @@ class ChannelPool:
         on_close: CloseHandler | None = None,
         max_frame: int = MAX_FRAME,
     ) -> None:
-        self._credentials = credentials
-        self._tls = tls
-        self._max_frame = max_frame
-        self._on_request = on_request
+        self._dial = functools.partial(
+            Channel.connect, credentials=credentials, tls=tls, on_request=on_request, max_frame=max_frame
+        )
         self._on_close = on_close
         self._channels: dict[str, Channel] = {}
         self._connecting: dict[str, asyncio.Task[Channel]] = {}
@@ -367,18 +367,12 @@ class ChannelPool:
         return channel, deadline_s - loop.time()
 
     async def _connect(self, address: str, timeout_s: float) -> Channel:
+        timeout_s = max(timeout_s, CONNECT_TIMEOUT_S)  # A later caller may have more time than the first.
         try:
-            channel = self._channels[address] = await Channel.connect(
-                address,
-                timeout_s=max(timeout_s, CONNECT_TIMEOUT_S),
-                credentials=self._credentials,
-                tls=self._tls,
-                on_request=self._on_request,
-                on_close=self._forget,
-                max_frame=self._max_frame,
-            )
+            channel = await self._dial(address, timeout_s=timeout_s, on_close=self._forget)
         finally:
             del self._connecting[address]
+        self._channels[address] = channel
         return channel
 
     def _forget(self, channel: Channel) -> None:

@@ -79,9 +79,8 @@ def is_turn_of(candidate: Member, term: Term | None, members: list[Member], vaca
     if any(each.vacancy != term.holder or each.replica == term.successor for each in members):
         return False
     eligible = [each for each in members if obstacle(each, term, members) is None]
-    return candidate == max(
-        eligible, key=lambda each: (not each.is_damaged, each.epoch, each.log_end, each.token)
-    )
+    best = max(eligible, key=lambda each: (not each.is_damaged, each.epoch, each.log_end, each.token))
+    return candidate == best
 
 
 def next_term(candidate: Member, term: Term | None, members: list[Member], min_in_sync: int) -> Term:

@@ -52,13 +52,11 @@ class MasterLink:
                 return
             except LiftmqError as error:
                 problem = f"cannot follow the master: {cause_of(error)}"
-                if self._replica.problems.get("link") != problem:
-                    log.log(
-                        logging.ERROR if isinstance(error, DivergedError) else logging.WARNING, "%s", problem
-                    )
-                pause_s = (
-                    min(2 * pause_s, _LAST_RETRY_S) if "link" in self._replica.problems else _FIRST_RETRY_S
-                )
+                before = self._replica.problems.get("link")
+                if problem != before:
+                    level = logging.ERROR if isinstance(error, DivergedError) else logging.WARNING
+                    log.log(level, "%s", problem)
+                pause_s = _FIRST_RETRY_S if before is None else min(2 * pause_s, _LAST_RETRY_S)
                 self._replica.problems["link"] = problem
             await asyncio.sleep(pause_s)
 
@@ -76,9 +74,8 @@ class MasterLink:
             while True:
                 fields = {"offset": str(self._store.log.end), "acked": str(self._slave_side.acknowledge())}
                 offsets = self._slave_side.local_offsets()
-                reply = await channel.call(
-                    Command(Request.FETCH_LOG, fields, encode_offsets(offsets)), TIMEOUT_S
-                )
+                fetch = Command(Request.FETCH_LOG, fields, encode_offsets(offsets))
+                reply = await channel.call(fetch, TIMEOUT_S)
                 self._slave_side.note_offsets_sent(offsets)
                 self._slave_side.append(LogBatch.of_reply(reply))
                 if self._replica.problems.pop("link", None):
@@ -105,10 +102,8 @@ class MasterLink:
             "challenge": challenge,
         }
         reply = await channel.call(Command(Request.JOIN_MASTER, fields), TIMEOUT_S)
-        expected = proof(settings.cluster_secret_key, challenge, reply.body)
-        if settings.acl_enable and not hmac.compare_digest(
-            expected.encode(), reply.fields.get("proof", "").encode()
-        ):
+        expected = proof(settings.cluster_secret_key, challenge, reply.body).encode()
+        if settings.acl_enable and not hmac.compare_digest(expected, reply.fields.get("proof", "").encode()):
             raise LiftmqError(
                 f"{channel.address} does not know clusterSecretKey: set aclEnable=true there too"
             )

@@ -47,10 +47,8 @@ class Repair:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_PAUSE_S)
-            missed = [
-                offset for offset in await self._repair_all() if offset in self._store.damaged.unreplayed
-            ]
-            if missed:
+            repaired = await self._repair_all()
+            if missed := [offset for offset in repaired if offset in self._store.damaged.unreplayed]:
                 log.warning("opening the store again, to replay the repaired records")
                 self._reopen(Rewind(min(missed)))
                 return
@@ -59,12 +57,11 @@ class Repair:
         store, repaired = self._store, []
         for offset, size in list(store.damaged.items()):
             now_ms = self._replica.clock.monotonic_ms()
+            is_due = now_ms - self._failed_at_ms.get(offset, now_ms - _RETRY_MS) >= _RETRY_MS
             if offset < store.log.start:
                 del store.damaged[offset]
                 self._failed_at_ms.pop(offset, None)
-            elif now_ms - self._failed_at_ms.get(offset, now_ms - _RETRY_MS) >= _RETRY_MS and self._sources(
-                offset + 1
-            ):
+            elif is_due and self._sources(offset + 1):
                 if await self._repair(offset, min(offset + size, store.log.written)):
                     repaired.append(offset)
                     del store.damaged[offset]
@@ -80,9 +77,7 @@ class Repair:
                 channel = await dial(self._replica.settings, address)
                 try:
                     if await self._copy(channel, address, start, end):
-                        log.warning(
-                            "repaired the record at log offset %d from the broker at %s", start, address
-                        )
+                        log.warning("repaired the record at log offset %d from %s", start, address)
                         return True
                 finally:
                     channel.abort()

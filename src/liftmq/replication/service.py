@@ -57,7 +57,7 @@ class ReplicationService:
         self._failover: Failover | None = None
         try:
             if broker.settings.etcd_endpoints:
-                from liftmq.replication import failover
+                from liftmq.replication import failover  # Its HTTP client is slow to import.
 
                 self._failover = failover.Failover(replica, self)
             else:
@@ -101,15 +101,14 @@ class ReplicationService:
 
     async def close(self) -> None:
         """Call it once nothing more is acknowledged, to a client or to a master."""
-        if self._failover is None:
-            self._broker.store.watermarks.report_replicated(
-                NO_LIMIT
-            )  # With fixed roles no log is ever truncated.
+        if self._failover is None:  # With fixed roles no log is ever truncated.
+            self._broker.store.watermarks.report_replicated(NO_LIMIT)
         else:
             self._failover.state.close()
             await self._failover.close()
 
     def _sources(self, end: int) -> list[str]:
+        """The replicas that `Repair` may copy from: those known to have this same log up to `end`."""
         side = self._replica.side
         if isinstance(side, MasterSide):
             return [slave.link_address for slave in side.slaves.values() if slave.acked_offset >= end]

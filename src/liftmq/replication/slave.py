@@ -32,9 +32,9 @@ class DivergedError(LiftmqError):
 class SlaveSide:
     """Decides whether this log can follow a master's, and then appends and replays the master's bytes.
 
-    The slave's log is always a copy of a stretch of its master's, at the same offsets. It is truncated only
-    where the epochs prove that the rest was never acknowledged. In any doubt the slave keeps its log and
-    refuses to follow.
+    While it follows, its log is a copy of a stretch of the master's, at the same offsets. To get there it
+    drops only records that have expired on the master, or that the epochs prove were never acknowledged. In
+    any doubt it keeps its log and refuses to follow.
     """
 
     def __init__(

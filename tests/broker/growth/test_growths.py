@@ -242,7 +242,7 @@ def test_the_producers_time_starts_again_after_a_restart_and_no_broker_goes_on_a
     assert two.phases() == {Phase.OPEN}
 
 
-def test_batches_are_funnelled_and_what_must_wait_stays_where_it_was_sent(two):
+def test_batches_go_to_their_lane_and_what_must_wait_stays_where_it_was_sent(two):
     two.hand_out(two.plan(4, 2))
     two.run_to(Phase.SWITCHING)
     client = two["a"].client
@@ -344,7 +344,7 @@ def test_a_group_that_was_there_before_begins_the_new_queues_at_their_start(two)
     assert [two["a"].client.committed("orders", queue=queue) for queue in range(4)] == [0, None, 0, 0]
 
 
-def test_a_lease_consumer_is_held_back_until_it_has_acknowledged(one):
+def test_a_pop_consumer_is_held_until_it_has_acknowledged(one):
     leaser = Popper(one["a"], ordered=True)
     (older,) = leaser.receive()
     reply = leaser.hold()

@@ -35,7 +35,7 @@ QUEUES_PER_STEP = 256
 
 @dataclass(slots=True)
 class _Waiter:
-    """A group that has reached a mark. Each queue in which it has is either held or released."""
+    """A group that has reached a mark. Each queue in which it is at one is either held or released."""
 
     since_ms: int
     last_seen_ms: int = 0
@@ -139,9 +139,8 @@ class OrderingBarrier:
             waiters[group] = waiters.pop(group)
             silence_ms = now_ms - waiter.last_seen_ms
             is_before_a_mark = bool(waiter.held or waiter.released_until_ms)
-            if silence_ms > (
-                _RENEWED_FOR_MS if is_before_a_mark and group in self._groups.table else _IDLE_AFTER_MS
-            ):
+            is_kept = is_before_a_mark and group in self._groups.table
+            if silence_ms > (_RENEWED_FOR_MS if is_kept else _IDLE_AFTER_MS):
                 del waiters[group]
                 continue
             pause_ms = 0 if waiter.held and silence_ms <= _IDLE_AFTER_MS else _RENEW_EVERY_MS

@@ -28,9 +28,7 @@ class Pins:
         self._has_messages = has_messages
         self._tables: dict[str, dict[str, str]] = {}  # The pins, by name server and then by topic.
         self._unpinned: dict[str, dict[str, str]] = {}  # The other brokers' lists, by name server.
-        self._ordered: OrderedDict[str, None] = (
-            OrderedDict()
-        )  # This broker's ordered topics, in checking order.
+        self._ordered: OrderedDict[str, None] = OrderedDict()  # This broker's, in checking order.
         self._listed: set[str] = set()
 
     def replace(self, name_server: str, table: dict[str, str]) -> None:

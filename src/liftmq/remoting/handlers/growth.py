@@ -19,7 +19,7 @@ class GrowthRequests:
     """Translates requests for `Growths`. This broker's own calls are made by `GrowthCoordinator`."""
 
     def __init__(self, broker: Broker, sends: SendRequests) -> None:
-        self._broker = broker
+        self._jobs = broker.jobs
         self._growths = broker.growths
         self._sends = sends
 
@@ -36,7 +36,7 @@ class GrowthRequests:
             yield from self._growths.begin(fastjson.decode_small(request.body, Plan))
             return request.reply()
 
-        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
+        answer_when_done(self._jobs, connection, request, job(), writes=True)
 
     def report(self, connection: Connection, request: Command) -> None:
         inquiry = fastjson.decode_small(request.body, Inquiry)
@@ -44,7 +44,7 @@ class GrowthRequests:
         def job() -> Job[Command]:
             return body_reply(request, fastjson.encode((yield from self._growths.report(inquiry))))
 
-        answer_when_done(self._broker.jobs, connection, request, job(), writes=inquiry.id != LATEST)
+        answer_when_done(self._jobs, connection, request, job(), writes=inquiry.id != LATEST)
 
     def abandon(self, connection: Connection, request: Command) -> Command:
         self._growths.abandon(request.text("topic"))

@@ -10,8 +10,8 @@ from liftmq.protocol.extensions import pop
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-@pytest.mark.parametrize("restates", [False, True])
-def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_pops_and_acks_survive_a_failover(make_rig, ordered, rewrites):
     old, new = make_rig(**FAILOVER), make_rig(**FAILOVER)
     promote(old, "slave")
     tie = Tie(old, new).sync()
@@ -34,7 +34,7 @@ def test_leases_and_acks_survive_a_failover(make_rig, ordered, restates):
     settle("ack", acked)
     settle("renew", held, HOUR)
     settle("retry", failed, 3 * INVISIBLE)
-    if restates:
+    if rewrites:
         old.broker.state.rewrite_state()
         tie.sync()
     refused(new.client.ask(after.request()), Status.SERVICE_NOT_AVAILABLE)
