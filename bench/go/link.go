@@ -111,7 +111,7 @@ func messages(data []byte) (found [][]byte) {
 	return found
 }
 
-// The protobuf fields go by the numbers in src/liftmq/proxy/wire.proto.
+// The protobuf fields go by the numbers in src/liftmq/proxy/codec/wire.proto.
 
 func nested(number protowire.Number, parts ...[]byte) []byte {
 	return protowire.AppendBytes(protowire.AppendTag(nil, number, protowire.BytesType), bytes.Join(parts, nil))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from grpc_tools import protoc
 
-FOLDER = Path(__file__).resolve().parents[2] / "src" / "liftmq" / "proxy"
+FOLDER = Path(__file__).resolve().parents[2] / "src" / "liftmq" / "proxy" / "codec"
 
 
 def compile_into(folder):

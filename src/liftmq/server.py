@@ -215,7 +215,7 @@ class _BrokerPorts:
             await registrar.start()
             undo.push_async_callback(replication.wind_down)
             if self._proxy is not None:
-                await undo.enter_async_context(self._proxy.serving(broker))
+                await undo.enter_async_context(self._proxy.serving((broker, wired.requests.growth.relay)))
             undo.enter_context(self._local.showing(requests.insight))
             replication.start()  # Last, since it may at once ask for the store to be opened again.
             self._opened = undo.pop_all()

@@ -7,12 +7,21 @@ from librt.strings import BytesWriter
 from liftmq.protocol.message.hosts import pack_host
 from liftmq.protocol.message.properties import encode_properties
 from liftmq.protocol.message.record import Message, Record, RecordWriter
-from liftmq.proxy import wire
+from liftmq.proxy.codec import fields, wire
 from liftmq.proxy.codec.bodies import small_body
 from liftmq.proxy.codec.decoder import SendBatch
 from liftmq.proxy.codec.encoder import MessageEncoder
 from liftmq.proxy.codec.failures import OK
 from liftmq.proxy.codec.protobuf import write_number, write_text
+
+
+def test_the_named_field_numbers_are_those_of_the_proto():
+    mirrors = {name: each for name, each in vars(fields).items() if isinstance(each, type)}
+    assert "Metadata" in mirrors
+    for message, mirror in mirrors.items():
+        declared = wire.DESCRIPTOR.message_types_by_name[message].fields_by_name
+        named = {name.lower(): number for name, number in vars(mirror).items() if name.isupper()}
+        assert named == {name: declared[name].number for name in named}
 
 
 def test_numbers_and_texts_have_the_bytes_that_the_library_gives_them():
@@ -21,17 +30,17 @@ def test_numbers_and_texts_have_the_bytes_that_the_library_gives_them():
         out, text = BytesWriter(), "é" * (number % 2**14)
         write_number(out, 14, number)
         write_text(out, 17, text)
-        assert out.getvalue() == wire.Facts(queue_offset=number, group=text).SerializeToString()
+        assert out.getvalue() == wire.Metadata(queue_offset=number, message_group=text).SerializeToString()
 
 
-def test_a_send_has_a_receipt_for_each_message():
-    sent = [wire.Message(topic={"name": "t"}, facts={"message_id": each}, body=b"x") for each in "aé"]
-    receipts = [{"status": OK, "message_id": "a"}, {"status": OK, "message_id": "é", "queue_offset": 1}]
+def test_a_send_has_a_result_for_each_message():
+    sent = [wire.Message(topic={"name": "t"}, metadata={"message_id": each}, body=b"x") for each in "aé"]
+    results = [{"status": OK, "message_id": "a"}, {"status": OK, "message_id": "é", "queue_offset": 1}]
     reply = SendBatch(sent, "t", 1000, bytes(8), 1).reply(0, "", "")
-    assert wire.SendReply.FromString(reply) == wire.SendReply(status=OK, receipts=receipts)
+    assert wire.SendReply.FromString(reply) == wire.SendReply(status=OK, results=results)
 
 
-def test_a_delivery_has_every_fact_of_its_record():
+def test_a_delivery_has_all_the_metadata_of_its_record():
     properties = {
         "UNIQ_KEY": "id",
         "TAGS": "paid",
@@ -46,28 +55,30 @@ def test_a_delivery_has_every_fact_of_its_record():
     stored = Message(b"body", encode_properties(properties), 0, 0, -5, pack_host("127.0.0.2", 2))
     record = BytesWriter()
     RecordWriter(pack_host("127.0.0.1", 1), b"").write(record, stored, b"%DLQ%g", 3, 0, 99, 1250)
-    topic = wire.Name(space="n", name="%DLQ%g")
-    facts = wire.Facts(
+    topic = wire.Name(namespace="n", name="%DLQ%g")
+    metadata = wire.Metadata(
         tag="paid",
         keys=["a", "b"],
         message_id="id",
         digest={"algorithm": wire.Digest.MD5, "hex": hashlib.md5(b"body").hexdigest().upper()},
         encoding=wire.IDENTITY,
         kind=wire.DELAY,
-        born={},
+        born_time={},
         born_host="127.0.0.2:2",
-        stored={"seconds": 1, "nanos": 250_000_000},
+        store_time={"seconds": 1, "nanos": 250_000_000},
         store_host="127.0.0.1:1",
-        due={"seconds": 253_402_300_799, "nanos": 999_000_000},
-        handle="handle",
+        due_time={"seconds": 253_402_300_799, "nanos": 999_000_000},
+        receipt_handle="handle",
         queue_id=3,
         queue_offset=0,
         attempt=2,
-        group="o",
+        message_group="o",
         trace_context="00-ab",
         dead_letter_of={"topic": "orders", "message_id": "first"},
     )
-    expected = wire.Message(topic=topic, properties=[{"name": "é", "value": "中"}], facts=facts, body=b"body")
+    expected = wire.Message(
+        topic=topic, properties=[{"name": "é", "value": "中"}], metadata=metadata, body=b"body"
+    )
     stored = Record(record.getvalue())
     delivery = MessageEncoder(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
-    assert wire.Received.FromString(delivery) == wire.Received(message=expected)
+    assert wire.ReceiveReplyPart.FromString(delivery) == wire.ReceiveReplyPart(message=expected)

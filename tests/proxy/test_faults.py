@@ -21,7 +21,7 @@ def key_on(broker_number):
 def test_a_message_group_fails_rather_than_move_while_its_broker_is_down(
     mode, tmp_path, connect, topic, group, monkeypatch
 ):
-    monkeypatch.setattr(brokers, "_MAX_PATIENCE", 0.01)
+    monkeypatch.setattr(brokers, "_MAX_PATIENCE_MS", 10)
     with Deployment(mode, tmp_path, brokers=2) as site:
         caller = connect(site.grpc_address)
         ok(caller.send(topic, b"1", message_group=key_on(1)))
@@ -42,7 +42,7 @@ def test_a_message_group_fails_rather_than_move_while_its_broker_is_down(
         assert [(each.body, each.system_properties.queue_offset) for each in got] == [(b"1", 0), (b"2", 1)]
 
 
-def test_a_restarted_proxy_settles_what_it_never_saw(mode, tmp_path, connect, topic, group):
+def test_a_restarted_proxy_acks_and_commits_what_it_never_saw(mode, tmp_path, connect, topic, group):
     with Deployment(mode, tmp_path) as site:
         caller = connect(site.grpc_address)
         half = ok(caller.send(topic, b"half", message_type=4)).entries[0]
@@ -62,7 +62,7 @@ def test_a_restarted_proxy_settles_what_it_never_saw(mode, tmp_path, connect, to
         assert [each.body for each in caller.take(group, topic)] == [b"half"]
 
 
-def test_sends_and_acks_are_not_said_to_succeed_before_the_log_is_stable(
+def test_sends_and_acks_are_not_said_to_succeed_before_the_high_watermark_passes_them(
     mode, tmp_path, connect, topic, group
 ):
     with Deployment(mode, tmp_path, sync_flush_timeout=50) as site:
@@ -108,7 +108,7 @@ def test_a_deleted_topic_and_group_come_back_on_use(site, caller, admin, topic, 
 def test_message_groups_stay_in_order_while_their_topic_grows(
     mode, tmp_path, connect, topic, group, monkeypatch
 ):
-    monkeypatch.setattr(cache, "FRESH", 0.5)
+    monkeypatch.setattr(cache, "FRESH_MS", 500)
     with Deployment(mode, tmp_path, brokers=2) as site, Admin(site.address) as admin:
         callers = [connect(each) for each in site.grpc_addresses]
         admin.create_topic(topic, 2, message_type="FIFO")
@@ -138,7 +138,9 @@ def test_message_groups_stay_in_order_while_their_topic_grows(
 
 @pytest.mark.system
 @pytest.mark.parametrize("fault", ["kill", "pause"])
-def test_a_proxy_follows_a_failover_with_leases_and_transactions(tmp_path, connect, topic, group, fault):
+def test_a_proxy_follows_a_failover_with_in_flight_messages_and_transactions(
+    tmp_path, connect, topic, group, fault
+):
     with ReplicaSet(tmp_path) as replicas, LiftmqProxy(tmp_path, replicas.address) as proxy:
         caller = connect(proxy.address)
         ok(caller.send(topic, b"before", message_group="g"))

@@ -15,7 +15,7 @@ from liftmq import Producer
 from liftmq.broker.consume.pop import pops
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.protocol.message.hosts import split_address
-from liftmq.proxy import wire
+from liftmq.proxy.codec import wire
 from liftmq.proxy.grpc import http2
 from liftmq.proxy.handlers import deliveries
 from liftmq.proxy.service import SERVICE
@@ -69,7 +69,7 @@ class Raw:
     def code(self, stream):
         assert self.grpc_status(stream) == 0
         data = self.until(lambda event: type(event) is ngh2.DataReceived and event.stream_id == stream).data
-        return wire.Reply.FromString(data[5:]).status.code
+        return wire.StatusReply.FromString(data[5:]).status.code
 
 
 @pytest.fixture
@@ -101,15 +101,15 @@ def test_a_bad_call_ends_alone(raw):
 
 
 def start_send(client, topic, number):
-    facts = wire.Facts(message_id=str(number), group="one")
-    message = wire.Message(topic=wire.Name(name=topic), body=b"x", facts=facts)
-    return client.start("SendMessage", framed(wire.Send(messages=[message])))
+    metadata = wire.Metadata(message_id=str(number), message_group="one")
+    message = wire.Message(topic=wire.Name(name=topic), body=b"x", metadata=metadata)
+    return client.start("SendMessage", framed(wire.SendArgs(messages=[message])))
 
 
 def offset_of(client, stream):
     assert client.code(stream) == wire.OK
     data = client.until(lambda event: type(event) is ngh2.DataReceived and event.stream_id == stream).data
-    return wire.SendReply.FromString(data[5:]).receipts[0].queue_offset
+    return wire.SendReply.FromString(data[5:]).results[0].queue_offset
 
 
 def test_a_send_that_arrives_with_its_cancellation_is_not_stored(raw):
@@ -136,7 +136,7 @@ def test_pipelined_sends_keep_their_order_while_the_route_is_fetched(raw):
 
 def test_commands_are_answered_however_they_are_cut_into_frames(raw):
     client = raw()
-    data = framed(wire.Signal(settings=wire.Settings(role=wire.PRODUCER))) * 5
+    data = framed(wire.TelemetryItem(settings=wire.Settings(client_kind=wire.PRODUCER))) * 5
     stream = client.start("Telemetry", data[: len(data) // 2], end=False)
     for byte in data[len(data) // 2 :]:
         client.socket.sendall(client.h2.data_to_send())
@@ -172,7 +172,7 @@ def test_a_client_that_does_not_read_is_given_no_more_and_loses_what_it_had(
     for _ in range(2):
         ok(caller.send(topic, bytes(200_000)))
     names = {"group": wire.Name(name="g"), "queue": wire.Queue(topic=wire.Name(name=topic))}
-    receive = framed(wire.Receive(**names, count=1, renews=True))
+    receive = framed(wire.ReceiveArgs(**names, count=1, renews=True))
     deaf = raw(window=0)
     for _ in range(2):
         stream = deaf.start("ReceiveMessage", receive)
@@ -212,9 +212,9 @@ def in_one_turn(monkeypatch):
 def test_gzip_bodies_count_as_what_they_unpack_to(tight, in_one_turn, connect, topic):
     server, client = tight
     ok(connect(server.grpc_address).route(topic))
-    facts = wire.Facts(message_id="id", encoding=wire.GZIP)
-    packed = wire.Message(topic=wire.Name(name=topic), facts=facts, body=gzip.compress(bytes(MIB)))
-    send = framed(wire.Send(messages=[packed]))
+    metadata = wire.Metadata(message_id="id", encoding=wire.GZIP)
+    packed = wire.Message(topic=wire.Name(name=topic), metadata=metadata, body=gzip.compress(bytes(MIB)))
+    send = framed(wire.SendArgs(messages=[packed]))
     streams = [client.start("SendMessage", send) for _ in range(12)]
     assert {client.code(each) for each in streams} == {wire.OK, wire.TOO_MANY_REQUESTS}
     assert client.code(client.start("SendMessage", send)) == wire.OK
@@ -223,27 +223,27 @@ def test_gzip_bodies_count_as_what_they_unpack_to(tight, in_one_turn, connect, t
 def test_calls_that_have_been_answered_take_no_room(raw, topic, monkeypatch):
     monkeypatch.setattr(http2, "MAX_SERVED", 5000)  # Past it, nothing more would be read.
     names, large = {"group": {"name": "g"}, "topic": {"name": topic}}, "x" * 6000
-    message = wire.Message(topic={"name": topic}, facts={"message_id": "id"}, body=large.encode())
+    message = wire.Message(topic={"name": topic}, metadata={"message_id": "id"}, body=large.encode())
     client = raw()
     for method, request, code in 2 * [
-        ("SendMessage", wire.Send(messages=[message]), wire.OK),
-        ("SendMessage", wire.Send(messages=[message, {}]), wire.ILLEGAL_MESSAGE_ID),
-        ("AckMessage", wire.Ack(**names, entries=[{"handle": large}]), wire.INVALID_RECEIPT_HANDLE),
-        ("Heartbeat", wire.Beat(group={"space": large}), wire.OK),
+        ("SendMessage", wire.SendArgs(messages=[message]), wire.OK),
+        ("SendMessage", wire.SendArgs(messages=[message, {}]), wire.ILLEGAL_MESSAGE_ID),
+        ("AckMessage", wire.AckArgs(**names, items=[{"receipt_handle": large}]), wire.INVALID_RECEIPT_HANDLE),
+        ("Heartbeat", wire.HeartbeatArgs(group={"namespace": large}), wire.OK),
     ]:
         assert client.code(client.start(method, framed(request))) == code
         assert client.grpc_status(client.start(method, (6000).to_bytes(5) + b"\xff" * 6000)) == 3
 
 
-def test_more_acks_at_once_than_a_broker_takes_are_all_settled(server, raw, connect, topic):
+def test_more_acks_at_once_than_a_broker_takes_are_all_applied(server, raw, connect, topic):
     caller = connect(server.grpc_address)
     ok(caller.send(topic))
     (held,) = caller.take("g", topic, invisible=600)
-    entries = [{"handle": held.system_properties.receipt_handle}] * 100
-    foreign = [*entries, {"handle": entries[0]["handle"].replace(" ", " 9", 1)}]
+    entries = [{"receipt_handle": held.system_properties.receipt_handle}] * 100
+    foreign = [*entries, {"receipt_handle": entries[0]["receipt_handle"].replace(" ", " 9", 1)}]
     names = {"group": {"name": "g"}, "topic": {"name": topic}}
     client = raw()
-    acks = [framed(wire.Ack(**names, entries=each)) for each in (entries, entries, foreign, entries)]
+    acks = [framed(wire.AckArgs(**names, items=each)) for each in (entries, entries, foreign, entries)]
     streams = [client.start("AckMessage", each) for each in acks]
     assert list(map(client.code, streams)) == [wire.OK, wire.OK, wire.INVALID_RECEIPT_HANDLE, wire.OK]
 
@@ -252,7 +252,7 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     server, in_one_turn, raw, connect, topic, monkeypatch
 ):
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
-    monkeypatch.setattr("liftmq.proxy.backend.links.MAX_UNSETTLED", 700_000)
+    monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 700_000)
     taken, filled = [], []
     note, encode = PopState.giving, deliveries.encode_handle
     monkeypatch.setattr(PopState, "giving", lambda *given: taken.append(1) or note(*given))
@@ -262,7 +262,7 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     for _ in range(12):
         ok(caller.send(topic, bytes(200_000)))
     names = {"group": wire.Name(name="g"), "queue": wire.Queue(topic=wire.Name(name=topic))}
-    receive = framed(wire.Receive(**names, count=1, renews=True))
+    receive = framed(wire.ReceiveArgs(**names, count=1, renews=True))
     deaf = raw(window=0)
     for stream in [deaf.start("ReceiveMessage", receive) for _ in range(12)]:
         assert deaf.until(lambda event: type(event) is ngh2.ResponseReceived and event.stream_id == stream)  # noqa: B023
@@ -305,6 +305,6 @@ def test_a_message_too_large_for_its_sdk_lets_those_before_it_through(server, co
 def test_a_receive_that_would_be_costly_to_keep_is_refused(raw, topic):
     queue = wire.Queue(topic=wire.Name(name=topic))
     queue.broker.endpoints.addresses.extend([wire.Address()] * 1000)
-    receive = wire.Receive(group=wire.Name(name="g"), queue=queue, count=1, renews=True)
+    receive = wire.ReceiveArgs(group=wire.Name(name="g"), queue=queue, count=1, renews=True)
     client = raw()
     assert client.code(client.start("ReceiveMessage", framed(receive))) == wire.BAD_REQUEST

@@ -9,8 +9,8 @@ import pytest
 from harness.servers.processes import wait_until
 from harness.wire.grpc_calls import code_of, collect, message, ok, span
 from liftmq import Producer
-from liftmq.proxy import wire
-from liftmq.proxy.handlers.receives import PUSH_WAIT, wait_seconds
+from liftmq.proxy.codec import wire
+from liftmq.proxy.handlers.receives import PUSH_WAIT_MS, receive_wait_ms
 
 
 def brokers(site):
@@ -21,12 +21,12 @@ def waiting_on(site, topic):
     return site.on_loop(lambda: [topic in each.held_pops._rooms for each in brokers(site)])
 
 
-def lease_ends(site, group, topic):
+def invisible_until(site, group, topic):
     def read():
-        desks = filter(None, (each.leases.pop_topic(group, topic) for each in brokers(site)))
+        pop_topics = filter(None, (each.pop_state.pop_topic(group, topic) for each in brokers(site)))
         return [
             each.until
-            for pop_topic in desks
+            for pop_topic in pop_topics
             for pop_queue in pop_topic.pop_queues.values()
             for each in pop_queue.leases.values()
         ]
@@ -66,11 +66,11 @@ def test_waiting_receives_share_the_messages_and_a_cancelled_one_takes_none(site
 
 def test_an_empty_receive_ends_before_its_deadline_and_a_push_consumers_not_at_once(caller, topic, group):
     assert code_of(caller.receive(group, topic, wait=0.05)) == "MESSAGE_NOT_FOUND"
-    client = Fake(request_timeout=3)
-    assert wait_seconds(Fake(timeout=13), client, wire.Receive()) == 11.5
-    assert wait_seconds(Fake(timeout=8), client, wire.Receive(wait=span(20))) == 7
-    assert wait_seconds(Fake(timeout=None), client, wire.Receive(wait=span(0), renews=True)) == 5
-    assert wait_seconds(Fake(timeout=9000), client, wire.Receive()) == 60
+    client = Fake(request_timeout_ms=3000)
+    assert receive_wait_ms(13_000, client, wire.ReceiveArgs()) == 11_500
+    assert receive_wait_ms(8000, client, wire.ReceiveArgs(wait=span(20))) == 7000
+    assert receive_wait_ms(None, client, wire.ReceiveArgs(wait=span(0), renews=True)) == 5000
+    assert receive_wait_ms(9_000_000, client, wire.ReceiveArgs()) == 60_000
 
 
 def test_filters_apply_and_a_receive_takes_at_most_32(caller, topic):
@@ -148,12 +148,12 @@ def test_a_push_consumers_lease_is_renewed_under_the_same_handle(site, caller, e
     ok(caller.send(topic))
     (got,) = caller.take(group, topic, invisible=None)
     for _ in range(2):
-        before = lease_ends(site, group, topic)
+        before = invisible_until(site, group, topic)
         site.advance(16)
-        wait_until(lambda: lease_ends(site, group, topic) > before, interval=0.01)  # noqa: B023
+        wait_until(lambda: invisible_until(site, group, topic) > before, interval=0.01)  # noqa: B023
     assert nothing(elsewhere, group, topic)
     ok(elsewhere.ack(group, got))
-    assert lease_ends(site, group, topic) == []
+    assert invisible_until(site, group, topic) == []
 
 
 def test_a_failure_is_retried_when_the_consumer_says_and_is_a_dead_letter_at_the_limit(
@@ -180,7 +180,7 @@ def test_a_group_made_on_a_fifo_topic_is_ordered_and_only_a_stuck_group_waits(ca
     settings = caller.telemetry().as_consumer(group, topic)
     wanted = settings.subscription
     assert (wanted.fifo, wanted.receive_batch_size, settings.backoff_policy.max_attempts) == (True, 32, 17)
-    assert wanted.long_polling_timeout.ToMilliseconds() == PUSH_WAIT
+    assert wanted.long_polling_timeout.ToMilliseconds() == PUSH_WAIT_MS
     for body in (b"a1", b"a2", b"b1"):
         ok(caller.send(topic, body, message_group=chr(body[0])))
     stuck, other = (caller.take(group, topic, count=1, invisible=None)[0] for _ in range(2))

@@ -1,4 +1,4 @@
-"""The table of push consumers' leases, over the rig's broker."""
+"""The table of push consumers' in-flight messages, over the rig's broker."""
 
 import asyncio
 from types import SimpleNamespace
@@ -8,10 +8,10 @@ import pytest
 from harness.inprocess.popping import Popper, fill
 from harness.inprocess.rig import SECOND
 from liftmq.proxy.backend import renewals
-from liftmq.proxy.backend.renewals import LEASE, RENEW_AFTER, Renewals
+from liftmq.proxy.backend.renewals import INVISIBLE_MS, RENEW_AFTER_MS, Renewals
 from liftmq.proxy.codec.failures import Failure
 
-PLACE = ("broker-a", "readers", "orders")
+SCOPE = ("broker-a", "readers", "orders")
 
 
 class Online:
@@ -26,16 +26,16 @@ class Online:
 def table(rig):
     """It holds ten receives of one message each, five for each of two clients."""
 
-    async def settle(settlement):
-        return rig.broker.pop_acks.settle(settlement)
+    async def ack(request):
+        return rig.broker.pop_acks.settle(request)
 
-    brokers = SimpleNamespace(link=lambda name: SimpleNamespace(settle=settle))
+    brokers = SimpleNamespace(link=lambda name: SimpleNamespace(ack=ack))
     spawned = []
     table = Renewals(brokers, rig.clock, spawned.append)
     clients = [Online(), Online()]
     fill(rig, 10)
     for client in clients * 5:
-        table.add(client, client, PLACE, [Popper(rig).receive(1, invisible_ms=LEASE)[0].receipt])
+        table.add(client, client, SCOPE, [Popper(rig).receive(1, invisible_ms=INVISIBLE_MS)[0].receipt])
 
     def run():
         while spawned:
@@ -46,15 +46,15 @@ def table(rig):
 
 def test_a_round_of_renewals_takes_several_ticks_and_misses_none(rig, table, monkeypatch):
     table, _, run = table
-    monkeypatch.setattr(renewals, "_HOLDINGS_PER_TICK", 4)
-    rig.advance(RENEW_AFTER)
+    monkeypatch.setattr(renewals, "_POPS_PER_TICK", 4)
+    rig.advance(RENEW_AFTER_MS)
     assert [table.tick() for _ in range(3)] == [True, True, False]
     run()
-    rig.advance(LEASE - 1)
+    rig.advance(INVISIBLE_MS - 1)
     assert Popper(rig).receive() == []
 
 
-def test_a_farewell_gives_back_only_that_clients_messages(rig, table):
+def test_a_shutdown_gives_back_only_that_clients_messages(rig, table):
     table, clients, run = table
     table.give_back_all(clients[0])
     run()

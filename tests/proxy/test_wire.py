@@ -9,9 +9,10 @@ import pytest
 from harness.wire import protos
 from harness.wire.grpc_calls import SERVICE
 from liftmq.protocol.bodies.common import GroupConfig
-from liftmq.proxy import service, wire
+from liftmq.proxy import service
+from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.backoff import retry_backoff
-from liftmq.proxy.codec.decoder import millis
+from liftmq.proxy.codec.decoder import to_ms
 
 
 def assert_alike(ours, theirs):
@@ -62,7 +63,10 @@ with EmbeddedServer() as server:
 
 
 LISTED = {"type": "CUSTOMIZED", "customizedRetryPolicy": {"next": [500, 1500, 8000]}}
-GROWING = {"type": "EXPONENTIAL", "exponentialRetryPolicy": {"initial": 1500, "max": 5000, "multiplier": 2}}
+EXPONENTIAL = {
+    "type": "EXPONENTIAL",
+    "exponentialRetryPolicy": {"initial": 1500, "max": 5000, "multiplier": 2},
+}
 
 
 @pytest.mark.parametrize(
@@ -73,13 +77,15 @@ GROWING = {"type": "EXPONENTIAL", "exponentialRetryPolicy": {"initial": 1500, "m
         (LISTED, "PYTHON", "5.1.2", [1000, 2000, 8000]),
         (LISTED, "NODE_JS", "1.1.0", (1000, 8000, 4)),
         (LISTED, "NODE_JS", "1.0.8", (1_000_000, 8_000_000, 4)),
-        (GROWING, "JAVA", "5.2.1", (1500, 5000, 2)),
-        (GROWING, "PYTHON", "5.1.2", [2000, 3000, 5000, 5000]),
+        (EXPONENTIAL, "JAVA", "5.2.1", (1500, 5000, 2)),
+        (EXPONENTIAL, "PYTHON", "5.1.2", [2000, 3000, 5000, 5000]),
         ({"customizedRetryPolicy": {"next": "soon"}}, "JAVA", "", [1000, 5000, 10_000, 30_000]),
     ],
 )
 def test_each_sdk_gets_the_retry_policy_in_a_form_that_it_reads(policy, language, version, expected):
     backoff = retry_backoff(GroupConfig("g", retry_max_times=3, group_retry_policy=policy), language, version)
-    growth = (millis(backoff.growth.first), millis(backoff.growth.longest), backoff.growth.factor)
+    terms = (to_ms(backoff.exponential.first), to_ms(backoff.exponential.longest), backoff.exponential.factor)
     assert backoff.attempts == 4
-    assert (growth if backoff.HasField("growth") else list(map(millis, backoff.steps.delays))[:4]) == expected
+    assert (
+        terms if backoff.HasField("exponential") else list(map(to_ms, backoff.listed.delays))[:4]
+    ) == expected

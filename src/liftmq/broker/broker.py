@@ -37,6 +37,7 @@ from liftmq.broker.migration.pop_retries import PopRetries
 from liftmq.broker.migration.survey import Survey
 from liftmq.broker.produce.resends import Resends
 from liftmq.broker.produce.sending import Sending
+from liftmq.broker.proxy_session import ProxySession, SendCheckBack
 from liftmq.broker.state import BrokerState
 from liftmq.broker.tick import Ticker
 from liftmq.budget import TurnBudget
@@ -278,6 +279,10 @@ class Broker:
         ticker.every(500, self.pops.save_skipped, on_master_only=True)
         ticker.every(5000, self.locks.release_expired, on_master_only=True)
         ticker.every(1000, self.pop_retries.copy_some, on_master_only=True)
+
+    def open_proxy_session(self, send_check_back: SendCheckBack) -> ProxySession:
+        parts = self.store, self.journal, self.topics, self.groups, self.clients, self.sending
+        return ProxySession(send_check_back, *parts, self.transactions, self.lookup, self.clock)
 
     def _wake(self, queue: ConsumeQueue) -> None:
         self.pulls.held.wake(queue)

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Final
 from liftmq.acl.control import AccessControl
 from liftmq.broker.broker import Broker
 from liftmq.clock import Clock
+from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.config.settings import ProxySettings
-from liftmq.net.listener import BACKLOG, bind
+from liftmq.net.listener import bind, listen
 from liftmq.net.tls_server import server_tls
 
 if TYPE_CHECKING:
     from liftmq.proxy.service import Proxy
 
-_TICK_SECONDS: Final = 0.1
-_RETRY_SECONDS: Final = 1
+_TICK_S: Final = 0.1
+_RETRY_S: Final = 1
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class ProxyPort:
         self.proxy: Proxy | None = None
 
     @contextlib.asynccontextmanager
-    async def serving(self, own: Broker | None = None) -> AsyncIterator[None]:
+    async def serving(self, own: tuple[Broker, GrowthRelay] | None = None) -> AsyncIterator[None]:
         """`own` is the broker in this process, if there is one."""
         running = asyncio.create_task(self._run(own))
         try:
@@ -51,17 +52,16 @@ class ProxyPort:
             if proxy is not None:
                 await proxy.stop()
 
-    async def _run(self, own: Broker | None) -> None:
+    async def _run(self, own: tuple[Broker, GrowthRelay] | None) -> None:
         await self._wait_for_client()
         while True:
             try:
                 await self._serve(own)
             except OSError as error:  # The process may be short of descriptors just now.
                 log.warning("cannot start serving gRPC, and will try again: %s", error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(_RETRY_S)
 
-    async def _serve(self, own: Broker | None) -> None:
-        loop = asyncio.get_running_loop()
+    async def _serve(self, own: tuple[Broker, GrowthRelay] | None) -> None:
         if self._access is not None:
             self._access.tick()
         # On the loop, loading it would keep the broker's other clients waiting.
@@ -69,7 +69,7 @@ class ProxyPort:
         from liftmq.proxy.service import Proxy
 
         self.proxy = proxy = self.proxy or Proxy(self._settings, own, self._access, self._tls, self._clock)
-        server = await loop.create_server(proxy.listener.accept, sock=self._socket.dup(), backlog=BACKLOG)
+        (server,) = await listen(proxy.front, [self._socket.dup()])
         try:
             await self._keep_ticking(proxy)
         finally:
@@ -87,7 +87,7 @@ class ProxyPort:
         access = self._access
         has_more = False
         while True:
-            await asyncio.sleep(0 if has_more else _TICK_SECONDS)
+            await asyncio.sleep(0 if has_more else _TICK_S)
             has_more = False
             try:
                 if access is not None and access.tick():

@@ -1,4 +1,4 @@
-"""The proxy: its parts, the table from method to handler, and its background work."""
+"""The proxy's wiring: its parts, the table from method to handler, and its periodic work."""
 
 import asyncio
 import contextvars
@@ -10,98 +10,127 @@ from typing import Any, Final
 from liftmq.acl.control import AccessControl
 from liftmq.broker.broker import Broker
 from liftmq.clock import Clock, Every
+from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.config.settings import MIB, ProxySettings
-from liftmq.protocol.errors import quoted
-from liftmq.proxy import wire
 from liftmq.proxy.backend.announcer import Announcer
 from liftmq.proxy.backend.brokers import Brokers
+from liftmq.proxy.backend.check_backs import CheckBackForwarder
 from liftmq.proxy.backend.clients import Clients
 from liftmq.proxy.backend.directory import Directory
+from liftmq.proxy.backend.local_link import LocalLink
 from liftmq.proxy.backend.renewals import Renewals
 from liftmq.proxy.backend.watches import Watches
+from liftmq.proxy.codec import wire
+from liftmq.proxy.grpc.call import Call, OnMessage
+from liftmq.proxy.grpc.front import GrpcFront
 from liftmq.proxy.grpc.headers import GrpcStatus
-from liftmq.proxy.grpc.http2 import Call, GrpcFront, OnMessage
 from liftmq.proxy.handlers.acks import Acks
 from liftmq.proxy.handlers.in_flight import InFlightCalls
 from liftmq.proxy.handlers.methods import Awaited, Plain
-from liftmq.proxy.handlers.pending import Producing
+from liftmq.proxy.handlers.pending import PendingCalls
 from liftmq.proxy.handlers.receives import Receives
 from liftmq.proxy.handlers.routes import Routes
 from liftmq.proxy.handlers.sends import Sends
 from liftmq.proxy.handlers.telemetry import Telemetry
-from liftmq.proxy.listener import Listener
 from liftmq.remoting.connection import LINGER_MS, Tls
 
 SERVICE: Final = "/apache.rocketmq.v2.MessagingService/"
-_TELEMETRY: Final = f"{SERVICE}Telemetry".encode()
 # What a request may take beside its bodies. A body that is only a little too large gets the exact reason.
 _REQUEST_OVERHEAD: Final = MIB
 
 log = logging.getLogger(__name__)
 
 
+def _link_to(broker: Broker, relay: GrowthRelay, check_backs: CheckBackForwarder) -> LocalLink:
+    name = broker.settings.broker_name
+    return LocalLink(
+        name,
+        broker.role,
+        broker.store,
+        broker.ack_policy,
+        broker.jobs,
+        broker.topics,
+        broker.sending,
+        broker.timers,
+        broker.held_pops,
+        broker.pop_acks,
+        relay,
+        broker.open_proxy_session(functools.partial(check_backs.pass_on, name)),
+    )
+
+
 class Proxy:
+    """Owns the proxy's parts and every task that they start. None of those outlives `stop`."""
+
     def __init__(
         self,
         settings: ProxySettings,
-        own: Broker | None,
+        own: tuple[Broker, GrowthRelay] | None,
         access: AccessControl | None,
         tls: Tls | None,
         clock: Clock,
     ) -> None:
         """`own` is the broker in this process, if there is one."""
         max_body, spawn = settings.max_message_size, self._spawn
-        self.front = GrpcFront(self._open, clock, tls, max_body + _REQUEST_OVERHEAD)
-        self.listener = Listener(self.front)
         self._clock = clock
         self._tasks: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
+        self._has_stopped = False
         self._clients = clients = Clients(access, clock)
-        self._brokers = brokers = Brokers(settings, own, spawn)
-        directory = Directory(brokers, spawn)
+        check_backs = CheckBackForwarder(clients, spawn)
+        # The watches need the brokers and the directory, which in turn tell them of changes.
+        self._brokers = brokers = Brokers(
+            settings,
+            own and _link_to(*own, check_backs),
+            clock,
+            spawn,
+            on_session_lost=clients.mark_all_changed,
+            on_masters_changed=lambda: self._watches.refresh_topics(),
+            on_check_back=check_backs.pass_on,
+        )
+        directory = Directory(brokers, clock, spawn, on_moved=lambda topic: self._watches.follow(topic))
+        self._watches: Watches = Watches(brokers, directory, clock, spawn)
         renewals = Renewals(brokers, clock, spawn)
-        presence = Announcer(clients, brokers, directory, spawn)
-        brokers.on_change, brokers.on_check = presence.repeat_all, presence.pass_check
-        routing = Routes(clients, directory)
-        producing = Producing(clients, brokers, directory, spawn)
-        sends = Sends(clients, brokers, directory, producing, max_body, clock, spawn)
-        settling = InFlightCalls(clients, brokers, renewals, clock)
-        watches = Watches(brokers, directory, spawn)
-        brokers.on_listing_change, directory.on_moved = watches.doubt_all, watches.follow
-        self._receiving = Receives(clients, brokers, directory, watches, renewals, clock)
-        self._telemetry = Telemetry(clients, directory, renewals, max_body, spawn)
+        routes = Routes(clients, directory)
+        sends = Sends(clients, brokers, directory, max_body, clock, spawn)
+        pending = PendingCalls(clients, brokers)
+        receives = Receives(clients, directory, self._watches, renewals, clock)
+        in_flight = InFlightCalls(clients, brokers, renewals, clock)
+        telemetry = Telemetry(clients, directory, renewals, max_body, spawn)
         awaited = functools.partial(Awaited, clients, spawn)
         methods: dict[str, OnMessage] = {
-            "QueryRoute": awaited(wire.RouteQuery, routing.route),
-            "QueryAssignment": awaited(wire.AssignmentQuery, routing.assignment),
-            "Heartbeat": awaited(wire.Beat, self._telemetry.heartbeat),
-            "NotifyClientTermination": awaited(wire.Farewell, self._telemetry.farewell),
-            "SendMessage": Plain(clients, wire.Send, sends.send),
-            "EndTransaction": awaited(wire.Outcome, producing.end_transaction),
-            "RecallMessage": awaited(wire.Recall, producing.recall),
-            "ReceiveMessage": awaited(wire.Receive, self._receiving.receive),
-            "AckMessage": Plain(clients, wire.Ack, Acks(settling, spawn).ack),
-            "ChangeInvisibleDuration": awaited(wire.Change, settling.change),
-            "ForwardMessageToDeadLetterQueue": awaited(wire.GiveUp, settling.give_up),
+            "QueryRoute": awaited(wire.RouteArgs, routes.route),
+            "QueryAssignment": awaited(wire.AssignmentArgs, routes.assignment),
+            "Heartbeat": awaited(wire.HeartbeatArgs, telemetry.heartbeat),
+            "NotifyClientTermination": awaited(wire.TerminationArgs, telemetry.terminate),
+            "SendMessage": Plain(clients, wire.SendArgs, sends.send),
+            "EndTransaction": awaited(wire.EndTransactionArgs, pending.resolve),
+            "RecallMessage": awaited(wire.RecallArgs, pending.recall),
+            "ReceiveMessage": awaited(wire.ReceiveArgs, receives.receive),
+            "AckMessage": Plain(clients, wire.AckArgs, Acks(clients, in_flight, spawn).ack),
+            "ChangeInvisibleDuration": awaited(wire.ChangeInvisibleArgs, in_flight.change_invisible),
+            "ForwardMessageToDeadLetterQueue": awaited(wire.DeadLetterArgs, in_flight.dead_letter),
         }
-        self.front.methods = {(SERVICE + name).encode(): each for name, each in methods.items()}
-        now = clock.monotonic_ms()
-        self._chores: list[tuple[Every, Callable[[], bool | None]]] = [
-            (Every(1000, now), clients.sweep),
-            (Every(1000, now), renewals.tick),
-            (Every(1000, now), brokers.keep_watch),
-            (Every(10_000, now), presence.repeat_all),
-            (Every(0, now), presence.announce_changes),
-            (Every(10_000, now), self.front.close_idle),
-            (Every(60_000, now), directory.forget_unused),
+        by_path = {(SERVICE + name).encode(): each for name, each in methods.items()}
+        streaming: dict[bytes, Callable[[Call], None]] = {f"{SERVICE}Telemetry".encode(): telemetry.open}
+        self.front = GrpcFront(by_path, streaming, clock, tls, max_body + _REQUEST_OVERHEAD)
+        now_ms = clock.monotonic_ms()
+        self._periodic: list[tuple[Every, Callable[[], bool | None]]] = [
+            (Every(1000, now_ms), clients.sweep),
+            (Every(1000, now_ms), renewals.tick),
+            (Every(1000, now_ms), brokers.poll_masters),
+            (Every(10_000, now_ms), clients.mark_all_changed),  # In place of their heartbeats.
+            (Every(0, now_ms), Announcer(clients, brokers, directory, spawn).announce_changes),
+            (Every(10_000, now_ms), self.front.close_idle),
+            (Every(60_000, now_ms), directory.forget_unused),
         ]
         self._unfinished: list[Callable[[], bool | None]] = []
 
     def tick(self) -> bool:
-        """True if a chore has more to do at once, which it says by returning True."""
-        now = self._clock.monotonic_ms()
-        due = [chore for every, chore in self._chores if chore in self._unfinished or every.due(now)]
-        self._unfinished = [chore for chore in due if chore()]
+        """True if some work has more to do at once, which it says by returning True."""
+        now_ms = self._clock.monotonic_ms()
+        due = [work for every, work in self._periodic if work in self._unfinished or every.due(now_ms)]
+        self._unfinished = [work for work in due if work()]
         return bool(self._unfinished)
 
     def dismiss_revoked(self, access: AccessControl) -> None:
@@ -114,21 +143,22 @@ class Proxy:
         """Answers the calls that are under way, for as long as a Remoting front would."""
         front, loop = self.front, self.front.loop
         front.is_stopping = True
-        self._receiving.stop()
+        self._watches.stop()
         for client in self._clients.by_key.values():
             for stream in client.streams:
                 stream.fail(GrpcStatus.UNAVAILABLE, "the proxy is stopping")
         for connection in list(front.connections):
-            connection.say_goodbye()
-        deadline = loop.time() + LINGER_MS / 1000
-        while loop.time() < deadline and (
-            front.serving or any(each.has_unsent for each in front.connections)
+            connection.send_goaway()
+        deadline_s = loop.time() + LINGER_MS / 1000
+        while loop.time() < deadline_s and (
+            front.served_calls or any(each.has_unsent for each in front.connections)
         ):
             await asyncio.sleep(0.005)
         for connection in list(front.connections):
             connection.close()
         await asyncio.sleep(0)
         await self._brokers.close()
+        self._has_stopped = True
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
@@ -138,16 +168,11 @@ class Proxy:
         task = asyncio.Task(work, loop=self.front.loop, context=self._context)
         self._tasks.add(task)
         task.add_done_callback(self._reap, context=self._context)
+        if self._has_stopped:  # A send can still be concluded by the broker, which stops later.
+            task.cancel()
         return task
 
     def _reap(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             log.error("the proxy's background work failed", exc_info=error)
-
-    def _open(self, call: Call) -> None:
-        path = call.headers.path
-        if path == _TELEMETRY:
-            self._telemetry.open(call)
-        else:
-            call.fail(GrpcStatus.UNIMPLEMENTED, f"liftmq has no method {quoted(path.decode('latin-1'))}")

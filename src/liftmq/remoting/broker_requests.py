@@ -49,7 +49,7 @@ class BrokerRequests:
         )
         self.insight = Insight(broker)
         replication = ReplicationRequests(replica)
-        proxies = ProxyRequests(broker)
+        proxies = ProxyRequests(broker.open_proxy_session)
         self._closing = (clients.on_close, replication.on_close, proxies.on_close)
         self.handlers: dict[int, Handler] = {
             **sends.handlers(),

@@ -1,6 +1,8 @@
-"""What a gRPC proxy asks of a broker, beside sends and leases. The bodies are JSON."""
+"""What a gRPC proxy asks of a broker, beside sends, pops and acks. The bodies are JSON."""
 
 from typing import Final
+
+from msgspec import field
 
 from liftmq.protocol.bodies.common import Body, Heartbeat
 
@@ -9,7 +11,7 @@ from liftmq.protocol.bodies.common import Body, Heartbeat
 MESSAGE_TYPE: Final = "message.type"
 KNOWN_QUEUES: Final = "proxy.known.queues"
 
-MAX_ANNOUNCED: Final = 256  # Guests in one request.
+MAX_ANNOUNCED: Final = 256  # Clients in one request.
 
 
 class TopicOpening(Body):
@@ -28,19 +30,23 @@ class GroupOpening(Body):
 
 
 class AnnouncedClient(Body):
-    """A proxy's client. With no groups in `beat`, it has left."""
+    """A proxy's client. With no groups in `heartbeat`, it has left."""
 
     key: int  # The proxy's own name for it.
     address: str
     language: str
-    beat: Heartbeat
+    heartbeat: Heartbeat = field(name="beat")
 
 
 class Announcement(Body):
-    guests: list[AnnouncedClient]
+    """Clients that are new, changed or gone, or that the broker would otherwise time out."""
+
+    clients: list[AnnouncedClient] = field(name="guests")
 
 
 class Resolution(Body):
+    """Commits or rolls back the half message at these offsets."""
+
     topic: str
     log_offset: int
     queue_offset: int

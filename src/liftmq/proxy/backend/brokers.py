@@ -1,14 +1,12 @@
 """Where each broker's master is, and the link to it."""
 
-import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Final, TypeVar
 
-from liftmq.broker.broker import Broker
 from liftmq.client.errors import ClientError
-from liftmq.config.network import is_wildcard
-from liftmq.config.settings import LOOPBACK, ProxySettings
+from liftmq.client.failover import FailoverWait, Retry
+from liftmq.clock import Clock
+from liftmq.config.settings import ProxySettings
 from liftmq.net.channel import Channel, ChannelPool, Credentials
 from liftmq.net.dialing import unverified_tls_context
 from liftmq.net.routes import NameServers
@@ -18,29 +16,35 @@ from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.proxy.backend.cache import Cache, Spawn
-from liftmq.proxy.backend.links import QUICK_TIMEOUT, Link, LocalLink, RemoteLink
+from liftmq.proxy.backend.links import QUICK_TIMEOUT_S, Link, RemoteLink
+from liftmq.proxy.backend.local_link import LocalLink
 from liftmq.proxy.codec.failures import Unreachable
-from liftmq.proxy.grpc.http2 import Call
+from liftmq.proxy.grpc.call import Call
 
 T = TypeVar("T")
 
-PAUSE: Final = 0.1  # Between tries at a broker that has no master, in seconds.
-_MAX_PATIENCE: Final = 5.0
-
-
-def patience(call: Call) -> float:
-    """How long a call may wait for a master, and still be told in time that there is none."""
-    return min((call.timeout or 3.0) * 2 / 3, _MAX_PATIENCE)
+PAUSE_MS: Final = 100  # Between tries at a broker that has no master.
+_MAX_PATIENCE_MS: Final = 5000
 
 
 class Brokers:
-    def __init__(self, settings: ProxySettings, own: Broker | None, spawn: Spawn) -> None:
-        # A broker has another master, or has forgotten what this proxy told it.
-        self.on_change: Callable[[], None] = lambda: None
-        # A master has come or gone.
-        self.on_listing_change: Callable[[], None] = lambda: None
-        # Given a broker's name, a guest's key and a half message.
-        self.on_check: Callable[[str, int, bytes], bool] = lambda name, guest, half: False
+    """Owns the links, by broker name, and moves each to the master that the name servers list."""
+
+    def __init__(
+        self,
+        settings: ProxySettings,
+        own: LocalLink | None,
+        clock: Clock,
+        spawn: Spawn,
+        on_session_lost: Callable[[], None],
+        on_masters_changed: Callable[[], None],
+        on_check_back: Callable[[str, int, bytes], bool],
+    ) -> None:
+        self.own = own
+        self._clock = clock
+        self._on_session_lost = on_session_lost  # A master does not know this proxy's clients.
+        self._on_masters_changed = on_masters_changed  # The set of brokers that have a master is another.
+        self._on_check_back = on_check_back  # Given a broker's name, a client's key and a half message.
         credentials = Credentials(settings.cluster_access_key, settings.cluster_secret_key)
         self._pool = ChannelPool(
             # A proxy that checks nobody must not lend its clients an admin's rights.
@@ -52,72 +56,74 @@ class Brokers:
         )
         self._name_servers = NameServers(list(settings.namesrv_addr), self._pool)
         self._remote: dict[str, RemoteLink] = {}
-        self._listing: Cache[None, set[str]] = Cache(self._list, spawn)
+        self._listing: Cache[None, set[str]] = Cache(self._list, clock, spawn)
         self._spawn = spawn
-        self._doubted_at = 0.0
-        self.own = None if own is None else self._link_to_own(own)
-
-    def _link_to_own(self, broker: Broker) -> LocalLink:
-        name, host = broker.settings.broker_name, broker.settings.bind_address
-        address = f"{LOOPBACK if is_wildcard(host) else host}:{broker.settings.listen_port}"
-        over_remoting = RemoteLink(name, address, self._pool, self._doubt)
-        return LocalLink(broker, lambda guest, half: self.on_check(name, guest, half), over_remoting)
+        self._looked_up_ms = -PAUSE_MS
 
     async def close(self) -> None:
         if self.own is not None:
-            self.own.close()
+            self.own.session.close()
         await self._pool.close()
 
-    def local(self, name: str) -> LocalLink | None:
-        """None unless that broker's master is in this process."""
-        own = self.own
-        return own if own is not None and own.name == name and own.is_master else None
-
     def link(self, name: str) -> Link:
-        link = self.local(name) or self._remote.get(name)
-        if link is None:
-            self._doubt()
+        """Raises Unreachable if the broker has no master that the proxy knows of."""
+        own = self.own
+        if own is not None and own.name == name and own.role.is_active_master:
+            return own
+        if name not in self._remote:
+            self._look_up_soon()
             raise Unreachable(f"the broker {quoted(name)} has no master")
-        return link
+        return self._remote[name]
 
-    async def insist(self, name: str, call: Call, request: Callable[[Link], Awaitable[T]]) -> T:
-        """For what only this broker can do. Follows it through a failover while the call has time."""
-        deadline = None
+    async def retry_on_failover(self, name: str, call: Call, request: Callable[[Link], Awaitable[T]]) -> T:
+        """For what only this broker can do."""
+        wait = None
         while True:
             link: Link | None = None
             try:
                 link = self.link(name)
                 return await request(link)
             except Refusal as refusal:
-                deadline = deadline or time.monotonic() + patience(call)
-                if refusal.status != Status.SERVICE_NOT_AVAILABLE or time.monotonic() >= deadline:
-                    raise
-                if not await self.relocate(name, link):
-                    if not isinstance(refusal, Unreachable):
-                        raise
-                    await asyncio.sleep(PAUSE)
+                wait = wait or self.failover_wait(call)
+                await self.follow_failover(wait, name, link, refusal)
 
-    async def relocate(self, name: str, tried: Link | None) -> bool:
-        """After a broker was lost or refused with code 14. True if another server is now its master."""
-        await self.look_around()
-        try:
-            return self.link(name) is not tried
-        except Unreachable:
-            return False
+    def failover_wait(self, call: Call) -> FailoverWait:
+        """It ends early enough for the client to be told that there is no master."""
+        patience_ms = min((call.headers.timeout_ms() or 3000) * 2 / 3, _MAX_PATIENCE_MS)
+        return FailoverWait(self._clock, patience_ms, PAUSE_MS)
 
-    def keep_watch(self) -> None:
+    async def follow_failover(
+        self, wait: FailoverWait, name: str, tried: Link | None, refusal: Refusal
+    ) -> Retry:
+        """Returns when the request should be made again, and otherwise raises `refusal`."""
+
+        async def has_new_master() -> bool:
+            await self.look_up_masters()
+            try:
+                return self.link(name) is not tried
+            except Unreachable:
+                return False
+
+        if refusal.status == Status.SERVICE_NOT_AVAILABLE:  # Only this says that nothing was done.
+            if_unchanged = Retry.ON_SAME_MASTER if isinstance(refusal, Unreachable) else Retry.NEVER
+            if (retry := await wait.follow(has_new_master, if_unchanged=if_unchanged)) is not Retry.NEVER:
+                return retry
+        raise refusal
+
+    def poll_masters(self) -> None:
         """A master that freezes breaks no connection, so only the name servers tell of its successor."""
-        if self._remote.keys() - {self.own and self.own.name} or (self.own and not self.own.is_master):
-            self._doubt()
+        own = self.own
+        if self._remote.keys() - {own and own.name} or (own and not own.role.is_active_master):
+            self._look_up_soon()
 
-    async def look_around(self) -> None:
-        await self._listing.get(None, max_age=0)
+    async def look_up_masters(self) -> None:
+        await self._listing.get(None, max_age_ms=0)
 
     async def route(self, topic: str) -> TopicRoute | None:
         if not self._name_servers.addresses:
             return None
         try:
-            route = await self._name_servers.route(topic, QUICK_TIMEOUT)
+            route = await self._name_servers.route(topic, QUICK_TIMEOUT_S)
         except ClientError as error:
             raise Unreachable(str(error)) from None
         if route is not None:
@@ -127,13 +133,13 @@ class Brokers:
     async def _list(self, key: None, previous: set[str] | None) -> set[str]:
         """The brokers that have a master."""
         try:
-            brokers = (await self._name_servers.cluster(QUICK_TIMEOUT)).broker_addr_table.values()
+            brokers = (await self._name_servers.cluster(QUICK_TIMEOUT_S)).broker_addr_table.values()
         except ClientError:
             return previous or set()
         self._learn(brokers)
         mastered = {each.broker_name for each in brokers if each.master}
         if mastered != previous:
-            self.on_listing_change()
+            self._on_masters_changed()
         return mastered
 
     def _learn(self, brokers: Iterable[BrokerData]) -> None:
@@ -142,29 +148,29 @@ class Brokers:
             name, master = broker.broker_name, broker.master
             known = self._remote.get(name)
             if master is not None and (known is None or known.address != master):
-                self._remote[name] = RemoteLink(name, master, self._pool, self._doubt)
-                self.on_change()
-                # What still waits for the former master would wait in vain if that is frozen.
+                self._remote[name] = RemoteLink(name, master, self._pool, self._look_up_soon, self._spawn)
+                self._on_session_lost()
+                # If the former master is frozen, requests that wait for it would run to their timeouts.
                 channel = known and self._pool.connected(known.address)
                 if channel and self._name_at(channel.address) is None:
                     channel.abort(f"{name} has a new master")
 
-    def _doubt(self) -> None:
-        now = time.monotonic()
-        if now - self._doubted_at >= PAUSE:
-            self._doubted_at = now
-            self._spawn(self.look_around())
+    def _look_up_soon(self) -> None:
+        now_ms = self._clock.monotonic_ms()
+        if now_ms - self._looked_up_ms >= PAUSE_MS:
+            self._looked_up_ms = now_ms
+            self._spawn(self.look_up_masters())
 
     def _name_at(self, address: str) -> str | None:
         return next((name for name, link in self._remote.items() if link.address == address), None)
 
     def _lost(self, channel: Channel) -> None:
         if self._name_at(channel.address) is not None:
-            self._doubt()
-            self.on_change()
+            self._look_up_soon()
+            self._on_session_lost()
 
     def _answer(self, channel: Channel, request: Command) -> None:
         name = self._name_at(channel.address)
         if request.code != Request.ASK_GUEST or name is None:
             raise Refusal(Status.REQUEST_CODE_NOT_SUPPORTED, f"request {request.code} is not supported")
-        self.on_check(name, request.int64("guest"), request.body)
+        self._on_check_back(name, request.int64("guest"), request.body)

@@ -14,18 +14,20 @@ from liftmq.broker.metadata.clients import MAX_CLIENT_ID, MAX_SUBSCRIPTIONS_SIZE
 from liftmq.broker.proxy_session import MAX_PROXY_CLIENTS
 from liftmq.clock import Clock
 from liftmq.protocol.errors import Refusal
-from liftmq.proxy import wire
+from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.decoder import group_name, topic_name
 from liftmq.proxy.codec.failures import Failure
-from liftmq.proxy.grpc.http2 import Call, Http2Connection
+from liftmq.proxy.grpc.call import Call
+from liftmq.proxy.grpc.http2 import Http2Connection
 
 MAX_TOPICS: Final = 1024  # That are noted of one client.
-# How long a client may be without a connection and still count as online, in milliseconds.
-RECONNECT_GRACE: Final = 3000
-_ENTRY_SIZE: Final = 512
+# How long a client may be without a connection and still count as online.
+RECONNECT_GRACE_MS: Final = 3000
+_ENTRY_SIZE: Final = 512  # What noting one topic is taken to cost.
 _NODE_MAX_REPLY = 4 * 1024 * 1024  # Not final, so that tests can lower it once compiled.
 
 _AUTHORIZATION: Final = re.compile(rb"MQv2-HMAC-SHA1 +Credential=([^,]*),.*Signature=([0-9A-Fa-f]*) *")
-# By the names that Remoting gives them.
+# From the header x-mq-language to the name that Remoting uses.
 _LANGUAGES: Final = {
     b"GOLANG": "GO",
     b"HTTP": "NODE_JS",
@@ -34,27 +36,29 @@ _LANGUAGES: Final = {
 }
 
 # A filter's kind and its expression.
-Wish = tuple[str, str]
+FilterSpec = tuple[str, str]
 # A client id, and the access key. One account cannot pass for another's client.
 _Identity = tuple[bytes, str]
 
 
 class Client:
+    """One SDK client, as known by its id and its account. It may use several connections."""
+
     def __init__(self, key: int, client_id: str, call: Call, account: Account | None) -> None:
-        self.key = key
+        self.key = key  # What brokers call it in a check-back.
         self.id = client_id
         self.language = _LANGUAGES.get(call.headers.language, "OTHER")
         self.account = account  # None without access control.
         self.connection = call.connection  # The last that it used.
-        self.last_seen = 0
+        self.last_seen_ms = 0
         self.is_online = True
         self.streams: dict[Call, None] = {}  # Telemetry: one for each address by which it knows this proxy.
-        self.request_timeout = 3.0
+        self.request_timeout_ms = 3000
         self.is_push = False
         self.group: str | None = None
-        self.wishes: dict[str, Wish] = {}
+        self.subscriptions: dict[str, FilterSpec] = {}
         self.sends_to: set[str] = set()
-        self.size = 0
+        self.size = 0  # Roughly the bytes of its subscriptions and topics.
         # By topic: the id of its last receive that got messages, and the broker that gave them.
         self.attempts: dict[str, tuple[str, str]] = {}
 
@@ -64,7 +68,7 @@ class Client:
 
     @property
     def max_reply(self) -> int | None:
-        """The largest that its SDK reads. A full-size body and its facts are more than Node.js does."""
+        """The largest that its SDK reads. A full-size body and its metadata are more than Node.js does."""
         return _NODE_MAX_REPLY if self.language == "NODE_JS" else None
 
     def may_publish(self, topic: str) -> bool:
@@ -78,6 +82,8 @@ class Client:
 
 
 class Clients:
+    """Owns the clients: authenticates each call, checks rights, and bounds what is noted of them."""
+
     def __init__(self, access: AccessControl | None, clock: Clock) -> None:
         self.by_key: dict[int, Client] = {}
         self.changed: set[Client] = set()  # Since their brokers were last told.
@@ -88,13 +94,14 @@ class Clients:
         self._size = 0
 
     def caller(self, call: Call) -> Client:
+        """Authenticate the call, and note that its client is alive."""
         connection = call.connection
         account = None if self._access is None else self._authenticate(self._access, call)
         identity = (call.headers.client_id, account.access_key if account else "")
         client = self._table.get(identity) or self._admit(identity, call, account)
         client.account = account
         client.connection = connection
-        client.last_seen = connection.last_active
+        client.last_seen_ms = connection.last_active_ms
         if not client.is_online:
             client.is_online = True
             self.changed.add(client)
@@ -131,6 +138,12 @@ class Clients:
         except Refusal as refusal:
             raise self._denial(client.connection, refusal) from None
 
+    def require_consumer(self, client: Client, group: wire.Name, topic: wire.Name) -> tuple[str, str]:
+        """Returns the two names, checked."""
+        names = group_name(group), topic_name(topic)
+        self.require(client, names[1], Right.SUB, names[0])
+        return names
+
     def _denial(self, connection: Http2Connection, refusal: Refusal) -> Failure:
         if self._access is not None:
             self._access.denials.warning(f"denied a gRPC call from {connection.address}: {refusal.remark}")
@@ -152,20 +165,20 @@ class Clients:
             self.clear(client)
             client.group = group
 
-    def note_wish(self, client: Client, group: str, topic: str, wish: Wish) -> None:
+    def note_subscription(self, client: Client, group: str, topic: str, spec: FilterSpec) -> None:
         self.note_group(client, group)
-        old = client.wishes.get(topic)
-        if old != wish and client.may_consume(group, topic):
-            added = len(wish[1]) + (_ENTRY_SIZE if old is None else -len(old[1]))
+        old = client.subscriptions.get(topic)
+        if old != spec and client.may_consume(group, topic):
+            added = len(spec[1]) + (_ENTRY_SIZE if old is None else -len(old[1]))
             if self._make_room(client, added, old is None):
-                client.wishes[topic] = wish
+                client.subscriptions[topic] = spec
 
-    def replace_wishes(self, client: Client, group: str, wishes: dict[str, Wish]) -> None:
-        if client.wishes.keys() - wishes.keys():
+    def replace_subscriptions(self, client: Client, group: str, subscriptions: dict[str, FilterSpec]) -> None:
+        if client.subscriptions.keys() - subscriptions.keys():
             self.clear(client)
         self.note_group(client, group)
-        for topic, wish in wishes.items():
-            self.note_wish(client, group, topic, wish)
+        for topic, spec in subscriptions.items():
+            self.note_subscription(client, group, topic, spec)
 
     def note_producer(self, client: Client, topic: str) -> None:
         is_new = topic not in client.sends_to and client.may_publish(topic)
@@ -173,7 +186,7 @@ class Clients:
             client.sends_to.add(topic)
 
     def _make_room(self, client: Client, size: int, is_new: bool) -> bool:
-        is_full = is_new and len(client.wishes) + len(client.sends_to) >= MAX_TOPICS
+        is_full = is_new and len(client.subscriptions) + len(client.sends_to) >= MAX_TOPICS
         if is_full or self._size + size > MAX_SUBSCRIPTIONS_SIZE:
             return False
         self._size += size
@@ -185,22 +198,28 @@ class Clients:
         """Forget its group and its topics."""
         self._size -= client.size
         client.size, client.group = 0, None
-        client.wishes, client.sends_to, client.attempts = {}, set(), {}
+        client.subscriptions, client.sends_to, client.attempts = {}, set(), {}
         self.changed.add(client)
 
+    def mark_all_changed(self) -> None:
+        self.changed.update([each for each in self.by_key.values() if each.size])
+
     def sweep(self) -> None:
-        now = self._clock.monotonic_ms()
+        """Mark silent clients as offline, and forget them in time."""
+        now_ms = self._clock.monotonic_ms()
         for identity, client in list(self._table.items()):
-            silence = now - client.last_seen
-            is_cut_off = client.connection.closed and client.stream is None and silence > RECONNECT_GRACE
-            if client.is_online and (is_cut_off or silence > SILENCE_LIMIT_MS):
+            silence_ms = now_ms - client.last_seen_ms
+            is_cut_off = (
+                client.connection.closed and client.stream is None and silence_ms > RECONNECT_GRACE_MS
+            )
+            if client.is_online and (is_cut_off or silence_ms > SILENCE_LIMIT_MS):
                 client.is_online = False
                 self.changed.add(client)
-            # One that has only looked up routes, or has said farewell, leaves nothing worth keeping.
+            # One that has only looked up routes, or has shut down, leaves nothing worth keeping.
             if (
                 not client.is_online
                 and client.stream is None
-                and (silence > SILENCE_LIMIT_MS or not client.size)
+                and (silence_ms > SILENCE_LIMIT_MS or not client.size)
             ):
                 self.clear(client)
                 del self._table[identity], self.by_key[client.key]

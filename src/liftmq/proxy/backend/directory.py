@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
+from liftmq.clock import Clock
 from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
 from liftmq.protocol.bodies.routes import QueueData, TopicRoute
 from liftmq.protocol.codes import Perm, Status
@@ -12,11 +13,11 @@ from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.ordering import pin_text, pinned_counts, queue_index_of
 from liftmq.protocol.extensions.proxying import KNOWN_QUEUES, MESSAGE_TYPE, GroupOpening, TopicOpening
 from liftmq.protocol.names import AUTO_CREATE_TOPIC
-from liftmq.proxy import wire
 from liftmq.proxy.backend.brokers import Brokers
-from liftmq.proxy.backend.cache import USABLE, Cache, Spawn
+from liftmq.proxy.backend.cache import USABLE_MS, Cache, Spawn
 from liftmq.proxy.backend.links import Link
-from liftmq.proxy.codec.failures import Unreachable
+from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.failures import Unreachable, is_transient
 
 T = TypeVar("T")
 
@@ -26,17 +27,18 @@ KINDS: Final = {
     "DELAY": wire.DELAY,
     "TRANSACTION": wire.TRANSACTION,
 }
-_UNUSED_SECONDS: Final = 300
 
 
 @dataclass
 class TopicRouting:
+    """Which brokers have a topic, and where its message groups go."""
+
     name: str
-    kind: "wire.Kind | None"  # None takes every kind. Older protobuf releases cannot evaluate the union.
+    kind: "wire.MessageKind | None"  # None takes every kind. Quoted for older protobuf releases.
     queues: dict[str, QueueData]  # By broker, sorted.
     # The queue counts that message groups are spread over, with those of brokers that are down.
     spread: dict[str, int]
-    is_pinned: bool = False
+    is_pinned: bool = False  # An operator has fixed `spread`.
     silent: set[str] = field(default_factory=set)  # The brokers that did not answer when last asked.
 
     def __post_init__(self) -> None:
@@ -52,6 +54,11 @@ class TopicRouting:
     def takes(self, kind: int) -> bool:
         return self.kind is None or self.kind == kind
 
+    def require_readable(self) -> list[str]:
+        if not self.readable:
+            raise Refusal(Status.NO_PERMISSION, f"the topic {self.name} is not readable")
+        return self.readable
+
     def queue_of(self, message_group: str) -> tuple[str, int]:
         """The broker and the queue id. The SDK's order keys go to the same."""
         if self._spread_total == 0:
@@ -65,21 +72,24 @@ class TopicRouting:
 
 
 class Directory:
-    def __init__(self, brokers: Brokers, spawn: Spawn) -> None:
-        self.topics: Cache[str, TopicRouting] = Cache(self._survey, spawn)
+    """Caches topics and groups. Asking for one also creates it, where the brokers allow that."""
+
+    def __init__(
+        self, brokers: Brokers, clock: Clock, spawn: Spawn, on_moved: Callable[[TopicRouting], None]
+    ) -> None:
+        self.topics: Cache[str, TopicRouting] = Cache(self._fetch_topic, clock, spawn)
         # By group and topic, since a topic's brokers are the ones to ask.
-        self.groups: Cache[tuple[str, str], GroupConfig] = Cache(self._open_group, spawn)
-        # Told of a topic that now has other brokers to read from.
-        self.on_moved: Callable[[TopicRouting], None] = lambda topic: None
+        self.groups: Cache[tuple[str, str], GroupConfig] = Cache(self._fetch_group, clock, spawn)
+        self._on_moved = on_moved  # Told of a topic that now has other brokers to read from.
         self._brokers = brokers
 
     def forget_unused(self) -> None:
-        self.topics.forget_unused(_UNUSED_SECONDS)
-        self.groups.forget_unused(_UNUSED_SECONDS)
+        self.topics.forget_unused()
+        self.groups.forget_unused()
 
-    async def topic(self, name: str, may_create: bool, max_age: float = USABLE) -> TopicRouting:
+    async def topic(self, name: str, may_create: bool, max_age_ms: int = USABLE_MS) -> TopicRouting:
         try:
-            return await self.topics.get(name, max_age)
+            return await self.topics.get(name, max_age_ms)
         except Refusal as refusal:
             if refusal.status != Status.TOPIC_NOT_EXIST or not may_create:
                 raise
@@ -93,14 +103,14 @@ class Directory:
             raise _most_telling(answers.values())
         # The name servers may not have heard yet.
         queues = {broker: QueueData.of(broker, config) for broker, config in made.items()}
-        topic = await self._survey(name, TopicRouting(name, None, queues, {}))
+        topic = await self._fetch_topic(name, TopicRouting(name, None, queues, {}))
         self.topics.put(name, topic)
         return topic
 
     def _candidates(self, route: TopicRoute | None) -> set[str]:
         names = {each.broker_name for each in route.queue_datas} if route else set()
         own = self._brokers.own
-        return names | {own.name} if own is not None and own.is_master else names
+        return names | {own.name} if own is not None and own.role.is_active_master else names
 
     async def _ask(
         self, names: Iterable[str], question: Callable[[Link], Awaitable[T]]
@@ -114,13 +124,13 @@ class Directory:
         ordered = sorted(names)
         return dict(zip(ordered, await asyncio.gather(*map(ask, ordered)), strict=True))
 
-    async def _survey(self, name: str, previous: TopicRouting | None) -> TopicRouting:
+    async def _fetch_topic(self, name: str, previous: TopicRouting | None) -> TopicRouting:
         """Name servers only say whom to ask: they lag behind brokers, and forget one that is down."""
-        trouble: list[Refusal] = []
+        route_failures: list[Refusal] = []
         try:
             route = await self._brokers.route(name)
         except Unreachable as error:
-            route, trouble = None, [error]
+            route, route_failures = None, [error]
         opening = TopicOpening(name)
         asked = self._candidates(route) | set(previous.queues if previous else ())
         answers = await self._ask(asked, lambda link: link.open_topic(opening))
@@ -128,7 +138,7 @@ class Directory:
         for config in _successes(answers).values():
             known |= pinned_counts(config.attributes.get(KNOWN_QUEUES))
         if known.keys() - asked:
-            await self._brokers.look_around()
+            await self._brokers.look_up_masters()
             answers |= await self._ask(known.keys() - asked, lambda link: link.open_topic(opening))
         configs = _successes(answers)
         failures = {
@@ -140,14 +150,15 @@ class Directory:
             topic = _described(name, route, previous, configs, set(failures), known)
             await self._note_spread(topic, configs)
             if previous is not None and previous.readable != topic.readable:
-                self.on_moved(topic)
+                self._on_moved(topic)
             return topic
         if failures and previous is not None:
             return previous
         remark = f"the topic {name} does not exist: create it with `liftmq topic create {name}`"
-        raise _most_telling([*failures.values(), *trouble, Refusal(Status.TOPIC_NOT_EXIST, remark)])
+        raise _most_telling([*failures.values(), *route_failures, Refusal(Status.TOPIC_NOT_EXIST, remark)])
 
     async def _note_spread(self, topic: TopicRouting, configs: dict[str, TopicConfig]) -> None:
+        """Leave the queue counts with each broker, so that a proxy that starts while one is down agrees."""
         if topic.kind not in (None, wire.FIFO) or topic.is_pinned:
             return
         text = pin_text(topic.spread)
@@ -157,7 +168,7 @@ class Directory:
         ]
         await self._ask(behind, lambda link: link.open_topic(TopicOpening(topic.name, known_queues=text)))
 
-    async def _open_group(self, key: tuple[str, str], previous: GroupConfig | None) -> GroupConfig:
+    async def _fetch_group(self, key: tuple[str, str], previous: GroupConfig | None) -> GroupConfig:
         topic = await self.topics.get(key[1])
         opening = GroupOpening(*key)
         answers = await self._ask(topic.queues, lambda link: link.open_group(opening))
@@ -165,14 +176,9 @@ class Directory:
         if configs:
             return max(configs, key=lambda config: config.consume_message_orderly)
         refusal = _most_telling(answers.values())
-        if previous is None or not is_passing(refusal):
+        if previous is None or not is_transient(refusal):
             raise refusal
         return previous
-
-
-def is_passing(refusal: Refusal) -> bool:
-    """Whether the same request may well succeed in a moment."""
-    return refusal.status in (Status.SERVICE_NOT_AVAILABLE, Status.SYSTEM_ERROR, Status.SYSTEM_BUSY)
 
 
 def _successes(answers: dict[str, T | Refusal]) -> dict[str, T]:
@@ -180,8 +186,8 @@ def _successes(answers: dict[str, T | Refusal]) -> dict[str, T]:
 
 
 def _most_telling(answers: Iterable[object]) -> Refusal:
-    """That something is missing is certain only if everyone has answered."""
-    return max((each for each in answers if isinstance(each, Refusal)), key=is_passing)
+    """A transient refusal wins, because a topic or group is missing only if every broker says so."""
+    return max((each for each in answers if isinstance(each, Refusal)), key=is_transient)
 
 
 def _described(

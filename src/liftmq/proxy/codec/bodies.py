@@ -10,21 +10,25 @@ from liftmq.client.messages.compression import PIECE, unpack
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.record import Record
-from liftmq.proxy import wire
+from liftmq.proxy.codec import wire
 
-_ROOM_FOR_FACTS: Final = 48 * 1024
+# The broker bounds a receive's messages as stored, and this bounds them once decompressed.
+MAX_UNPACKED: Final = 8 * 1024 * 1024
+_ROOM_FOR_METADATA: Final = 48 * 1024
 _GZIP: Final = zlib.MAX_WBITS | 16
 _IDENTITY: Final[int] = wire.IDENTITY
 
 
 @mypyc_attr(acyclic=True)
 class Body:
-    def __init__(self, pieces: list[bytes], encoding: int, md5: str, unpacked: int) -> None:
+    """A body as it will be sent, in pieces that are each quick to copy."""
+
+    def __init__(self, pieces: list[bytes], encoding: int, md5: str, unpacked_bytes: int) -> None:
         self.pieces = pieces
         self.size = sum([len(piece) for piece in pieces])
         self.encoding = encoding
         self.md5 = md5
-        self.unpacked = unpacked  # The bytes that it took to make.
+        self.unpacked_bytes = unpacked_bytes  # Its plain size, which is the work that it took.
 
 
 def small_body(record: Record, max_size: int | None) -> Body | None:
@@ -41,7 +45,7 @@ def small_body(record: Record, max_size: int | None) -> Body | None:
 
 
 def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
-    """For a worker thread. It works piece by piece, because a long copy would keep the interpreter.
+    """For a worker thread. It works piece by piece, because one long copy would hold the GIL.
 
     The body is compressed if its message might otherwise exceed `max_size`.
     """
@@ -49,8 +53,8 @@ def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
         pieces = unpack(record.body, record.sys_flag, max_unpacked)
     except MalformedError:  # With a digest that cannot match, an SDK takes it for corrupt.
         return Body([record.body], _IDENTITY, "0" * 32, max_unpacked)
-    encoding, unpacked = _IDENTITY, sum([len(piece) for piece in pieces])
-    if _is_over(unpacked, max_size):
+    encoding, unpacked_bytes = _IDENTITY, sum([len(piece) for piece in pieces])
+    if _is_over(unpacked_bytes, max_size):
         packer = zlib.compressobj(1, zlib.DEFLATED, _GZIP)
         pieces = [packer.compress(piece) for piece in pieces]
         pieces.append(packer.flush())
@@ -58,8 +62,8 @@ def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
     digest = hashlib.md5(usedforsecurity=False)
     for piece in pieces:
         digest.update(piece)
-    return Body(pieces, encoding, digest.hexdigest().upper(), unpacked)
+    return Body(pieces, encoding, digest.hexdigest().upper(), unpacked_bytes)
 
 
 def _is_over(size: int, max_size: int | None) -> bool:
-    return max_size is not None and size > max_size - _ROOM_FOR_FACTS
+    return max_size is not None and size > max_size - _ROOM_FOR_METADATA

@@ -1,37 +1,55 @@
-"""From a gRPC send to the messages that a broker stores, and to its reply."""
+"""Checks what calls bring. Above all, turns a send into the messages that a broker stores."""
 
 import re
 import zlib
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Final
 
 from librt.strings import BytesWriter
 
 from liftmq.broker.produce.sending import MAX_MESSAGE_ID
-from liftmq.protocol.errors import quoted
+from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.message.batch import ENTRY_OVERHEAD
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Message
 from liftmq.protocol.message.reserved import RESERVED
-from liftmq.proxy import wire
+from liftmq.protocol.names import check_group_name, check_topic_name
+from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.failures import ENCODED_OK, Failure
+from liftmq.proxy.codec.fields import SendReply, SendResult
 from liftmq.proxy.codec.protobuf import write_bytes, write_number, write_text
 
 MAX_PROPERTY_COUNT: Final = 128
 MAX_PROPERTY_BYTES: Final = 16_384  # Names, values, the tag and the keys.
 MAX_GROUP_BYTES: Final = 63
-MAX_CHECK_SECONDS: Final = 3600
-_MAX_SHORT_FACT: Final = 1024
+MAX_FIRST_CHECK_S: Final = 3600
+_MAX_SHORT_PROPERTY: Final = 1024
 
-BORN_HOST: Final = Property.BORN_HOST
-TRACE_CONTEXT: Final = Property.TRACE_CONTEXT
-# KEYS is split at spaces, so keys that hold one are also kept here, separated by KEY_SEPARATOR.
-WHOLE_KEYS: Final = Property.WHOLE_KEYS
+# KEYS is split at spaces, so keys that hold one are also kept in WHOLE_KEYS, separated by this.
 KEY_SEPARATOR: Final = "\x1f"
 
 _CONTROL: Final = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
-def millis(time: wire.Time) -> int:
+def topic_name(name: wire.Name) -> str:
+    return _checked(name.name, check_topic_name, wire.ILLEGAL_TOPIC)
+
+
+def group_name(name: wire.Name) -> str:
+    return _checked(name.name, check_group_name, wire.ILLEGAL_CONSUMER_GROUP)
+
+
+@lru_cache(maxsize=2048)
+def _checked(name: str, check: Callable[[str], object], code: wire.Code) -> str:
+    try:
+        check(name)
+    except Refusal as refusal:
+        raise Failure(code, refusal.remark) from None
+    return name
+
+
+def to_ms(time: wire.Time) -> int:
     return time.seconds * 1000 + time.nanos // 1_000_000
 
 
@@ -45,30 +63,30 @@ def _require_word(text: str, code: wire.Code, what: str) -> None:
 
 
 class SendBatch:
-    """The messages of one send, checked. They are stored whole or not at all, which takes one queue."""
+    """The messages of one send, checked and decoded. They go to one queue, all of them or none."""
 
     def __init__(
-        self, sent: list[wire.Message], topic: str, max_body: int, born_host: bytes, now: int
+        self, sent: list[wire.Message], topic: str, max_body: int, born_host: bytes, now_ms: int
     ) -> None:
-        first = _DecodedMessage(sent[0], topic, max_body, born_host, now)
+        first = _DecodedMessage(sent[0], topic, max_body, born_host, now_ms)
         self.topic = topic
         self.kind = first.kind
-        self.group = first.group
-        self.unpacked = first.unpacked  # Bytes beside the request's own.
+        self.message_group = first.message_group
+        self.unpacked_bytes = first.unpacked_bytes  # What its gzip bodies have become.
         self.messages = [first.message]
         self._ids = [first.message_id]
         if len(sent) > 1:
             size = self._check_entry(first, topic, 0, max_body)
             for other in sent[1:]:
-                each = _DecodedMessage(other, topic, max_body, born_host, now)
+                each = _DecodedMessage(other, topic, max_body, born_host, now_ms)
                 size = self._check_entry(each, other.topic.name, size, max_body)
-                self.unpacked += each.unpacked
+                self.unpacked_bytes += each.unpacked_bytes
                 self.messages.append(each.message)
                 self._ids.append(each.message_id)
 
     def _check_entry(self, entry: "_DecodedMessage", topic: str, size: int, max_body: int) -> int:
         """Returns the batch's size with it."""
-        if topic != self.topic or entry.group != self.group or entry.kind > wire.FIFO:
+        if topic != self.topic or entry.message_group != self.message_group or entry.kind > wire.FIFO:
             raise Failure(
                 wire.MESSAGE_CORRUPTED,
                 "a batch has one topic and at most one message group, and no delay or transaction",
@@ -83,35 +101,35 @@ class SendBatch:
     def reply(self, queue_offset: int, transaction_id: str, recall_handle: str) -> bytes:
         """A SendReply, given where the first message went."""
         reply = BytesWriter()
-        write_bytes(reply, 1, ENCODED_OK)
+        write_bytes(reply, SendReply.STATUS, ENCODED_OK)
         for index, message_id in enumerate(self._ids):
-            receipt = BytesWriter()
-            write_bytes(receipt, 1, ENCODED_OK)
-            write_text(receipt, 2, message_id)
-            write_number(receipt, 4, queue_offset + index)
+            result = BytesWriter()
+            write_bytes(result, SendResult.STATUS, ENCODED_OK)
+            write_text(result, SendResult.MESSAGE_ID, message_id)
+            write_number(result, SendResult.QUEUE_OFFSET, queue_offset + index)
             if transaction_id:
-                write_text(receipt, 3, transaction_id)
+                write_text(result, SendResult.TRANSACTION_ID, transaction_id)
             elif recall_handle:
-                write_text(receipt, 5, recall_handle)
-            write_bytes(reply, 2, receipt.getvalue())
+                write_text(result, SendResult.RECALL_HANDLE, recall_handle)
+            write_bytes(reply, SendReply.RESULTS, result.getvalue())
         return reply.getvalue()
 
 
 class _DecodedMessage:
-    """One message of a send."""
+    """One message of a send, with its metadata turned into the properties that Remoting would carry."""
 
-    def __init__(self, sent: wire.Message, topic: str, max_body: int, born_host: bytes, now: int) -> None:
-        facts = sent.facts
-        claimed: int = facts.kind
-        if claimed > wire.TRANSACTION or facts.lite_topic or facts.HasField("priority"):
+    def __init__(self, sent: wire.Message, topic: str, max_body: int, born_host: bytes, now_ms: int) -> None:
+        metadata = sent.metadata
+        claimed: int = metadata.kind
+        if claimed > wire.TRANSACTION or metadata.lite_topic or metadata.HasField("priority"):
             raise Failure(wire.UNSUPPORTED, "liftmq has no lite topics and no priorities")
-        self.message_id = message_id = facts.message_id
+        self.message_id = message_id = metadata.message_id
         _require_word(message_id, wire.ILLEGAL_MESSAGE_ID, "message id")
         if len(message_id) > MAX_MESSAGE_ID:
             raise Failure(wire.ILLEGAL_MESSAGE_ID, f"a message id has at most {MAX_MESSAGE_ID} characters")
-        text = f"{Property.UNIQ_KEY}\x01{message_id}\x02{_senders_own(sent, facts)}"
+        text = f"{Property.UNIQ_KEY}\x01{message_id}\x02{_user_properties(sent, metadata)}"
         self.kind: int = wire.NORMAL
-        self.group = group = facts.group
+        self.message_group = group = metadata.message_group
         if group:
             _require_word(group, wire.ILLEGAL_MESSAGE_GROUP, "message group")
             if len(group.encode()) > MAX_GROUP_BYTES:
@@ -120,31 +138,34 @@ class _DecodedMessage:
                 )
             self.kind = wire.FIFO
             text += f"{Property.SHARDING_KEY}\x01{group}\x02"
-        if facts.HasField("due"):
+        if metadata.HasField("due_time"):
             self.kind = wire.DELAY
-            text += f"{Property.DELIVER_AT}\x01{min(max(millis(facts.due), 1), 2**62)}\x02"
+            text += f"{Property.DELIVER_AT}\x01{min(max(to_ms(metadata.due_time), 1), 2**62)}\x02"
         if claimed == wire.TRANSACTION:
             self.kind = wire.TRANSACTION
-            text += _transactional(facts, topic)
-        text += _short_fact(BORN_HOST, facts.born_host) + _short_fact(TRACE_CONTEXT, facts.trace_context)
-        born = millis(facts.born)
-        is_packed = facts.encoding == wire.GZIP
+            text += _transactional(metadata, topic)
+        text += _short_property(Property.BORN_HOST, metadata.born_host)
+        text += _short_property(Property.TRACE_CONTEXT, metadata.trace_context)
+        born_ms = to_ms(metadata.born_time)
+        is_packed = metadata.encoding == wire.GZIP
         body = _body(sent.body, is_packed, max_body)
-        self.unpacked = len(body) if is_packed else 0
-        self.message = Message(body, text.encode(), 0, 0, born if 0 < born < 2**62 else now, born_host)
+        self.unpacked_bytes = len(body) if is_packed else 0
+        self.message = Message(
+            body, text.encode(), 0, 0, born_ms if 0 < born_ms < 2**62 else now_ms, born_host
+        )
 
 
-def _senders_own(sent: wire.Message, facts: wire.Facts) -> str:
+def _user_properties(sent: wire.Message, metadata: wire.Metadata) -> str:
     """The tag, the keys and the user's properties."""
     text = ""
     size = 0
-    if tag := facts.tag:
+    if tag := metadata.tag:
         _require_word(tag, wire.ILLEGAL_MESSAGE_TAG, "tag")
         if "|" in tag:
             raise Failure(wire.ILLEGAL_MESSAGE_TAG, f"the tag {quoted(tag)} holds a |, which filters use")
         text = f"{Property.TAGS}\x01{tag}\x02"
         size = len(tag.encode())
-    if keys := facts.keys:
+    if keys := metadata.keys:
         joined = " ".join(keys)
         size += len(joined.encode()) - len(keys) + 1
         _require_fit(max(size, len(keys)))
@@ -152,7 +173,7 @@ def _senders_own(sent: wire.Message, facts: wire.Facts) -> str:
             _require_word(key, wire.ILLEGAL_MESSAGE_KEY, "key")
         text += f"{Property.KEYS}\x01{joined}\x02"
         if joined.count(" ") >= len(keys):
-            text += f"{WHOLE_KEYS}\x01{KEY_SEPARATOR.join(keys)}\x02"
+            text += f"{Property.WHOLE_KEYS}\x01{KEY_SEPARATOR.join(keys)}\x02"
     if pairs := sent.properties:
         if len(pairs) > MAX_PROPERTY_COUNT:
             raise Failure(
@@ -181,23 +202,24 @@ def _require_fit(size: int) -> None:
         )
 
 
-def _short_fact(name: str, value: str) -> str:
+def _short_property(name: str, value: str) -> str:
     if not value:
         return ""
-    if len(value) > _MAX_SHORT_FACT or not _is_plain(value):
+    if len(value) > _MAX_SHORT_PROPERTY or not _is_plain(value):
         raise Failure(
-            wire.BAD_REQUEST, f"{name} has over {_MAX_SHORT_FACT} characters, or holds a control character"
+            wire.BAD_REQUEST,
+            f"{name} has over {_MAX_SHORT_PROPERTY} characters, or holds a control character",
         )
     return f"{name}\x01{value}\x02"
 
 
-def _transactional(facts: wire.Facts, topic: str) -> str:
+def _transactional(metadata: wire.Metadata, topic: str) -> str:
     text = f"{Property.TRANSACTIONAL}\x01true\x02{Property.PRODUCER_GROUP}\x01{topic}\x02"
-    if facts.HasField("first_check_after"):
-        seconds = facts.first_check_after.seconds
-        if not 0 <= seconds <= MAX_CHECK_SECONDS:
-            raise Failure(wire.BAD_REQUEST, f"a transaction is first checked within {MAX_CHECK_SECONDS} s")
-        text += f"{Property.IMMUNITY}\x01{seconds}\x02"
+    if metadata.HasField("first_check_after"):
+        after_s = metadata.first_check_after.seconds
+        if not 0 <= after_s <= MAX_FIRST_CHECK_S:
+            raise Failure(wire.BAD_REQUEST, f"a transaction is first checked within {MAX_FIRST_CHECK_S} s")
+        text += f"{Property.IMMUNITY}\x01{after_s}\x02"
     return text
 
 

@@ -1,18 +1,16 @@
-"""Why a call failed, in the protocol's own codes."""
+"""Why a call failed, in the codes of RocketMQ's gRPC protocol."""
 
 import logging
-from functools import lru_cache
 from typing import Final
 
 from google.protobuf.message import DecodeError, Message
 
 from liftmq.errors import LiftmqError
 from liftmq.protocol.codes import Status
-from liftmq.protocol.errors import Refusal
-from liftmq.protocol.names import check_group_name, check_topic_name
-from liftmq.proxy import wire
+from liftmq.protocol.errors import Reason, Refusal
+from liftmq.proxy.codec import wire
+from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.grpc.headers import GrpcStatus
-from liftmq.proxy.grpc.http2 import Call
 
 OK: Final = wire.Status(code=wire.OK, text="OK")
 ENCODED_OK: Final[bytes] = OK.SerializeToString()
@@ -36,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Failure(LiftmqError):
-    """The proxy's own refusal."""
+    """The proxy's own refusal of a call. A broker's is a `Refusal`, which `status_of` translates."""
 
     def __init__(self, code: wire.Code, text: str) -> None:
         super().__init__(text)
@@ -57,11 +55,22 @@ class Unanswered(Refusal):
         super().__init__(Status.SYSTEM_ERROR, remark)
 
 
+def congestion() -> Failure:
+    return Failure(wire.TOO_MANY_REQUESTS, "the connection has too many unread replies")
+
+
+def is_transient(refusal: Refusal) -> bool:
+    """Whether the same request may well succeed in a moment."""
+    return refusal.status in (Status.SERVICE_NOT_AVAILABLE, Status.SYSTEM_ERROR, Status.SYSTEM_BUSY)
+
+
 def status_of(error: Failure | Refusal) -> wire.Status:
     if isinstance(error, Failure):
         code = error.code
     elif isinstance(error, Unanswered):
         code = wire.PROXY_TIMEOUT
+    elif error.reason is Reason.DELAY_TOO_LONG:
+        code = wire.ILLEGAL_DELIVERY_TIME
     else:
         code = _CODES.get(error.status, wire.INTERNAL_SERVER_ERROR)
     # SDKs show the code only as a number, and applications match its name in the text.
@@ -69,7 +78,7 @@ def status_of(error: Failure | Refusal) -> wire.Status:
 
 
 def fail(call: Call, error: Exception, request: Message | None = None) -> None:
-    """Answers a call whose work has begun."""
+    """Answer a call whose work has begun, and end that work."""
     if isinstance(error, Failure | Refusal):
         call.answer(_failed(request, status_of(error)).SerializeToString())
         return
@@ -82,32 +91,6 @@ def fail(call: Call, error: Exception, request: Message | None = None) -> None:
 
 
 def _failed(request: Message | None, status: wire.Status) -> Message:
-    if isinstance(request, wire.Change):  # SDKs keep the reply's handle even after a failure.
-        return wire.ChangeReply(status=status, handle=request.handle)
-    return wire.Reply(status=status)  # Every reply has its status in the same field.
-
-
-def topic_name(name: wire.Name) -> str:
-    return _checked_topic(name.name)
-
-
-def group_name(name: wire.Name) -> str:
-    return _checked_group(name.name)
-
-
-@lru_cache(maxsize=1024)
-def _checked_topic(name: str) -> str:
-    try:
-        check_topic_name(name)
-    except Refusal as refusal:
-        raise Failure(wire.ILLEGAL_TOPIC, refusal.remark) from None
-    return name
-
-
-@lru_cache(maxsize=1024)
-def _checked_group(name: str) -> str:
-    try:
-        check_group_name(name)
-    except Refusal as refusal:
-        raise Failure(wire.ILLEGAL_CONSUMER_GROUP, refusal.remark) from None
-    return name
+    if isinstance(request, wire.ChangeInvisibleArgs):  # SDKs keep the reply's handle even after a failure.
+        return wire.ChangeInvisibleReply(status=status, receipt_handle=request.receipt_handle)
+    return wire.StatusReply(status=status)  # Every reply has its status in the same field.

@@ -1,14 +1,14 @@
-"""Protobuf fields, for the replies that go with every message: the library is slow to build those.
-
-Callers give the field numbers of wire.proto, and tests/proxy/test_encoding.py reads their output with it.
-"""
+"""Writes protobuf fields, for the replies that go with every message. The library is slow to build those."""
 
 from typing import Final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64, u8
 
-_LOW_57_BITS: Final = 0x01FF_FFFF_FFFF_FFFF
+from liftmq.proxy.codec import fields
+
+_LOW_57_BITS: Final = 0x01FF_FFFF_FFFF_FFFF  # Makes a shift by 7 unsigned, so a negative number ends too.
+_LENGTH_DELIMITED: Final = 2
 
 
 def _write_varint(out: BytesWriter, number: i64) -> None:
@@ -25,7 +25,7 @@ def write_number(out: BytesWriter, field: i64, number: i64) -> None:
 
 def write_length(out: BytesWriter, field: i64, size: i64) -> None:
     """The start of a field whose `size` bytes follow."""
-    _write_varint(out, field << 3 | 2)
+    _write_varint(out, field << 3 | _LENGTH_DELIMITED)
     _write_varint(out, size)
 
 
@@ -40,15 +40,15 @@ def write_text(out: BytesWriter, field: i64, text: str) -> None:
 
 
 def write_pair(out: BytesWriter, field: i64, first: str, second: str) -> None:
-    """A message of two texts."""
+    """A message whose first two fields are texts: a `Pair` or a `DeadLetterOrigin`."""
     pair = BytesWriter()
     write_text(pair, 1, first)
     write_text(pair, 2, second)
     write_bytes(out, field, pair.getvalue())
 
 
-def write_time(out: BytesWriter, field: i64, millis: i64) -> None:
+def write_time(out: BytesWriter, field: i64, time_ms: i64) -> None:
     time = BytesWriter()
-    write_number(time, 1, millis // 1000)
-    write_number(time, 2, millis % 1000 * 1_000_000)
+    write_number(time, fields.Time.SECONDS, time_ms // 1000)
+    write_number(time, fields.Time.NANOS, time_ms % 1000 * 1_000_000)
     write_bytes(out, field, time.getvalue())

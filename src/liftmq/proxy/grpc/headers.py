@@ -10,12 +10,12 @@ Fields = tuple[tuple[bytes, bytes], ...]
 
 OPENING: Final[Fields] = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 SUCCESS: Final[Fields] = ((b"grpc-status", b"0"),)
-_OVERHEAD: Final = 128
-_UNIT_SECONDS: Final = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_OVERHEAD: Final = 128  # Roughly what the objects of one header take beside its bytes.
+_UNIT_NS: Final = {b"H": 3600 * 10**9, b"M": 60 * 10**9, b"S": 10**9, b"m": 10**6, b"u": 1000, b"n": 1}
 
 
 class GrpcStatus(IntEnum):
-    """How a call ends when the protocol's own status cannot say it."""
+    """gRPC's own codes, for a call that cannot be answered with a `wire.Status`."""
 
     INVALID_ARGUMENT = 3
     RESOURCE_EXHAUSTED = 8
@@ -31,7 +31,7 @@ def trailers_of(status: GrpcStatus, text: str) -> Fields:
 
 @mypyc_attr(acyclic=True)
 class Headers:
-    """A missing one is empty."""
+    """The request headers that the proxy uses. A missing one is empty."""
 
     def __init__(self, fields: Fields) -> None:
         self.size = 0  # Of them all, as the bounds count it.
@@ -59,8 +59,9 @@ class Headers:
             elif name == b"grpc-timeout":
                 self._timeout = value
 
-    def timeout(self) -> float | None:
+    def timeout_ms(self) -> int | None:
+        """From the call's start, rounded up. None if the client has set no deadline."""
         text = self._timeout
-        if not (len(text) <= 9 and text[:-1].isdigit() and text[-1:] in _UNIT_SECONDS):
+        if not (len(text) <= 9 and text[:-1].isdigit() and text[-1:] in _UNIT_NS):
             return None
-        return int(text[:-1]) * _UNIT_SECONDS[text[-1:]]
+        return (int(text[:-1]) * _UNIT_NS[text[-1:]] + 999_999) // 1_000_000

@@ -27,10 +27,12 @@ class Pacer:
         return self._budget.is_spent()
 
     def defer(self, work: Callable[[], None]) -> None:
+        """Call `work` in a later turn that has time."""
         self._deferred.append(work)
         self._renew_soon()
 
     async def wait_for_time(self) -> None:
+        """Returns at once if this turn still has time."""
         while self.is_spent():
             woken: asyncio.Future[None] = self._loop.create_future()
             self._sleepers.append(woken)

@@ -1,4 +1,4 @@
-"""SDKs acknowledge a message a call. The acks of one turn of the loop go to their broker together."""
+"""AckMessage. SDKs make a call for each message, so the acks of one turn go to their broker together."""
 
 from typing import Final
 
@@ -6,20 +6,23 @@ from librt.strings import BytesWriter
 
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.pop import MAX_POPPED, ReceiptHandle
-from liftmq.proxy import wire
 from liftmq.proxy.backend.cache import Spawn
-from liftmq.proxy.backend.clients import Client
-from liftmq.proxy.backend.renewals import Place
+from liftmq.proxy.backend.clients import Client, Clients
+from liftmq.proxy.backend.renewals import PopScope
+from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.failures import ENCODED_OK, Failure, fail, status_of
+from liftmq.proxy.codec.fields import AckReply, AckResult
 from liftmq.proxy.codec.handles import decode_handle
 from liftmq.proxy.codec.protobuf import write_bytes, write_text
-from liftmq.proxy.grpc.http2 import Call
+from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.handlers.in_flight import STALE_TEXT, InFlightCalls
 
 _STALE: Final = status_of(Failure(wire.INVALID_RECEIPT_HANDLE, STALE_TEXT))
 
 
 class _Entry:
+    """One message of a call."""
+
     def __init__(self, ack: "_Ack", message_id: str, handle: str) -> None:
         self.ack = ack
         self.message_id = message_id
@@ -45,25 +48,27 @@ class _Ack:
         self._left -= 1
         if self._left == 0:
             self.call.answer(self._reply())
-            self.entries.clear()  # They point back here.
+            self.entries.clear()  # They point back here, which would leave a reference cycle.
 
     def _reply(self) -> bytes:
-        """An AckReply."""
         reply = BytesWriter()
-        write_bytes(reply, 1, ENCODED_OK if self._failure is None else self._failure.SerializeToString())
+        status = ENCODED_OK if self._failure is None else self._failure.SerializeToString()
+        write_bytes(reply, AckReply.STATUS, status)
         for entry in self.entries:
-            acked = BytesWriter()
-            write_text(acked, 1, entry.message_id)
-            write_text(acked, 2, entry.handle)
-            write_bytes(acked, 3, entry.status)
-            write_bytes(reply, 2, acked.getvalue())
+            result = BytesWriter()
+            write_text(result, AckResult.MESSAGE_ID, entry.message_id)
+            write_text(result, AckResult.RECEIPT_HANDLE, entry.handle)
+            write_bytes(result, AckResult.STATUS, entry.status)
+            write_bytes(reply, AckReply.RESULTS, result.getvalue())
         return reply.getvalue()
 
 
 class _Batch:
+    """Entries of any calls that go to a broker in one request, and become one journal record."""
+
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.receipts: list[ReceiptHandle] = []
+        self.handles: list[ReceiptHandle] = []
 
     def conclude(self, held: list[bool]) -> None:
         for index, entry in enumerate(self.entries):
@@ -75,42 +80,45 @@ class _Batch:
 
 
 class Acks:
-    def __init__(self, settling: InFlightCalls, spawn: Spawn) -> None:
-        self._settling = settling
-        self._spawn = spawn
-        self._gathering: dict[Place, _Batch] = {}
+    """Owns the batches that are still being filled."""
 
-    def ack(self, call: Call, client: Client, request: wire.Ack) -> None:
-        group, topic = self._settling.names(client, request)
-        listed = request.entries
+    def __init__(self, clients: Clients, in_flight: InFlightCalls, spawn: Spawn) -> None:
+        self._clients = clients
+        self._in_flight = in_flight
+        self._spawn = spawn
+        self._gathering: dict[PopScope, _Batch] = {}
+
+    def ack(self, call: Call, client: Client, args: wire.AckArgs) -> None:
+        group, topic = self._clients.require_consumer(client, args.group, args.topic)
+        listed = args.items
         if not 0 < len(listed) <= MAX_POPPED:
             raise Failure(wire.BAD_REQUEST, f"an ack names from 1 to {MAX_POPPED} messages")
         ack = _Ack(call, len(listed))
-        for held in listed[:]:
-            entry = _Entry(ack, held.message_id, held.handle)
+        for item in listed[:]:
+            entry = _Entry(ack, item.message_id, item.receipt_handle)
             ack.entries.append(entry)
             try:
-                name, receipt = decode_handle(entry.handle)
+                name, handle = decode_handle(entry.handle)
             except Failure as failure:
                 ack.conclude(entry, status_of(failure))
                 continue
             batch = self._batch_for((name, group, topic))
             batch.entries.append(entry)
-            batch.receipts.append(receipt)
+            batch.handles.append(handle)
 
-    def _batch_for(self, place: Place) -> _Batch:
-        batch = self._gathering.get(place)
+    def _batch_for(self, scope: PopScope) -> _Batch:
+        batch = self._gathering.get(scope)
         if batch is None or len(batch.entries) == MAX_POPPED:
-            batch = self._gathering[place] = _Batch()
-            self._spawn(self._settle(place, batch))
+            batch = self._gathering[scope] = _Batch()
+            self._spawn(self._send(scope, batch))
         return batch
 
-    async def _settle(self, place: Place, batch: _Batch) -> None:
-        """It starts once this turn's sockets have been read."""
-        if self._gathering.get(place) is batch:
-            del self._gathering[place]
+    async def _send(self, scope: PopScope, batch: _Batch) -> None:
+        """The task starts only after this turn's sockets have been read, so the batch is whole by then."""
+        if self._gathering.get(scope) is batch:
+            del self._gathering[scope]
         try:
-            held = await self._settling.settle(batch.entries[0].ack.call, place, "ack", batch.receipts)
+            held = await self._in_flight.apply(batch.entries[0].ack.call, scope, "ack", batch.handles)
         except Refusal as refusal:
             batch.refuse(status_of(refusal))
         except Exception as error:

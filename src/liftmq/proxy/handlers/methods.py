@@ -1,4 +1,4 @@
-"""Serves the calls that have one request: a coroutine for each, or a plain call where they are many."""
+"""Two ways to serve a call that has one request: parse it, authenticate it, and run its handler."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from liftmq.proxy.backend.cache import Spawn
 from liftmq.proxy.backend.clients import Client, Clients
 from liftmq.proxy.codec.failures import fail
-from liftmq.proxy.grpc.http2 import Call
+from liftmq.proxy.grpc.call import Call
 
 
 class Plain:
-    """Unless `handler` raises, it sees to it that the call is answered."""
+    """With no task, for the calls that come with every message. `handler` raises, or sees to the answer."""
 
     def __init__(self, clients: Clients, request: Any, handler: Callable[[Call, Client, Any], None]) -> None:
         """`request` is a class of `wire`."""
@@ -28,7 +28,7 @@ class Plain:
 
 
 class Awaited:
-    """What `handler` returns is the reply, or its last part."""
+    """In a task. What `handler` returns is the reply, or its last part."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Awaited:
     async def _serve(self, call: Call, data: bytes) -> None:
         request = None
         try:
-            await call.connection.front.pacer.wait_for_time()
+            await call.pacer.wait_for_time()
             request = self._parse(data)
             reply = await self._handler(call, self._clients.caller(call), request)
             call.answer(reply.SerializeToString())

@@ -1,19 +1,20 @@
-"""Routes and assignments. They lead back to this proxy, which chooses brokers and queues itself."""
+"""QueryRoute and QueryAssignment. Both lead back to this proxy, which chooses brokers and queues itself."""
 
 import ipaddress
 from typing import Final
 
 from liftmq.acl.rules import Right
 from liftmq.protocol.codes import Perm
-from liftmq.proxy import wire
 from liftmq.proxy.backend.clients import Client, Clients
 from liftmq.proxy.backend.directory import KINDS, Directory
-from liftmq.proxy.codec.failures import OK, Failure, group_name, topic_name
-from liftmq.proxy.grpc.http2 import Call
+from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.decoder import group_name, topic_name
+from liftmq.proxy.codec.failures import OK, Failure
+from liftmq.proxy.grpc.call import Call
 
 MAX_LISTED: Final = 1024  # Queues in a route.
 _MAX_ENDPOINTS_BYTES: Final = 2048
-_ROUTE_AGE: Final = 1.0
+_MAX_ROUTE_AGE_MS: Final = 1000
 # To an SDK, an assignment that changes in any way is another queue, so it names no real broker.
 _EVERY_BROKER: Final = "liftmq"
 _PERMISSIONS: Final = {
@@ -25,17 +26,19 @@ _PERMISSIONS: Final = {
 
 
 class Routes:
+    """SDKs need queues to choose from, though the proxy ignores their choice."""
+
     def __init__(self, clients: Clients, directory: Directory) -> None:
         self._clients = clients
         self._directory = directory
 
-    async def route(self, call: Call, client: Client, query: wire.RouteQuery) -> wire.RouteReply:
-        name = topic_name(query.topic)
+    async def route(self, call: Call, client: Client, args: wire.RouteArgs) -> wire.RouteReply:
+        name = topic_name(args.topic)
         self._clients.require(client, name, Right.EITHER)
-        endpoints = _endpoints(call, query.dialled)
-        topic = await self._directory.topic(name, client.may_publish(name), _ROUTE_AGE)
+        endpoints = _endpoints(call, args.dialled)
+        topic = await self._directory.topic(name, client.may_publish(name), _MAX_ROUTE_AGE_MS)
         kinds = [topic.kind] if topic.kind else list(KINDS.values())
-        echo = echoed(query.topic)
+        echo = echoed(args.topic)
         reply = wire.RouteReply(status=OK)
         most = max(MAX_LISTED // len(topic.queues), 1)
         for data in topic.queues.values():
@@ -49,17 +52,15 @@ class Routes:
                 reply.queues.add(topic=echo, id=number, permission=permission, broker=broker, kinds=kinds)
         return reply
 
-    async def assignment(
-        self, call: Call, client: Client, query: wire.AssignmentQuery
-    ) -> wire.AssignmentReply:
-        """One for everything, since a receive watches every queue, and order is kept by message group."""
-        name, group = topic_name(query.topic), group_name(query.group)
+    async def assignment(self, call: Call, client: Client, args: wire.AssignmentArgs) -> wire.AssignmentReply:
+        """One assignment for all, since a receive watches every queue, and order is by message group."""
+        name, group = topic_name(args.topic), group_name(args.group)
         self._clients.require(client, name, Right.SUB, group)
-        endpoints = _endpoints(call, query.dialled)
+        endpoints = _endpoints(call, args.dialled)
         await self._directory.topic(name, client.may_publish(name))
         await self._directory.groups.get((group, name))
         queue = wire.Queue(
-            topic=echoed(query.topic),
+            topic=echoed(args.topic),
             id=-1,
             permission=wire.Queue.READ_WRITE,
             broker=wire.Broker(name=_EVERY_BROKER, endpoints=endpoints),
@@ -69,10 +70,10 @@ class Routes:
 
 
 def echoed(topic: wire.Name) -> wire.Name:
-    """A reply repeats it many times, so it must be small."""
-    if len(topic.space) > 255:
+    """The topic as the client named it. A reply repeats it many times, so it must be small."""
+    if len(topic.namespace) > 255:
         raise Failure(wire.ILLEGAL_TOPIC, "a namespace has at most 255 characters")
-    return wire.Name(space=topic.space, name=topic.name)
+    return wire.Name(namespace=topic.namespace, name=topic.name)
 
 
 def _endpoints(call: Call, dialled: wire.Endpoints) -> wire.Endpoints:

@@ -1,53 +1,67 @@
-"""Sends. One that this process's broker takes at once needs no task, and `Producing` places the others."""
+"""SendMessage: chooses a broker and a queue, and tries again where it is certain that nothing was stored."""
 
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from liftmq.acl.rules import Right
-from liftmq.broker.growth.router import Diverted
+from liftmq.client.failover import FailoverWait, Retry
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.proxy import wire
-from liftmq.proxy.backend.brokers import Brokers
+from liftmq.proxy.backend.brokers import PAUSE_MS, Brokers
 from liftmq.proxy.backend.cache import Spawn
 from liftmq.proxy.backend.clients import Client, Clients
 from liftmq.proxy.backend.directory import Directory, TopicRouting
-from liftmq.proxy.backend.links import in_doubt
-from liftmq.proxy.codec.decoder import SendBatch
-from liftmq.proxy.codec.failures import Failure, fail, topic_name
-from liftmq.proxy.grpc.http2 import Call
-from liftmq.proxy.handlers.pending import Producing
+from liftmq.proxy.backend.links import Link, Stored
+from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.decoder import SendBatch, topic_name
+from liftmq.proxy.codec.failures import Failure, Unreachable, fail
+from liftmq.proxy.codec.handles import encode_transaction_id
+from liftmq.proxy.grpc.call import Call
 
 MAX_BATCH: Final = 4096
-_SUCCESS: Final[int] = Status.SUCCESS
 _PUB: Final = Right.PUB
 _TRANSACTION: Final[int] = wire.TRANSACTION
+# Nothing was stored, and another broker might take the message.
+_RETRIABLE: Final = frozenset(
+    [Status.SERVICE_NOT_AVAILABLE, Status.TOPIC_NOT_EXIST, Status.NO_PERMISSION, Status.SYSTEM_BUSY]
+)
 
 
-@mypyc_attr(acyclic=True)
-class _Unsettled:
-    """A reply that waits for the log."""
+class _Send:
+    """One call, and its latest attempt. A link calls it with that attempt's outcome."""
 
-    def __init__(self, call: Call, reply: bytes) -> None:
-        self._call = call
-        self._reply = reply
+    def __init__(self, sends: "Sends", call: Call, client: Client, batch: SendBatch) -> None:
+        self.sends = sends
+        self.call = call
+        self.client = client
+        self.batch = batch
+        self.topic: TopicRouting | None = None
+        self.broker_name = ""
+        self.queue_id = -1  # Negative if the broker may choose.
+        self.link: Link | None = None
+        self.refused_by: list[str] = []
+        self.failover: FailoverWait | None = None
 
-    def __call__(self, status: int, remark: str) -> None:
-        if status == _SUCCESS:
-            self._call.answer(self._reply)
-        else:
-            fail(self._call, in_doubt(status, remark))
+    def __call__(self, outcome: Stored | Exception) -> None:
+        self.sends.conclude(self, outcome)
+
+    def has_stale_route(self, refusal: Refusal) -> bool:
+        lacks_queue = refusal.status == Status.INVALID_PARAMETER and self.queue_id >= 0
+        return lacks_queue or refusal.status == Status.TOPIC_NOT_EXIST
 
 
 class Sends:
+    """Every attempt, first or not, local or remote, begins in `_attempt` and ends in `conclude`.
+
+    A send takes a task only to wait: for a route, for a remote broker, or between attempts. One that may have
+    been stored is never tried again, so the proxy makes no duplicates.
+    """
+
     def __init__(
         self,
         clients: Clients,
         brokers: Brokers,
         directory: Directory,
-        producing: Producing,
         max_body: int,
         clock: Clock,
         spawn: Spawn,
@@ -56,69 +70,137 @@ class Sends:
         self._brokers = brokers
         self._directory = directory
         self._topics = directory.topics
-        self._producing = producing
         self._max_body = max_body
         self._clock = clock
         self._spawn = spawn
-        # By topic, the sends that wait for its route. Later ones wait behind them, which keeps their order.
-        self._lines: dict[str, list[tuple[Call, Client, SendBatch]]] = {}
+        self._rotation = 0
+        # By topic. Later sends wait behind these, which keeps their order.
+        self._awaiting_route: dict[str, list[_Send]] = {}
 
-    def send(self, call: Call, client: Client, request: wire.Send) -> None:
-        listed = request.messages
+    def send(self, call: Call, client: Client, args: wire.SendArgs) -> None:
+        listed = args.messages
         if not 0 < len(listed) <= MAX_BATCH:
             raise Failure(wire.MESSAGE_CORRUPTED, f"a send holds from 1 to {MAX_BATCH} messages")
         sent = listed[:]
         name = sent[0].topic.name
         topic = self._topics.peek(name)
         if topic is None:
-            topic_name(sent[0].topic)
+            topic_name(sent[0].topic)  # Checks it. A cached name has been checked.
         self._clients.require(client, name, _PUB)
         connection = call.connection
         if connection.is_overloaded:
             raise Failure(wire.TOO_MANY_REQUESTS, "the sends that are under way take all the room there is")
-        parcel = SendBatch(sent, name, self._max_body, connection.born_host, self._clock.now_ms())
-        call.add_work(parcel.unpacked)
-        if len(self._lines) > 0 and name in self._lines:
-            self._lines[name].append((call, client, parcel))
+        batch = SendBatch(sent, name, self._max_body, connection.born_host, self._clock.now_ms())
+        call.add_work(batch.unpacked_bytes)
+        send = _Send(self, call, client, batch)
+        if len(self._awaiting_route) > 0 and name in self._awaiting_route:
+            self._awaiting_route[name].append(send)
         elif topic is None:
-            self._lines[name] = [(call, client, parcel)]
+            self._awaiting_route[name] = [send]
             self._spawn(self._await_route(name))
         else:
-            self._place(call, client, parcel, topic)
+            self._begin(send, topic)
 
     async def _await_route(self, name: str) -> None:
         topic = None
         try:
             topic = await self._directory.topic(name, may_create=True)
         except Exception as error:  # The others came after the question was asked, so they ask again.
-            fail(self._lines[name].pop(0)[0], error)
-        for call, client, parcel in self._lines.pop(name):
-            try:
-                self._place(call, client, parcel, topic)
-            except Exception as error:
-                fail(call, error)
+            fail(self._awaiting_route[name].pop(0).call, error)
+        for send in self._awaiting_route.pop(name):
+            self._begin(send, topic)
 
-    def _place(self, call: Call, client: Client, parcel: SendBatch, topic: TopicRouting | None) -> None:
-        place = None
-        if (
-            topic is not None
-            and topic.takes(parcel.kind)
-            and parcel.kind != _TRANSACTION
-            and not call.is_over
-        ):
-            place = self._producing.place(topic, parcel.group)
-            if self._store_here(call, parcel, place[0], place[1]):
-                return
-        self._producing.deliver(call, client, parcel, place)
+    def _begin(self, send: _Send, topic: TopicRouting | None) -> None:
+        if topic is not None and topic.takes(send.batch.kind):
+            self._attempt(send, topic)
+        else:
+            self._spawn(self._attempt_later(send, None))
 
-    def _store_here(self, call: Call, parcel: SendBatch, broker_name: str, queue_id: int) -> bool:
-        own = self._brokers.local(broker_name)
-        if own is None:
-            return False
+    def _attempt(self, send: _Send, topic: TopicRouting) -> None:
+        batch = send.batch
+        if batch.kind == _TRANSACTION:  # For check-backs. Settings list a topic up to 5 minutes late.
+            self._clients.note_producer(send.client, batch.topic)
         try:
-            receipt = own.store(parcel.topic, queue_id, parcel.messages)
-        except (Refusal, Diverted):  # Nothing is stored. `Producing` asks again, and knows what to do then.
-            return False
-        reply = parcel.reply(receipt.queue_offset, "", receipt.recall_handle or "")
-        own.when_decided(_Unsettled(call, reply), True)
-        return True
+            if send.call.is_over:  # Its sender has moved on, and this must not land behind what it sent next.
+                raise Unreachable("the call has been cancelled")
+            if batch.message_group:
+                send.broker_name, send.queue_id = topic.queue_of(batch.message_group)
+            else:
+                send.broker_name = self._next_broker(topic, send.refused_by)
+        except Refusal as refusal:
+            fail(send.call, refusal)
+            return
+        send.topic, send.link = topic, None
+        try:
+            send.link = link = self._brokers.link(send.broker_name)
+            link.send(batch.topic, send.queue_id, batch.messages, send)
+        except Exception as error:
+            self.conclude(send, error)
+
+    def conclude(self, send: _Send, outcome: Stored | Exception) -> None:
+        if not isinstance(outcome, Exception):
+            name, queue_offset, log_offset, recall_handle = outcome
+            is_half = send.batch.kind == _TRANSACTION
+            transaction_id = encode_transaction_id(name, log_offset, queue_offset) if is_half else ""
+            send.call.answer(send.batch.reply(queue_offset, transaction_id, recall_handle or ""))
+        elif not isinstance(outcome, Refusal):
+            fail(send.call, outcome)
+        elif outcome.status in _RETRIABLE or send.has_stale_route(outcome):
+            self._spawn(self._attempt_later(send, outcome))
+        else:
+            self._topics.refresh(send.batch.topic)  # If the broker is silent, later sends will avoid it.
+            fail(send.call, outcome)
+
+    async def _attempt_later(self, send: _Send, refusal: Refusal | None) -> None:
+        try:
+            if refusal is None:
+                self._attempt(send, await self._topic_that_takes(send.batch))
+            else:
+                self._attempt(send, await self._prepare_retry(send, refusal))
+        except Exception as error:
+            fail(send.call, error)
+
+    async def _topic_that_takes(self, batch: SendBatch) -> TopicRouting:
+        topic = await self._directory.topic(batch.topic, may_create=True)
+        if not topic.takes(batch.kind):  # Its type may have just been changed.
+            topic = await self._directory.topic(batch.topic, may_create=True, max_age_ms=0)
+        if topic.kind is not None and not topic.takes(batch.kind):
+            raise Failure(
+                wire.MESSAGE_PROPERTY_CONFLICT_WITH_TYPE,
+                f"the topic {batch.topic} takes {wire.MessageKind.Name(topic.kind)} messages, "
+                f"and this is a {wire.MessageKind.Name(batch.kind)} message",
+            )
+        return topic
+
+    async def _prepare_retry(self, send: _Send, refusal: Refusal) -> TopicRouting:
+        """Try a fresh route, else another broker, else this one's next master. Raises if none is left."""
+        topic, name = send.topic, send.broker_name
+        assert topic is not None
+        wait = send.failover = send.failover or self._brokers.failover_wait(send.call)
+        is_first = name not in send.refused_by
+        send.refused_by.append(name)
+        if wait.is_over:
+            raise refusal
+        if is_first and send.has_stale_route(refusal):
+            return await self._directory.topic(topic.name, may_create=True, max_age_ms=0)
+        if not send.batch.message_group and set(topic.writable).difference(send.refused_by):
+            topic.silent.add(name)
+            self._topics.refresh(topic.name)
+        elif await self._brokers.follow_failover(wait, name, send.link, refusal) is Retry.ON_SAME_MASTER:
+            send.refused_by = [name]  # Time has passed, so the others get another chance.
+            return await self._directory.topic(topic.name, may_create=True, max_age_ms=PAUSE_MS)
+        return topic
+
+    def _next_broker(self, topic: TopicRouting, refused_by: list[str]) -> str:
+        """In rotation, passing over those that have refused or are silent while there are others."""
+        names = topic.writable
+        if len(names) == 1:
+            return names[0]
+        if refused_by or topic.silent:
+            left = [each for each in names if each not in refused_by]
+            names = [each for each in left if each not in topic.silent] or left or names
+        names = names or [each for each in topic.queues if each in topic.silent]
+        if not names:
+            raise Refusal(Status.NO_PERMISSION, f"the topic {topic.name} is not writable")
+        self._rotation += 1
+        return names[(self._rotation - 1) % len(names)]

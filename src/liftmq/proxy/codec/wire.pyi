@@ -44,13 +44,13 @@ class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SLAVE_PERSISTENCE_TIMEOUT: _ClassVar[Code]
     UNSUPPORTED: _ClassVar[Code]
 
-class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class MessageKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    NO_KIND: _ClassVar[Kind]
-    NORMAL: _ClassVar[Kind]
-    FIFO: _ClassVar[Kind]
-    DELAY: _ClassVar[Kind]
-    TRANSACTION: _ClassVar[Kind]
+    NO_KIND: _ClassVar[MessageKind]
+    NORMAL: _ClassVar[MessageKind]
+    FIFO: _ClassVar[MessageKind]
+    DELAY: _ClassVar[MessageKind]
+    TRANSACTION: _ClassVar[MessageKind]
 
 class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -58,12 +58,12 @@ class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     IDENTITY: _ClassVar[Encoding]
     GZIP: _ClassVar[Encoding]
 
-class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class ClientKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    NO_ROLE: _ClassVar[Role]
-    PRODUCER: _ClassVar[Role]
-    PUSH_CONSUMER: _ClassVar[Role]
-    SIMPLE_CONSUMER: _ClassVar[Role]
+    NO_CLIENT_KIND: _ClassVar[ClientKind]
+    PRODUCER: _ClassVar[ClientKind]
+    PUSH_CONSUMER: _ClassVar[ClientKind]
+    SIMPLE_CONSUMER: _ClassVar[ClientKind]
 NO_CODE: Code
 OK: Code
 BAD_REQUEST: Code
@@ -98,26 +98,26 @@ PROXY_TIMEOUT: Code
 MASTER_PERSISTENCE_TIMEOUT: Code
 SLAVE_PERSISTENCE_TIMEOUT: Code
 UNSUPPORTED: Code
-NO_KIND: Kind
-NORMAL: Kind
-FIFO: Kind
-DELAY: Kind
-TRANSACTION: Kind
+NO_KIND: MessageKind
+NORMAL: MessageKind
+FIFO: MessageKind
+DELAY: MessageKind
+TRANSACTION: MessageKind
 NO_ENCODING: Encoding
 IDENTITY: Encoding
 GZIP: Encoding
-NO_ROLE: Role
-PRODUCER: Role
-PUSH_CONSUMER: Role
-SIMPLE_CONSUMER: Role
+NO_CLIENT_KIND: ClientKind
+PRODUCER: ClientKind
+PUSH_CONSUMER: ClientKind
+SIMPLE_CONSUMER: ClientKind
 
 class Name(_message.Message):
-    __slots__ = ("space", "name")
-    SPACE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("namespace", "name")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
-    space: str
+    namespace: str
     name: str
-    def __init__(self, space: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Time(_message.Message):
     __slots__ = ("seconds", "nanos")
@@ -135,7 +135,7 @@ class Status(_message.Message):
     text: str
     def __init__(self, code: _Optional[_Union[Code, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
-class Reply(_message.Message):
+class StatusReply(_message.Message):
     __slots__ = ("status",)
     STATUS_FIELD_NUMBER: _ClassVar[int]
     status: Status
@@ -155,7 +155,7 @@ class Digest(_message.Message):
     hex: str
     def __init__(self, algorithm: _Optional[_Union[Digest.Algorithm, str]] = ..., hex: _Optional[str] = ...) -> None: ...
 
-class Origin(_message.Message):
+class DeadLetterOrigin(_message.Message):
     __slots__ = ("topic", "message_id")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -163,25 +163,25 @@ class Origin(_message.Message):
     message_id: str
     def __init__(self, topic: _Optional[str] = ..., message_id: _Optional[str] = ...) -> None: ...
 
-class Facts(_message.Message):
-    __slots__ = ("tag", "keys", "message_id", "digest", "encoding", "kind", "born", "born_host", "stored", "store_host", "due", "handle", "queue_id", "queue_offset", "invisible", "attempt", "group", "trace_context", "first_check_after", "dead_letter_of", "lite_topic", "priority")
+class Metadata(_message.Message):
+    __slots__ = ("tag", "keys", "message_id", "digest", "encoding", "kind", "born_time", "born_host", "store_time", "store_host", "due_time", "receipt_handle", "queue_id", "queue_offset", "invisible_time", "attempt", "message_group", "trace_context", "first_check_after", "dead_letter_of", "lite_topic", "priority")
     TAG_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
-    BORN_FIELD_NUMBER: _ClassVar[int]
+    BORN_TIME_FIELD_NUMBER: _ClassVar[int]
     BORN_HOST_FIELD_NUMBER: _ClassVar[int]
-    STORED_FIELD_NUMBER: _ClassVar[int]
+    STORE_TIME_FIELD_NUMBER: _ClassVar[int]
     STORE_HOST_FIELD_NUMBER: _ClassVar[int]
-    DUE_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    DUE_TIME_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_ID_FIELD_NUMBER: _ClassVar[int]
     QUEUE_OFFSET_FIELD_NUMBER: _ClassVar[int]
-    INVISIBLE_FIELD_NUMBER: _ClassVar[int]
+    INVISIBLE_TIME_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    GROUP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_GROUP_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHECK_AFTER_FIELD_NUMBER: _ClassVar[int]
     DEAD_LETTER_OF_FIELD_NUMBER: _ClassVar[int]
@@ -192,24 +192,24 @@ class Facts(_message.Message):
     message_id: str
     digest: Digest
     encoding: Encoding
-    kind: Kind
-    born: Time
+    kind: MessageKind
+    born_time: Time
     born_host: str
-    stored: Time
+    store_time: Time
     store_host: str
-    due: Time
-    handle: str
+    due_time: Time
+    receipt_handle: str
     queue_id: int
     queue_offset: int
-    invisible: Time
+    invisible_time: Time
     attempt: int
-    group: str
+    message_group: str
     trace_context: str
     first_check_after: Time
-    dead_letter_of: Origin
+    dead_letter_of: DeadLetterOrigin
     lite_topic: str
     priority: int
-    def __init__(self, tag: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., message_id: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., kind: _Optional[_Union[Kind, str]] = ..., born: _Optional[_Union[Time, _Mapping]] = ..., born_host: _Optional[str] = ..., stored: _Optional[_Union[Time, _Mapping]] = ..., store_host: _Optional[str] = ..., due: _Optional[_Union[Time, _Mapping]] = ..., handle: _Optional[str] = ..., queue_id: _Optional[int] = ..., queue_offset: _Optional[int] = ..., invisible: _Optional[_Union[Time, _Mapping]] = ..., attempt: _Optional[int] = ..., group: _Optional[str] = ..., trace_context: _Optional[str] = ..., first_check_after: _Optional[_Union[Time, _Mapping]] = ..., dead_letter_of: _Optional[_Union[Origin, _Mapping]] = ..., lite_topic: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    def __init__(self, tag: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., message_id: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., kind: _Optional[_Union[MessageKind, str]] = ..., born_time: _Optional[_Union[Time, _Mapping]] = ..., born_host: _Optional[str] = ..., store_time: _Optional[_Union[Time, _Mapping]] = ..., store_host: _Optional[str] = ..., due_time: _Optional[_Union[Time, _Mapping]] = ..., receipt_handle: _Optional[str] = ..., queue_id: _Optional[int] = ..., queue_offset: _Optional[int] = ..., invisible_time: _Optional[_Union[Time, _Mapping]] = ..., attempt: _Optional[int] = ..., message_group: _Optional[str] = ..., trace_context: _Optional[str] = ..., first_check_after: _Optional[_Union[Time, _Mapping]] = ..., dead_letter_of: _Optional[_Union[DeadLetterOrigin, _Mapping]] = ..., lite_topic: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Pair(_message.Message):
     __slots__ = ("name", "value")
@@ -220,16 +220,16 @@ class Pair(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("topic", "properties", "facts", "body")
+    __slots__ = ("topic", "properties", "metadata", "body")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     PROPERTIES_FIELD_NUMBER: _ClassVar[int]
-    FACTS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     topic: Name
     properties: _containers.RepeatedCompositeFieldContainer[Pair]
-    facts: Facts
+    metadata: Metadata
     body: bytes
-    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., properties: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., facts: _Optional[_Union[Facts, _Mapping]] = ..., body: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., properties: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., metadata: _Optional[_Union[Metadata, _Mapping]] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class Address(_message.Message):
     __slots__ = ("host", "port")
@@ -288,10 +288,10 @@ class Queue(_message.Message):
     id: int
     permission: Queue.Permission
     broker: Broker
-    kinds: _containers.RepeatedScalarFieldContainer[Kind]
-    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., id: _Optional[int] = ..., permission: _Optional[_Union[Queue.Permission, str]] = ..., broker: _Optional[_Union[Broker, _Mapping]] = ..., kinds: _Optional[_Iterable[_Union[Kind, str]]] = ...) -> None: ...
+    kinds: _containers.RepeatedScalarFieldContainer[MessageKind]
+    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., id: _Optional[int] = ..., permission: _Optional[_Union[Queue.Permission, str]] = ..., broker: _Optional[_Union[Broker, _Mapping]] = ..., kinds: _Optional[_Iterable[_Union[MessageKind, str]]] = ...) -> None: ...
 
-class RouteQuery(_message.Message):
+class RouteArgs(_message.Message):
     __slots__ = ("topic", "dialled")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     DIALLED_FIELD_NUMBER: _ClassVar[int]
@@ -307,7 +307,7 @@ class RouteReply(_message.Message):
     queues: _containers.RepeatedCompositeFieldContainer[Queue]
     def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., queues: _Optional[_Iterable[_Union[Queue, _Mapping]]] = ...) -> None: ...
 
-class AssignmentQuery(_message.Message):
+class AssignmentArgs(_message.Message):
     __slots__ = ("topic", "group", "dialled")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -347,7 +347,7 @@ class Filter(_message.Message):
     expression: str
     def __init__(self, language: _Optional[_Union[Filter.Language, str]] = ..., expression: _Optional[str] = ...) -> None: ...
 
-class Growth(_message.Message):
+class ExponentialDelays(_message.Message):
     __slots__ = ("first", "longest", "factor")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     LONGEST_FIELD_NUMBER: _ClassVar[int]
@@ -357,23 +357,23 @@ class Growth(_message.Message):
     factor: float
     def __init__(self, first: _Optional[_Union[Time, _Mapping]] = ..., longest: _Optional[_Union[Time, _Mapping]] = ..., factor: _Optional[float] = ...) -> None: ...
 
-class Steps(_message.Message):
+class ListedDelays(_message.Message):
     __slots__ = ("delays",)
     DELAYS_FIELD_NUMBER: _ClassVar[int]
     delays: _containers.RepeatedCompositeFieldContainer[Time]
     def __init__(self, delays: _Optional[_Iterable[_Union[Time, _Mapping]]] = ...) -> None: ...
 
 class Backoff(_message.Message):
-    __slots__ = ("attempts", "growth", "steps")
+    __slots__ = ("attempts", "exponential", "listed")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
-    GROWTH_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
     attempts: int
-    growth: Growth
-    steps: Steps
-    def __init__(self, attempts: _Optional[int] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ...) -> None: ...
+    exponential: ExponentialDelays
+    listed: ListedDelays
+    def __init__(self, attempts: _Optional[int] = ..., exponential: _Optional[_Union[ExponentialDelays, _Mapping]] = ..., listed: _Optional[_Union[ListedDelays, _Mapping]] = ...) -> None: ...
 
-class Producing(_message.Message):
+class ProducerSettings(_message.Message):
     __slots__ = ("topics", "max_body", "checks_kind")
     TOPICS_FIELD_NUMBER: _ClassVar[int]
     MAX_BODY_FIELD_NUMBER: _ClassVar[int]
@@ -383,7 +383,7 @@ class Producing(_message.Message):
     checks_kind: bool
     def __init__(self, topics: _Optional[_Iterable[_Union[Name, _Mapping]]] = ..., max_body: _Optional[int] = ..., checks_kind: _Optional[bool] = ...) -> None: ...
 
-class Wish(_message.Message):
+class TopicFilter(_message.Message):
     __slots__ = ("topic", "filter")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     FILTER_FIELD_NUMBER: _ClassVar[int]
@@ -391,19 +391,19 @@ class Wish(_message.Message):
     filter: Filter
     def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., filter: _Optional[_Union[Filter, _Mapping]] = ...) -> None: ...
 
-class Consuming(_message.Message):
-    __slots__ = ("group", "wishes", "is_ordered", "batch", "wait")
+class ConsumerSettings(_message.Message):
+    __slots__ = ("group", "subscriptions", "is_ordered", "batch", "wait")
     GROUP_FIELD_NUMBER: _ClassVar[int]
-    WISHES_FIELD_NUMBER: _ClassVar[int]
+    SUBSCRIPTIONS_FIELD_NUMBER: _ClassVar[int]
     IS_ORDERED_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     group: Name
-    wishes: _containers.RepeatedCompositeFieldContainer[Wish]
+    subscriptions: _containers.RepeatedCompositeFieldContainer[TopicFilter]
     is_ordered: bool
     batch: int
     wait: Time
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., wishes: _Optional[_Iterable[_Union[Wish, _Mapping]]] = ..., is_ordered: _Optional[bool] = ..., batch: _Optional[int] = ..., wait: _Optional[_Union[Time, _Mapping]] = ...) -> None: ...
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., subscriptions: _Optional[_Iterable[_Union[TopicFilter, _Mapping]]] = ..., is_ordered: _Optional[bool] = ..., batch: _Optional[int] = ..., wait: _Optional[_Union[Time, _Mapping]] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("on",)
@@ -412,22 +412,22 @@ class Metrics(_message.Message):
     def __init__(self, on: _Optional[bool] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("role", "backoff", "request_timeout", "producing", "consuming", "metrics")
-    ROLE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("client_kind", "backoff", "request_timeout", "producer", "consumer", "metrics")
+    CLIENT_KIND_FIELD_NUMBER: _ClassVar[int]
     BACKOFF_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
-    PRODUCING_FIELD_NUMBER: _ClassVar[int]
-    CONSUMING_FIELD_NUMBER: _ClassVar[int]
+    PRODUCER_FIELD_NUMBER: _ClassVar[int]
+    CONSUMER_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
-    role: Role
+    client_kind: ClientKind
     backoff: Backoff
     request_timeout: Time
-    producing: Producing
-    consuming: Consuming
+    producer: ProducerSettings
+    consumer: ConsumerSettings
     metrics: Metrics
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., backoff: _Optional[_Union[Backoff, _Mapping]] = ..., request_timeout: _Optional[_Union[Time, _Mapping]] = ..., producing: _Optional[_Union[Producing, _Mapping]] = ..., consuming: _Optional[_Union[Consuming, _Mapping]] = ..., metrics: _Optional[_Union[Metrics, _Mapping]] = ...) -> None: ...
+    def __init__(self, client_kind: _Optional[_Union[ClientKind, str]] = ..., backoff: _Optional[_Union[Backoff, _Mapping]] = ..., request_timeout: _Optional[_Union[Time, _Mapping]] = ..., producer: _Optional[_Union[ProducerSettings, _Mapping]] = ..., consumer: _Optional[_Union[ConsumerSettings, _Mapping]] = ..., metrics: _Optional[_Union[Metrics, _Mapping]] = ...) -> None: ...
 
-class Check(_message.Message):
+class CheckBack(_message.Message):
     __slots__ = ("message", "transaction_id")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSACTION_ID_FIELD_NUMBER: _ClassVar[int]
@@ -435,37 +435,37 @@ class Check(_message.Message):
     transaction_id: str
     def __init__(self, message: _Optional[_Union[Message, _Mapping]] = ..., transaction_id: _Optional[str] = ...) -> None: ...
 
-class Signal(_message.Message):
-    __slots__ = ("status", "settings", "check")
+class TelemetryItem(_message.Message):
+    __slots__ = ("status", "settings", "check_back")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
-    CHECK_FIELD_NUMBER: _ClassVar[int]
+    CHECK_BACK_FIELD_NUMBER: _ClassVar[int]
     status: Status
     settings: Settings
-    check: Check
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., check: _Optional[_Union[Check, _Mapping]] = ...) -> None: ...
+    check_back: CheckBack
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., check_back: _Optional[_Union[CheckBack, _Mapping]] = ...) -> None: ...
 
-class Beat(_message.Message):
-    __slots__ = ("group", "role")
+class HeartbeatArgs(_message.Message):
+    __slots__ = ("group", "client_kind")
     GROUP_FIELD_NUMBER: _ClassVar[int]
-    ROLE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_KIND_FIELD_NUMBER: _ClassVar[int]
     group: Name
-    role: Role
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ...) -> None: ...
+    client_kind: ClientKind
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., client_kind: _Optional[_Union[ClientKind, str]] = ...) -> None: ...
 
-class Farewell(_message.Message):
+class TerminationArgs(_message.Message):
     __slots__ = ("group",)
     GROUP_FIELD_NUMBER: _ClassVar[int]
     group: Name
     def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ...) -> None: ...
 
-class Send(_message.Message):
+class SendArgs(_message.Message):
     __slots__ = ("messages",)
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
-class Receipt(_message.Message):
+class SendResult(_message.Message):
     __slots__ = ("status", "message_id", "transaction_id", "queue_offset", "recall_handle")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -480,40 +480,40 @@ class Receipt(_message.Message):
     def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., message_id: _Optional[str] = ..., transaction_id: _Optional[str] = ..., queue_offset: _Optional[int] = ..., recall_handle: _Optional[str] = ...) -> None: ...
 
 class SendReply(_message.Message):
-    __slots__ = ("status", "receipts")
+    __slots__ = ("status", "results")
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     status: Status
-    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
+    results: _containers.RepeatedCompositeFieldContainer[SendResult]
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., results: _Optional[_Iterable[_Union[SendResult, _Mapping]]] = ...) -> None: ...
 
-class Outcome(_message.Message):
-    __slots__ = ("topic", "message_id", "transaction_id", "decision")
-    class Decision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class EndTransactionArgs(_message.Message):
+    __slots__ = ("topic", "message_id", "transaction_id", "resolution")
+    class Resolution(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        UNDECIDED: _ClassVar[Outcome.Decision]
-        COMMIT: _ClassVar[Outcome.Decision]
-        ROLLBACK: _ClassVar[Outcome.Decision]
-    UNDECIDED: Outcome.Decision
-    COMMIT: Outcome.Decision
-    ROLLBACK: Outcome.Decision
+        UNRESOLVED: _ClassVar[EndTransactionArgs.Resolution]
+        COMMIT: _ClassVar[EndTransactionArgs.Resolution]
+        ROLLBACK: _ClassVar[EndTransactionArgs.Resolution]
+    UNRESOLVED: EndTransactionArgs.Resolution
+    COMMIT: EndTransactionArgs.Resolution
+    ROLLBACK: EndTransactionArgs.Resolution
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSACTION_ID_FIELD_NUMBER: _ClassVar[int]
-    DECISION_FIELD_NUMBER: _ClassVar[int]
+    RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     topic: Name
     message_id: str
     transaction_id: str
-    decision: Outcome.Decision
-    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., message_id: _Optional[str] = ..., transaction_id: _Optional[str] = ..., decision: _Optional[_Union[Outcome.Decision, str]] = ...) -> None: ...
+    resolution: EndTransactionArgs.Resolution
+    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., message_id: _Optional[str] = ..., transaction_id: _Optional[str] = ..., resolution: _Optional[_Union[EndTransactionArgs.Resolution, str]] = ...) -> None: ...
 
-class Recall(_message.Message):
-    __slots__ = ("topic", "handle")
+class RecallArgs(_message.Message):
+    __slots__ = ("topic", "recall_handle")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RECALL_HANDLE_FIELD_NUMBER: _ClassVar[int]
     topic: Name
-    handle: str
-    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., handle: _Optional[str] = ...) -> None: ...
+    recall_handle: str
+    def __init__(self, topic: _Optional[_Union[Name, _Mapping]] = ..., recall_handle: _Optional[str] = ...) -> None: ...
 
 class RecallReply(_message.Message):
     __slots__ = ("status", "message_id")
@@ -523,13 +523,13 @@ class RecallReply(_message.Message):
     message_id: str
     def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., message_id: _Optional[str] = ...) -> None: ...
 
-class Receive(_message.Message):
-    __slots__ = ("group", "queue", "filter", "count", "invisible", "renews", "wait", "attempt_id")
+class ReceiveArgs(_message.Message):
+    __slots__ = ("group", "queue", "filter", "count", "invisible_time", "renews", "wait", "attempt_id")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     FILTER_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
-    INVISIBLE_FIELD_NUMBER: _ClassVar[int]
+    INVISIBLE_TIME_FIELD_NUMBER: _ClassVar[int]
     RENEWS_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -537,86 +537,86 @@ class Receive(_message.Message):
     queue: Queue
     filter: Filter
     count: int
-    invisible: Time
+    invisible_time: Time
     renews: bool
     wait: Time
     attempt_id: str
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., queue: _Optional[_Union[Queue, _Mapping]] = ..., filter: _Optional[_Union[Filter, _Mapping]] = ..., count: _Optional[int] = ..., invisible: _Optional[_Union[Time, _Mapping]] = ..., renews: _Optional[bool] = ..., wait: _Optional[_Union[Time, _Mapping]] = ..., attempt_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., queue: _Optional[_Union[Queue, _Mapping]] = ..., filter: _Optional[_Union[Filter, _Mapping]] = ..., count: _Optional[int] = ..., invisible_time: _Optional[_Union[Time, _Mapping]] = ..., renews: _Optional[bool] = ..., wait: _Optional[_Union[Time, _Mapping]] = ..., attempt_id: _Optional[str] = ...) -> None: ...
 
-class Received(_message.Message):
-    __slots__ = ("status", "message", "sent")
+class ReceiveReplyPart(_message.Message):
+    __slots__ = ("status", "message", "sent_time")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    SENT_FIELD_NUMBER: _ClassVar[int]
+    SENT_TIME_FIELD_NUMBER: _ClassVar[int]
     status: Status
     message: Message
-    sent: Time
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., message: _Optional[_Union[Message, _Mapping]] = ..., sent: _Optional[_Union[Time, _Mapping]] = ...) -> None: ...
+    sent_time: Time
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., message: _Optional[_Union[Message, _Mapping]] = ..., sent_time: _Optional[_Union[Time, _Mapping]] = ...) -> None: ...
 
-class Held(_message.Message):
-    __slots__ = ("message_id", "handle")
+class AckItem(_message.Message):
+    __slots__ = ("message_id", "receipt_handle")
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     message_id: str
-    handle: str
-    def __init__(self, message_id: _Optional[str] = ..., handle: _Optional[str] = ...) -> None: ...
+    receipt_handle: str
+    def __init__(self, message_id: _Optional[str] = ..., receipt_handle: _Optional[str] = ...) -> None: ...
 
-class Ack(_message.Message):
-    __slots__ = ("group", "topic", "entries")
+class AckArgs(_message.Message):
+    __slots__ = ("group", "topic", "items")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
     group: Name
     topic: Name
-    entries: _containers.RepeatedCompositeFieldContainer[Held]
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., entries: _Optional[_Iterable[_Union[Held, _Mapping]]] = ...) -> None: ...
+    items: _containers.RepeatedCompositeFieldContainer[AckItem]
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., items: _Optional[_Iterable[_Union[AckItem, _Mapping]]] = ...) -> None: ...
 
-class Acked(_message.Message):
-    __slots__ = ("message_id", "handle", "status")
+class AckResult(_message.Message):
+    __slots__ = ("message_id", "receipt_handle", "status")
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     message_id: str
-    handle: str
+    receipt_handle: str
     status: Status
-    def __init__(self, message_id: _Optional[str] = ..., handle: _Optional[str] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+    def __init__(self, message_id: _Optional[str] = ..., receipt_handle: _Optional[str] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
 
 class AckReply(_message.Message):
-    __slots__ = ("status", "entries")
+    __slots__ = ("status", "results")
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     status: Status
-    entries: _containers.RepeatedCompositeFieldContainer[Acked]
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., entries: _Optional[_Iterable[_Union[Acked, _Mapping]]] = ...) -> None: ...
+    results: _containers.RepeatedCompositeFieldContainer[AckResult]
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., results: _Optional[_Iterable[_Union[AckResult, _Mapping]]] = ...) -> None: ...
 
-class Change(_message.Message):
-    __slots__ = ("group", "topic", "handle", "invisible", "is_uncounted")
+class ChangeInvisibleArgs(_message.Message):
+    __slots__ = ("group", "topic", "receipt_handle", "invisible_time", "is_uncounted")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
-    INVISIBLE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    INVISIBLE_TIME_FIELD_NUMBER: _ClassVar[int]
     IS_UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
     group: Name
     topic: Name
-    handle: str
-    invisible: Time
+    receipt_handle: str
+    invisible_time: Time
     is_uncounted: bool
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., handle: _Optional[str] = ..., invisible: _Optional[_Union[Time, _Mapping]] = ..., is_uncounted: _Optional[bool] = ...) -> None: ...
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., receipt_handle: _Optional[str] = ..., invisible_time: _Optional[_Union[Time, _Mapping]] = ..., is_uncounted: _Optional[bool] = ...) -> None: ...
 
-class ChangeReply(_message.Message):
-    __slots__ = ("status", "handle")
+class ChangeInvisibleReply(_message.Message):
+    __slots__ = ("status", "receipt_handle")
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     status: Status
-    handle: str
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., handle: _Optional[str] = ...) -> None: ...
+    receipt_handle: str
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., receipt_handle: _Optional[str] = ...) -> None: ...
 
-class GiveUp(_message.Message):
-    __slots__ = ("group", "topic", "handle")
+class DeadLetterArgs(_message.Message):
+    __slots__ = ("group", "topic", "receipt_handle")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
-    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     group: Name
     topic: Name
-    handle: str
-    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., handle: _Optional[str] = ...) -> None: ...
+    receipt_handle: str
+    def __init__(self, group: _Optional[_Union[Name, _Mapping]] = ..., topic: _Optional[_Union[Name, _Mapping]] = ..., receipt_handle: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,72 @@
+"""The numbers of the fields that the proxy writes itself. Each class mirrors a message of wire.proto.
+
+They are repeated here so that compiling can inline them. A test holds them to the descriptor.
+"""
+
+from typing import Final
+
+
+class Time:
+    SECONDS: Final = 1
+    NANOS: Final = 2
+
+
+class Digest:
+    ALGORITHM: Final = 1
+    HEX: Final = 2
+
+
+class Metadata:
+    TAG: Final = 1
+    KEYS: Final = 2
+    MESSAGE_ID: Final = 3
+    DIGEST: Final = 4
+    ENCODING: Final = 5
+    KIND: Final = 6
+    BORN_TIME: Final = 7
+    BORN_HOST: Final = 8
+    STORE_TIME: Final = 9
+    STORE_HOST: Final = 10
+    DUE_TIME: Final = 11
+    RECEIPT_HANDLE: Final = 12
+    QUEUE_ID: Final = 13
+    QUEUE_OFFSET: Final = 14
+    ATTEMPT: Final = 16
+    MESSAGE_GROUP: Final = 17
+    TRACE_CONTEXT: Final = 18
+    DEAD_LETTER_OF: Final = 20
+
+
+class Message:
+    TOPIC: Final = 1
+    PROPERTIES: Final = 2
+    METADATA: Final = 3
+    BODY: Final = 4
+
+
+class ReceiveReplyPart:
+    MESSAGE: Final = 2
+
+
+class SendResult:
+    STATUS: Final = 1
+    MESSAGE_ID: Final = 2
+    TRANSACTION_ID: Final = 3
+    QUEUE_OFFSET: Final = 4
+    RECALL_HANDLE: Final = 5
+
+
+class SendReply:
+    STATUS: Final = 1
+    RESULTS: Final = 2
+
+
+class AckResult:
+    MESSAGE_ID: Final = 1
+    RECEIPT_HANDLE: Final = 2
+    STATUS: Final = 3
+
+
+class AckReply:
+    STATUS: Final = 1
+    RESULTS: Final = 2

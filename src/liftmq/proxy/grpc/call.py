@@ -1,0 +1,186 @@
+"""One gRPC call: the length-prefixed messages of one HTTP/2 stream, in both directions."""
+
+from collections.abc import Callable
+from typing import Final
+
+import ngh2
+from librt.strings import BytesWriter, read_i32_be, write_i32_be
+
+from liftmq.proxy.grpc.headers import OPENING, SUCCESS, Fields, GrpcStatus, Headers, trailers_of
+from liftmq.proxy.grpc.http2 import Http2Connection
+from liftmq.proxy.grpc.pacer import Pacer
+
+MAX_CALLS: Final = 100_000  # Of all connections.
+_PREFIX: Final = 5  # A compression flag and a length go before each message.
+
+OnMessage = Callable[["Call", bytes], None]
+
+
+def _write_prefixed(out: BytesWriter, start: bytes, size: int) -> None:
+    out.append(0)
+    write_i32_be(out, size)
+    out.write(start)
+
+
+class Call:
+    """What a handler is given, and answers through. Once the call is over, writes do nothing.
+
+    Work that `begin_work` has counted must end in `answer` or `end_work`, even if the client cancels.
+    Otherwise its bytes count against the connection for good.
+    """
+
+    def __init__(self, connection: Http2Connection, stream_id: int, fields: Fields) -> None:
+        self.connection = connection
+        self.headers = Headers(fields)
+        self.is_over = False  # Nothing more can be written.
+        self.is_input_over = False
+        # Whoever serves the call sets those that it needs. All are cleared when the stream closes.
+        self.on_message: OnMessage | None = None
+        self.on_input_over: Callable[[Call], None] | None = None
+        self.on_close: Callable[[bool], None] | None = None  # Told whether all that was written has left.
+        self._id = stream_id
+        self._is_served = False
+        self._served_bytes = 0
+        self._is_opened = False
+        self._chunks: list[bytes] = []  # The start of a message, which is whole at `_needed` bytes.
+        self._size = 0
+        self._needed = _PREFIX
+
+    @property
+    def pacer(self) -> Pacer:
+        return self.connection.server.pacer
+
+    def begin_work(self, size: int) -> bool:
+        """Count its request, of `size` bytes, as being served. False if the call was refused instead."""
+        server = self.connection.server
+        if server.served_calls >= MAX_CALLS:
+            self.fail(GrpcStatus.RESOURCE_EXHAUSTED, f"the proxy is already serving {MAX_CALLS} calls")
+            return False
+        server.served_calls += 1
+        self._is_served = True
+        self.add_work(size)
+        return True
+
+    def add_work(self, size: int) -> None:
+        self._served_bytes += size
+        self.connection.count_served(size)
+
+    def end_work(self) -> None:
+        if self._is_served:
+            self._is_served = False
+            self.connection.server.served_calls -= 1
+            self.add_work(-self._served_bytes)
+
+    def answer(self, message: bytes) -> None:
+        """Write the last message of the reply, and end the call and its work."""
+        self.write([message])
+        self.end()
+        self.end_work()
+
+    def write(self, messages: list[bytes]) -> None:
+        out = BytesWriter()
+        for message in messages:
+            _write_prefixed(out, message, len(message))
+        self.write_bytes(out.getvalue())
+
+    def begin_message(self, start: bytes, more: int) -> None:
+        """Start a long message, whose `more` other bytes follow through `write_bytes`."""
+        out = BytesWriter()
+        _write_prefixed(out, start, len(start) + more)
+        self.write_bytes(out.getvalue())
+
+    def write_bytes(self, data: bytes) -> None:
+        if self.is_over:
+            return
+        connection = self.connection
+        try:
+            if not self._is_opened:
+                self._is_opened = True
+                connection.h2.send_response(self._id, OPENING)
+            connection.h2.send_data(self._id, data)
+        except ngh2.NGH2Error:  # The client has reset the stream, which an event is about to say.
+            self.is_over = True
+        connection.schedule(len(data))
+
+    def fail(self, status: GrpcStatus, text: str) -> None:
+        self.end(trailers_of(status, text))
+
+    def end(self, trailers: Fields = SUCCESS) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self._drop_input()
+        try:
+            if self._is_opened:
+                self.connection.h2.send_trailers(self._id, trailers)
+            else:
+                self.connection.h2.send_response(self._id, OPENING + trailers, end_stream=True)
+        except ngh2.NGH2Error:
+            pass
+        self.connection.schedule(0)
+
+    def feed(self, data: bytes) -> None:
+        """Take a DATA frame, and pass each message that it completes to `on_message`."""
+        connection = self.connection
+        if self.is_over or self.on_message is None:
+            return
+        size = len(data) - _PREFIX
+        if not self._chunks and size >= 0 and data[0] == 0 and int(read_i32_be(data, 1)) == size:
+            self.on_message(self, data[_PREFIX:])  # Nearly always, one frame holds one message.
+            return
+        if not data:
+            return
+        self._chunks.append(data)
+        self._size += len(data)
+        connection.unfinished_bytes += len(data)
+        if self._size >= self._needed:
+            self._take_messages()
+        elif connection.held() > connection.server.max_held:
+            self.fail(GrpcStatus.RESOURCE_EXHAUSTED, "the connection has too much unfinished or unread")
+        elif len(self._chunks) > 4096:  # Tiny frames would cost more than the bytes that are counted.
+            self._chunks = [b"".join(self._chunks)]
+
+    def _take_messages(self) -> None:
+        data = b"".join(self._chunks)
+        self._drop_input()
+        at = 0
+        limit = self.connection.server.max_message
+        while len(data) - at >= _PREFIX and not self.is_over and self.on_message is not None:
+            size = int.from_bytes(data[at + 1 : at + _PREFIX])
+            if data[at]:
+                self.fail(GrpcStatus.UNIMPLEMENTED, "compressed calls are not supported")
+            elif size > limit:
+                text = f"the request takes {size} bytes, over the limit of {limit} (maxMessageSize)"
+                self.fail(GrpcStatus.RESOURCE_EXHAUSTED, text)
+            elif len(data) - at < _PREFIX + size:
+                self._needed = _PREFIX + size
+                break
+            else:
+                at += _PREFIX + size
+                self.on_message(self, data[at - size : at])
+        if at < len(data) and not self.is_over and self.on_message is not None:
+            self._chunks = [data[at:]]
+            self._size = len(data) - at
+            self.connection.unfinished_bytes += self._size
+
+    def end_input(self) -> None:
+        self.is_input_over = True
+        if self.on_input_over is not None:
+            self.on_input_over(self)
+        elif self.on_message is not None:
+            self.fail(GrpcStatus.INVALID_ARGUMENT, "the call holds no whole request")
+
+    def note_closed(self, is_complete: bool) -> None:
+        self.is_over = True
+        self._drop_input()
+        on_close = self.on_close
+        self.on_close = self.on_message = self.on_input_over = None
+        if on_close is not None:
+            on_close(is_complete)
+
+    def _drop_input(self) -> None:
+        if self._chunks:
+            self.connection.unfinished_bytes -= self._size
+            self._chunks = []
+            self._size = 0
+            self._needed = _PREFIX
