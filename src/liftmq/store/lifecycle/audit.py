@@ -35,9 +35,7 @@ class Audit:
     def __init__(self, store_lock: StoreLock, identity: Identity) -> None:
         self._disk, self._layout = store_lock.disk, store_lock.layout
         self._segments = Segments(store_lock.disk, store_lock.layout.commit_log, identity)
-        self._synced_end = max(
-            [read_synced(store_lock.disk, store_lock.layout), *(end for _, end in identity.foreign)]
-        )
+        self._synced_end = max([read_synced(self._disk, self._layout), *(end for _, end in identity.foreign)])
         self._limit = self._segments.find(self._synced_end)
         self._end = self._segments.start
 
