@@ -62,5 +62,5 @@ class WiredBroker:
         )
         self.ticker = Ticker(self.turn, self.replica, store, broker.role, broker.clock)
         broker.add_periodic_tasks(self.ticker)
-        self.ticker.every(0, self.requests.insight.watch.tick)
+        self.ticker.every(0, self.requests.insight.health.tick)
         scheduler.start(self.turn)

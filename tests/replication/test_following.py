@@ -128,7 +128,7 @@ def test_a_sync_master_says_success_only_once_a_slave_has_the_message(make_rig, 
     tie.cut()
     assert master.client.reply_to(sent).code == Status.SLAVE_NOT_AVAILABLE
     assert master.client.bodies("orders") == [b"alone", b"copied", b"stalled", b"left"]
-    assert "too few slaves" in master.broker.describe_replication()["replicationProblem"]
+    assert "too few slaves" in master.replica.status().problem
 
 
 def test_in_sync_replicas_counts_the_copies(make_rig):

@@ -55,7 +55,7 @@ class Cluster:
         return self._runner.call(on_loop())
 
     def figure(self, running, name):
-        return self.ask(lambda: running.broker.describe_replication().get(name, ""))
+        return self.ask(lambda: running.wired.replica.status().runtime_info().get(name, ""))
 
     def await_in_sync(self, master, slave):
         wait_until(lambda: self.figure(master, "inSyncSlaves") == slave.address)

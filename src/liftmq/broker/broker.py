@@ -93,7 +93,6 @@ class Broker:
             Property.REGION: settings.region_id,
             Property.TRACE_ON: "true" if settings.trace_on else "false",
         }
-        self.describe_replication: Callable[[], dict[str, object]] = dict
         self.is_being_repaired: Callable[[int], bool] = lambda log_offset: False
         progress = progress or _ProgressInLog(clock)
         layout = Layout(settings)

@@ -70,4 +70,4 @@ class LocalBroker:
                 ip, access_key, lambda real: hmac.compare_digest(real.encode(), secret.encode())
             )
             account.require_admin("read the metrics")
-        return await insight.broker.jobs.run(figures(insight.broker, insight.backlogs))
+        return await insight.jobs.run(figures(insight.broker, insight.backlogs))

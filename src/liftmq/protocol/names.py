@@ -43,6 +43,13 @@ def is_stored_topic_name(name: str) -> bool:
     return len(name) <= 255 and _NAME.fullmatch(plain) is not None
 
 
+def possible_topic(name: str) -> str:
+    """Refuse a name that no topic could have, for a request that takes a missing topic for an empty one."""
+    if not is_stored_topic_name(name):
+        check_topic_name(name)
+    return name
+
+
 def check_topic_name(name: str) -> None:
     _check("topic", name, MAX_TOPIC_LENGTH)
 

@@ -2,6 +2,7 @@
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.insight import Insight
+from liftmq.broker.insight.view import BrokerView
 from liftmq.cluster.growth_coordinator import GrowthCoordinator
 from liftmq.cluster.registrar import Registrar
 from liftmq.protocol.message.properties import Property
@@ -9,6 +10,7 @@ from liftmq.remoting.admin.broker import BrokerAdminRequests
 from liftmq.remoting.admin.clients import ClientAdminRequests
 from liftmq.remoting.admin.groups import GroupAdminRequests
 from liftmq.remoting.admin.insight import InsightRequests
+from liftmq.remoting.admin.tables import TableRequests
 from liftmq.remoting.admin.topics import TopicRequests
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.handlers.assignments import AssignmentRequests
@@ -47,7 +49,7 @@ class BrokerRequests:
         clients = ClientRequests(
             broker.clients, broker.groups, broker.positions, broker.jobs, peers, allow_sql
         )
-        self.insight = Insight(broker)
+        self.insight = Insight(_view_of(broker, replica), broker.jobs)
         replication = ReplicationRequests(replica)
         proxies = ProxyRequests(broker.open_proxy_session)
         self._closing = (clients.on_close, replication.on_close, proxies.on_close)
@@ -68,7 +70,8 @@ class BrokerRequests:
             **GrowthRequests(broker, sends).handlers(),
             **TopicRequests(broker.topics, broker.store, broker.lookup, registrar, broker.clock).handlers(),
             **OutcomeRequests(broker, sends).handlers(),
-            **BrokerAdminRequests(broker).handlers(),
+            **BrokerAdminRequests(broker, replica.status).handlers(),
+            **TableRequests(broker).handlers(),
             **GroupAdminRequests(broker).handlers(),
             **ClientAdminRequests(broker).handlers(),
             **InsightRequests(self.insight).handlers(),
@@ -78,3 +81,23 @@ class BrokerRequests:
     def on_close(self, connection: Connection) -> None:
         for tell in self._closing:
             tell(connection)
+
+
+def _view_of(broker: Broker, replica: Replica) -> BrokerView:
+    return BrokerView(
+        broker.settings,
+        broker.clock,
+        broker.store,
+        broker.topics,
+        broker.groups,
+        broker.offsets,
+        broker.clients,
+        broker.progress,
+        broker.pop_state,
+        broker.timers,
+        broker.transactions,
+        broker.stats,
+        broker.ack_policy.waits,
+        disk_used_percent=lambda: broker.lifecycle.used_percent,
+        replication=replica.status,
+    )

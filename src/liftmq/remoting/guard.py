@@ -17,7 +17,7 @@ from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.names import reply_topic
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.signature import RELAYED, signature
-from liftmq.remoting.admin.broker import asked_topics
+from liftmq.remoting.admin.groups import asked_topics
 from liftmq.remoting.connection import Connection
 from liftmq.remoting.handlers.clients import MAX_BODY
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from liftmq.broker.broker import Broker
+from liftmq.broker.insight.view import ReplicationStatus
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.replication.master import MasterSide
@@ -37,7 +38,6 @@ class Replica:
             self.side = SlaveSide(
                 settings, broker.lifecycle, broker.state, self.epochs, broker.topics, broker.offsets, commit
             )
-        broker.describe_replication = self._figures
 
     def _serve_as_master(self, on_slave_left: Callable[[], None]) -> None:
         role, ack_policy = self.broker.role, self.broker.ack_policy
@@ -86,19 +86,12 @@ class Replica:
         end = min(offset + min(size, max(MAX_READ, first_size)), segment_end, commit_log.written)
         return commit_log.read(offset, end - offset)
 
-    def _figures(self) -> dict[str, object]:
-        settings, side = self.settings, self.side
-        figures: dict[str, object] = {"replicaRole": "master" if isinstance(side, MasterSide) else "slave"}
-        if settings.etcd_endpoints:
-            figures["epoch"] = self.epochs.current
-        problems = list(self.problems.values())
-        if isinstance(side, MasterSide):
-            figures["inSyncSlaves"] = ";".join(slave.address for slave in side.in_sync())
-            behind = [self.store.log.end - slave.acked_offset for slave in side.slaves.values()]
-            figures["slaveLagBytes"] = max([0, *behind])
-            problems += filter(None, [side.problem()])
-        else:
-            figures["caughtUp"] = "true" if side.is_caught_up else "false"
-        if problems:
-            figures["replicationProblem"] = "; ".join(problems)
-        return figures
+    def status(self) -> ReplicationStatus:
+        side, problems = self.side, list(self.problems.values())
+        epoch = self.epochs.current if self.settings.etcd_endpoints else None
+        if not isinstance(side, MasterSide):
+            return ReplicationStatus(False, epoch, "; ".join(problems), is_caught_up=bool(side.is_caught_up))
+        problems += filter(None, [side.problem()])
+        in_sync = tuple(slave.address for slave in side.in_sync())
+        behind = [self.store.log.end - slave.acked_offset for slave in side.slaves.values()]
+        return ReplicationStatus(True, epoch, "; ".join(problems), in_sync, max([0, *behind]))

@@ -273,7 +273,7 @@ class ReplicaSimulation:
                 raise self.errors[0]
             if found := condition():
                 return found
-        figures = [node.is_serving and node.rig.broker.describe_replication() for node in self.nodes]
+        figures = [node.is_serving and node.rig.replica.status() for node in self.nodes]
         return require(False, "waited in vain for", what, figures)
 
     async def settled(self):

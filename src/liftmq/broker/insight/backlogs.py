@@ -5,12 +5,12 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from liftmq.broker.broker import Broker
 from liftmq.broker.core.jobs import Job
 from liftmq.broker.deferred.timers import log_offset_of
 from liftmq.broker.insight.delivery import DeliveryCounts, delivery_counts
 from liftmq.broker.insight.pending import timer_keys
 from liftmq.broker.insight.records import RecordReader, StoredCopy
+from liftmq.broker.insight.view import BrokerView
 from liftmq.protocol.insight import Backlog
 from liftmq.protocol.names import dlq_topic, retry_topic
 from liftmq.store.index.consume_queue import ConsumeQueue
@@ -19,9 +19,9 @@ from liftmq.store.index.consume_queue import ConsumeQueue
 MAX_TIMERS: Final = 20_000
 MAX_DEAD: Final = 2000
 _MAX_REMEMBERED: Final = 50_000
-# Unless the timers are few, a count of retries is used again for this many times as long as it took.
-_REST: Final = 100
-_MAX_REST: Final = 30_000
+# Unless the timers are few, a census is reused for this many times as long as it took.
+_REST_FACTOR: Final = 100
+_MAX_REST_MS: Final = 30_000
 _FEW_TIMERS: Final = 100
 
 Origin = tuple[str, int]  # A topic and a queue id.
@@ -30,7 +30,7 @@ Origin = tuple[str, int]  # A topic and a queue id.
 class _Retry(NamedTuple):
     group: str
     origin: Origin
-    since: int
+    since_ms: int
 
 
 @dataclass
@@ -38,15 +38,17 @@ class Retrying:
     """A group's retries that wait as timers: how many came from each queue, and when the first was stored."""
 
     counts: Counter[Origin] = field(default_factory=Counter)
-    since: dict[Origin, int] = field(default_factory=dict)
+    since_ms: dict[Origin, int] = field(default_factory=dict)
 
     def add(self, retry: _Retry) -> None:
         self.counts[retry.origin] += 1
-        self.since[retry.origin] = min(self.since.get(retry.origin, retry.since), retry.since)
+        self.since_ms[retry.origin] = min(self.since_ms.get(retry.origin, retry.since_ms), retry.since_ms)
 
 
 @dataclass
 class RetryCensus:
+    """The retries among the pending timers, by group. `is_partial` if there were too many timers to read."""
+
     groups: dict[str, Retrying] = field(default_factory=dict)
     is_partial: bool = False
 
@@ -55,14 +57,16 @@ class RetryCensus:
 
 
 class Backlogs:
-    def __init__(self, broker: Broker) -> None:
+    """Works out backlogs, and caches whatever it had to read from the commit log for that."""
+
+    def __init__(self, broker: BrokerView) -> None:
         self._broker = broker
         self._records = RecordReader(broker, None)
         self._timers: dict[int, _Retry | None] = {}  # By key, so that each is read once.
         self._census = RetryCensus()
-        self._census_ends = 0
-        self._origins: dict[int, Origin] = {}  # Of dead letters, by position.
-        self._times: dict[tuple[ConsumeQueue, int], int | None] = {}
+        self._census_valid_until_ms = 0
+        self._origins: dict[int, Origin] = {}  # Of dead letters, by log offset.
+        self._store_times_ms: dict[tuple[ConsumeQueue, int], int | None] = {}
 
     def topics_by_group(self, groups: Container[str]) -> Job[dict[str, set[str]]]:
         """As `Progress.topics_of`, in one pass for them all, and without the retry topics."""
@@ -83,43 +87,43 @@ class Backlogs:
         return found
 
     def queues_of(self, group: str, topic_name: str) -> list[ConsumeQueue]:
-        """None for a broadcasting group, whose members keep their own offsets."""
+        """Empty for a broadcasting group, whose members keep their own offsets."""
         topic = self._broker.topics.find(topic_name)
         if topic is None or self._broker.progress.is_broadcasting(group):
             return []
         return topic.queues()[: topic.read_count]
 
-    def age(self, queue: ConsumeQueue, offset: int) -> int:
-        """In milliseconds. The oldest message of a slow group is on the disk, so it is read only once."""
+    def age_ms(self, queue: ConsumeQueue, offset: int) -> int:
+        """A slow group's oldest message is on the disk, so its store time is read only once."""
         if offset >= queue.visible or queue.is_dropped:
             return 0
-        if (queue, offset) not in self._times:
-            if len(self._times) >= _MAX_REMEMBERED:
-                self._times.clear()
-            self._times[queue, offset] = self._broker.store.store_time_ms(queue, offset)
-        stored = self._times[queue, offset]
-        return 0 if stored is None else max(self._broker.clock.now_ms() - stored, 0)
+        if (queue, offset) not in self._store_times_ms:
+            if len(self._store_times_ms) >= _MAX_REMEMBERED:
+                self._store_times_ms.clear()
+            self._store_times_ms[queue, offset] = self._broker.store.store_time_ms(queue, offset)
+        stored_ms = self._store_times_ms[queue, offset]
+        return 0 if stored_ms is None else max(self._broker.clock.now_ms() - stored_ms, 0)
 
-    def in_queue(self, queue: ConsumeQueue, standing: DeliveryCounts) -> Backlog:
+    def in_queue(self, queue: ConsumeQueue, counts: DeliveryCounts) -> Backlog:
         return Backlog(
-            ready=standing.ready,
-            in_flight=standing.in_flight,
-            retrying=standing.retrying,
-            lag=standing.lag,
-            oldest_age=self.age(queue, standing.committed) / 1000 if standing.lag else None,
+            ready=counts.ready,
+            in_flight=counts.in_flight,
+            retrying=counts.retrying,
+            lag=counts.lag,
+            oldest_age=self.age_ms(queue, counts.committed) / 1000 if counts.lag else None,
         )
 
     def in_timers(self, retrying: Retrying, origin: Origin) -> Backlog:
         count = retrying.counts[origin]
-        age = max(self._broker.clock.now_ms() - retrying.since[origin], 0) / 1000 if count else None
-        return Backlog(retrying=count, lag=count, oldest_age=age)
+        age_s = max(self._broker.clock.now_ms() - retrying.since_ms[origin], 0) / 1000 if count else None
+        return Backlog(retrying=count, lag=count, oldest_age=age_s)
 
     def total(self, group: str, topics: set[str], census: RetryCensus) -> Job[Backlog]:
         total = Backlog(dead=self.dead(group))
         for topic in (*topics, retry_topic(group)):
             for queue in self.queues_of(group, topic):
-                if queue.visible > 0 and (standing := delivery_counts(self._broker, group, queue)).lag:
-                    total.add(self.in_queue(queue, standing))
+                if queue.visible > 0 and (counts := delivery_counts(self._broker, group, queue)).lag:
+                    total.add(self.in_queue(queue, counts))
                 yield
         retrying = census.of(group)
         for origin in retrying.counts:
@@ -147,23 +151,23 @@ class Backlogs:
         return +counts
 
     def _origin_of_dead(self, queue: ConsumeQueue, offset: int) -> Origin:
-        position = queue.entry(offset)[0]
-        if position not in self._origins:
+        log_offset = queue.entry(offset)[0]
+        if log_offset not in self._origins:
             if len(self._origins) >= _MAX_REMEMBERED:
                 self._origins.clear()
             copy = self._records.in_queue(queue, offset)
             original = copy and self._original(copy)
-            self._origins[position] = _origin(original) if original else (queue.topic, queue.queue_id)
-        return self._origins[position]
+            self._origins[log_offset] = _origin(original) if original else (queue.topic, queue.queue_id)
+        return self._origins[log_offset]
 
     def _original(self, copy: StoredCopy) -> StoredCopy | None:
         return next((each for each in self._records.copies(copy.topic, copy.id) if each.group is None), None)
 
     def census(self) -> Job[RetryCensus]:
-        """Nothing counts retries as they are parked, so this looks for them among the soonest timers."""
+        """Nothing counts retries as they are scheduled, so this looks for them among the soonest timers."""
         clock = self._broker.clock
-        started = clock.monotonic_ms()
-        if started < self._census_ends:
+        started_ms = clock.monotonic_ms()
+        if started_ms < self._census_valid_until_ms:
             return self._census
         census = RetryCensus()
         known: dict[int, _Retry | None] = {}
@@ -181,7 +185,9 @@ class Backlogs:
             yield
         self._timers, self._census = known, census
         if len(known) > _FEW_TIMERS:
-            self._census_ends = started + min(_REST * (clock.monotonic_ms() - started), _MAX_REST)
+            self._census_valid_until_ms = started_ms + min(
+                _REST_FACTOR * (clock.monotonic_ms() - started_ms), _MAX_REST_MS
+            )
         return census
 
     def _read_timer(self, key: int) -> _Retry | None:
@@ -191,7 +197,7 @@ class Backlogs:
             return None
         original = self._original(copy)
         if original is None:
-            return _Retry(copy.group, (copy.place, 0), copy.record.store_time_ms)
+            return _Retry(copy.group, (copy.destination, 0), copy.record.store_time_ms)
         return _Retry(copy.group, _origin(original), original.record.store_time_ms)
 
 

@@ -1,11 +1,11 @@
-"""How far a group has got with one queue, and with one message, whether it pulls or receives on lease."""
+"""How far a group has got with one queue, and with one message, whether it pulls or pops."""
 
 from typing import NamedTuple
 
-from liftmq.broker.broker import Broker
 from liftmq.broker.consume.pop.queues import ACKED, IN_FLIGHT
 from liftmq.broker.filter.filters import Filter, filter_for
 from liftmq.broker.insight.records import StoredCopy
+from liftmq.broker.insight.view import BrokerView
 from liftmq.broker.metadata.offsets import ServedRange
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import FateState
@@ -13,6 +13,8 @@ from liftmq.store.index.consume_queue import ConsumeQueue
 
 
 class DeliveryCounts(NamedTuple):
+    """Where a group stands in one queue."""
+
     committed: int  # The first offset that is unfinished.
     taken: int  # The first that no consumer has been given.
     ready: int
@@ -24,8 +26,8 @@ class DeliveryCounts(NamedTuple):
         return self.ready + self.in_flight + self.retrying
 
 
-def delivery_counts(broker: Broker, group: str, queue: ConsumeQueue) -> DeliveryCounts:
-    """Retries that wait as timers are not in it."""
+def delivery_counts(broker: BrokerView, group: str, queue: ConsumeQueue) -> DeliveryCounts:
+    """Retries that wait as timers are not counted."""
     end = queue.visible
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     committed = min(max(cursor.committed if cursor else 0, queue.first), end)
@@ -39,9 +41,9 @@ def delivery_counts(broker: Broker, group: str, queue: ConsumeQueue) -> Delivery
     return DeliveryCounts(committed, taken, end - taken, taken - committed, 0)
 
 
-def delivery_of(broker: Broker, group: str, copy: StoredCopy) -> tuple[FateState, int, int | None]:
-    """The state, the attempts that have failed on lease, and when the next is due."""
-    record, now = copy.record, broker.clock.now_ms()
+def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateState, int, int | None]:
+    """The message's state with the group, how many pops of it have failed, and when it is next due."""
+    record, now_ms = copy.record, broker.clock.now_ms()
     queue, offset = broker.store.queues.find(record.topic, record.queue_id), record.queue_offset
     if queue is None or broker.progress.is_broadcasting(group):
         return "unknown", 0, None
@@ -55,10 +57,10 @@ def delivery_of(broker: Broker, group: str, copy: StoredCopy) -> tuple[FateState
             until = broker.pop_state.clock.to_calendar(lease.until)
             if lease.state == ACKED:
                 return "consumed", lease.attempts - 1, None
-            if lease.state == IN_FLIGHT and until > now:
+            if lease.state == IN_FLIGHT and until > now_ms:
                 return "in_flight", lease.attempts - 1, until
             if lease.attempts > 0:
-                return "retrying", lease.attempts, until if until > now else None
+                return "retrying", lease.attempts, until if until > now_ms else None
             return "ready", 0, None
         finished, taken, seen = pop_queues[0].scanned_offset, pop_queues[0].scanned_offset, pop_queues[0].seen
     else:
@@ -80,7 +82,7 @@ def _accepts(wanted: Filter | None, copy: StoredCopy) -> bool:
     return wanted is None or wanted.wants(copy.data, 0, len(copy.data))
 
 
-def _present_filter(broker: Broker, group: str, topic: str) -> Filter | None:
+def _present_filter(broker: BrokerView, group: str, topic: str) -> Filter | None:
     subscription = broker.clients.subscription(group, topic)
     if subscription is None:
         return None

@@ -1,16 +1,16 @@
 """The numbers behind a broker's metrics."""
 
-from liftmq.broker.broker import Broker
 from liftmq.broker.core.jobs import Job
 from liftmq.broker.insight.backlogs import Backlogs
 from liftmq.broker.insight.delivery import delivery_counts
 from liftmq.broker.insight.listing import is_system_topic, message_type
+from liftmq.broker.insight.view import BrokerView
 from liftmq.protocol.insight import ConsumerFigures, Figures, GroupFigures, TopicFigures
 from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import retry_topic
 
 
-def figures(broker: Broker, backlogs: Backlogs) -> Job[Figures]:
+def figures(broker: BrokerView, backlogs: Backlogs) -> Job[Figures]:
     """A topic that has never held a message is left out."""
     topics = []
     for name in list(broker.topics.table):
@@ -34,29 +34,29 @@ def figures(broker: Broker, backlogs: Backlogs) -> Job[Figures]:
         groups.append(GroupFigures(group, len(members), len(conflicts), retrying, *dead))
         yield
     names = (broker.settings.broker_cluster_name, broker.settings.broker_name)
-    waits = broker.ack_policy.waits
+    waits = broker.ack_waits
     return Figures(*names, _gauges(broker), waits.cumulative(), waits.total_ms, topics, consumers, groups)
 
 
-def _consumer(broker: Broker, backlogs: Backlogs, group: str, topic: str) -> Job[ConsumerFigures]:
-    ready = in_flight = lag = lag_age = ready_age = 0
+def _consumer(broker: BrokerView, backlogs: Backlogs, group: str, topic: str) -> Job[ConsumerFigures]:
+    ready = in_flight = lag = lag_age_ms = ready_age_ms = 0
     for queue in backlogs.queues_of(group, topic):
-        if queue.visible > 0 and (standing := delivery_counts(broker, group, queue)).lag:
-            ready, in_flight, lag = ready + standing.ready, in_flight + standing.in_flight, lag + standing.lag
-            lag_age = max(lag_age, backlogs.age(queue, standing.committed))
-            ready_age = max(ready_age, backlogs.age(queue, standing.taken))
+        if queue.visible > 0 and (counts := delivery_counts(broker, group, queue)).lag:
+            ready, in_flight, lag = ready + counts.ready, in_flight + counts.in_flight, lag + counts.lag
+            lag_age_ms = max(lag_age_ms, backlogs.age_ms(queue, counts.committed))
+            ready_age_ms = max(ready_age_ms, backlogs.age_ms(queue, counts.taken))
         yield
     cursors = broker.offsets.table.get(topic, {}).get(group, {}).values()
     return ConsumerFigures(
-        *(group, topic, ready, in_flight, lag, lag_age, ready_age),
+        *(group, topic, ready, in_flight, lag, lag_age_ms, ready_age_ms),
         messages=sum(each.delivered for each in cursors),
         size=sum(each.delivered_bytes for each in cursors),
         expired=sum(each.missed for each in cursors),
     )
 
 
-def _gauges(broker: Broker) -> dict[str, float]:
-    store, replication = broker.store, broker.describe_replication()
+def _gauges(broker: BrokerView) -> dict[str, float]:
+    store, replication = broker.store, broker.replication()
     first = store.log.record_at(store.log.start)
     return {
         "permission": broker.settings.broker_permission,
@@ -66,14 +66,14 @@ def _gauges(broker: Broker) -> dict[str, float]:
         "log_size": store.log.end - store.log.start,
         "unflushed": store.log.end - store.log.flushed,
         "kept_for": 0 if first is None else max(broker.clock.now_ms() - Record(first).store_time_ms, 0),
-        "disk_used": broker.lifecycle.used_percent / 100,
+        "disk_used": broker.disk_used_percent() / 100,
         "store_problem": int(bool(store.failure() or store.disk_problem)),
         "damaged": len(store.damaged),
         "timers": broker.timers.pending_count,
         "timers_late": broker.timers.lateness_ms(),
         "halves": len(broker.transactions.pending),
-        "master": int(replication.get("replicaRole") != "slave"),
-        "in_sync": len([each for each in str(replication.get("inSyncSlaves", "")).split(";") if each]),
-        "replication_lag": int(str(replication.get("slaveLagBytes", 0))),
-        "replication_problem": int("replicationProblem" in replication),
+        "master": int(replication.is_master),
+        "in_sync": len(replication.in_sync),
+        "replication_lag": replication.lag_bytes,
+        "replication_problem": int(bool(replication.problem)),
     }

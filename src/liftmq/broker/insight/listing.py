@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from liftmq.acl.rules import Right
-from liftmq.broker.broker import Broker
 from liftmq.broker.core.jobs import Job
 from liftmq.broker.insight import stats
 from liftmq.broker.insight.backlogs import Backlogs
 from liftmq.broker.insight.delivery import delivery_counts
 from liftmq.broker.insight.records import RecordReader
+from liftmq.broker.insight.view import BrokerView
 from liftmq.broker.metadata.topics import Topic, is_reserved
 from liftmq.protocol.codes import Perm
 from liftmq.protocol.extensions.proxying import MESSAGE_TYPE
@@ -22,7 +22,7 @@ _NAMES_PER_STEP: Final = 1000
 _TOPICS_NAMED: Final = 5
 
 
-def is_system_topic(broker: Broker, name: str) -> bool:
+def is_system_topic(broker: BrokerView, name: str) -> bool:
     return name.startswith((RETRY_PREFIX, DLQ_PREFIX)) or is_reserved(name) or broker.topics.is_built_in(name)
 
 
@@ -47,6 +47,8 @@ def _first_names(
 
 
 class Listing:
+    """Answers for one viewer, and leaves out what that account may not use."""
+
     def __init__(self, records: RecordReader, backlogs: Backlogs) -> None:
         self._broker = records.broker
         self._records = records
@@ -164,11 +166,11 @@ class Listing:
                 if len(share.items) >= limit:
                     share.next = share.cursors[-1]
                     return share
-                standing = delivery_counts(broker, group, queue)
+                counts = delivery_counts(broker, group, queue)
                 place = (name, broker.settings.broker_name, queue.queue_id)
-                row = QueueBacklog(*place, standing.committed, queue.visible, dead=dead[origin])
+                row = QueueBacklog(*place, counts.committed, queue.visible, dead=dead[origin])
                 if queue in read:
-                    row.add(backlogs.in_queue(queue, standing))
+                    row.add(backlogs.in_queue(queue, counts))
                 row.add(backlogs.in_timers(retrying, origin))
                 if name in topics or row.lag or row.dead:
                     share.items.append(row)

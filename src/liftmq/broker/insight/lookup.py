@@ -52,6 +52,8 @@ class _Matches:
 
 
 class Lookup:
+    """Serves RocketMQ's requests to view and query messages. A search waits for the disk off the loop."""
+
     def __init__(self, store: Store, topics: Topics, transactions: Transactions) -> None:
         self._store = store
         self._topics = topics
@@ -60,7 +62,7 @@ class Lookup:
 
     def by_offset(self, log_offset: int) -> bytes:
         """A delayed message, or a half message that awaits its outcome, appears under its own topic."""
-        if (half := self._transactions.find(log_offset)) is not None:  # Retention may have copied it on.
+        if (half := self._transactions.find(log_offset)) is not None:  # Retention may have moved it.
             log_offset = half.log_offset
         data = self._store.live_record(log_offset)
         if data is not None:
@@ -83,8 +85,8 @@ class Lookup:
         self,
         topic: str,
         key: str,
-        begin: int,
-        end: int,
+        begin_ms: int,
+        end_ms: int,
         max_count: int,
         answer: Callable[[list[bytes] | Refusal], None],
     ) -> None:
@@ -94,7 +96,7 @@ class Lookup:
             return
         if self._awaiting_disk >= MAX_AWAITING_DISK:
             raise Refusal(Status.FLOW_CONTROL, f"{MAX_AWAITING_DISK} look-ups already wait for the disk")
-        matches = _Matches(self._store.begin_search(topic, key, begin, end), max_count)
+        matches = _Matches(self._store.begin_search(topic, key, begin_ms, end_ms), max_count)
 
         def attempt() -> bool:
             outcome: list[bytes] | Refusal | None

@@ -1,4 +1,4 @@
-"""Pages of pending timers and half messages, and an operator's verdict on one."""
+"""Pages of pending timers and half messages, and an operator's cancelling or resolving of one."""
 
 import bisect
 import heapq
@@ -52,7 +52,7 @@ def timers(records: RecordReader, topic: str | None, after: int, limit: int) -> 
                 break
             after, examined = key, examined + 1
             copy = None if is_recalled else records.at(log_offset_of(key))
-            is_wanted = copy is not None and topic in (None, copy.topic, copy.place)
+            is_wanted = copy is not None and topic in (None, copy.topic, copy.destination)
             if copy and is_wanted and (yield from broker.timers.check_pending(copy.record)):
                 share.items.append(records.summary(copy))
                 share.cursors.append(str(key))
@@ -60,7 +60,9 @@ def timers(records: RecordReader, topic: str | None, after: int, limit: int) -> 
     return share
 
 
-def halves(records: RecordReader, topic: str | None, after: int, limit: int) -> Job[Share[MessageSummary]]:
+def half_messages(
+    records: RecordReader, topic: str | None, after: int, limit: int
+) -> Job[Share[MessageSummary]]:
     """Oldest first."""
     pending = records.broker.transactions.pending
     positions = list(pending)
@@ -84,8 +86,8 @@ def cancel(records: RecordReader, position: int, message_id: str) -> None:
     copy = _named(records, position, message_id)
     if copy.record.topic != TIMER_TOPIC or not timers.is_pending(copy.record):
         raise Refusal(Status.ILLEGAL_OPERATION, "the message is not waiting: it has fired or been cancelled")
-    timers.cancel(copy.place, position, copy.due)
-    log.info("an operator cancelled the timer %s for the topic %s", quoted(copy.id), copy.place)
+    timers.cancel(copy.destination, position, copy.due_ms)
+    log.info("an operator cancelled the timer %s for the topic %s", quoted(copy.id), copy.destination)
 
 
 def resolve(records: RecordReader, position: int, message_id: str, commit: bool) -> None:
@@ -102,7 +104,7 @@ def resolve(records: RecordReader, position: int, message_id: str, commit: bool)
 
 
 def _latest_copy(records: RecordReader, position: int, message_id: str) -> int:
-    """Retention may have copied a timer on since the page was made."""
+    """Retention may have rewritten the timer since the page was made."""
     for copy in reversed(list(recent(records.store, TIMER_TOPIC, message_id))):
         first = first_place(copy)
         if copy.source == position or (first is not None and first.log_offset == position):

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Final
 
 from liftmq.acl.rules import Account, Right
-from liftmq.broker.broker import Broker
 from liftmq.broker.deferred.parsed_message import first_place
 from liftmq.broker.deferred.timers import TIMER_TOPIC
 from liftmq.broker.deferred.transactions import HALF_TOPIC
+from liftmq.broker.insight.view import BrokerView
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
@@ -35,7 +35,7 @@ class StoredCopy:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.record = Record(data)
-        self.position = self.record.log_offset
+        self.position = self.record.log_offset  # The operator's API calls a log offset a position.
 
     @cached_property
     def properties(self) -> dict[str, str]:
@@ -45,7 +45,7 @@ class StoredCopy:
 
     @property
     def store_time_ms(self) -> int:
-        """Of retention's copy, that of the original."""
+        """If retention has rewritten it, the store time of the original."""
         first = first_place(self.record) if self.record.topic in PENDING_TOPICS else None
         return self.record.store_time_ms if first is None else first.store_time_ms
 
@@ -54,26 +54,32 @@ class StoredCopy:
         return self.properties.get(Property.UNIQ_KEY) or self.record.offset_id()
 
     @property
-    def place(self) -> str:
-        """The topic that it is in, or is parked for."""
+    def destination(self) -> str:
+        """The topic that it is in, or that it is pending for."""
         topic = self.record.topic
         return self.properties.get(Property.REAL_TOPIC, topic) if topic in PENDING_TOPICS else topic
 
     @property
     def group(self) -> str | None:
-        """Whose retry or dead letter it is."""
-        place = self.place
-        return next((place[len(p) :] for p in (RETRY_PREFIX, DLQ_PREFIX) if place.startswith(p)), None)
+        """The group whose retry or dead letter it is."""
+        destination = self.destination
+        return next(
+            (destination[len(p) :] for p in (RETRY_PREFIX, DLQ_PREFIX) if destination.startswith(p)), None
+        )
 
     @property
     def topic(self) -> str:
-        """Where it was sent."""
+        """The topic that it was first sent to."""
         if self.record.topic == ABANDONED_TOPIC:
             return self.properties.get(Property.REAL_TOPIC, ABANDONED_TOPIC)
-        return self.place if self.group is None else self.properties.get(Property.RETRY_TOPIC, self.place)
+        return (
+            self.destination
+            if self.group is None
+            else self.properties.get(Property.RETRY_TOPIC, self.destination)
+        )
 
     @property
-    def due(self) -> int:
+    def due_ms(self) -> int:
         return int(self.properties[Property.DUE])
 
     @property
@@ -82,9 +88,9 @@ class StoredCopy:
 
 
 class RecordReader:
-    """`viewer` is None without access control."""
+    """Reads records for one viewer, and hides what that account may not see. None sees everything."""
 
-    def __init__(self, broker: Broker, viewer: Account | None) -> None:
+    def __init__(self, broker: BrokerView, viewer: Account | None) -> None:
         self.broker = broker
         self.store = broker.store
         self.viewer = viewer
@@ -97,10 +103,10 @@ class RecordReader:
 
     def is_shown(self, copy: StoredCopy) -> bool:
         if copy.record.topic in PENDING_TOPICS and not self.broker.topics.destination(
-            copy.place, copy.position
+            copy.destination, copy.position
         ):
             return False
-        return not copy.place.startswith(INTERNAL_PREFIX) and self.may_read(copy.place)
+        return not copy.destination.startswith(INTERNAL_PREFIX) and self.may_read(copy.destination)
 
     def at(self, position: int) -> StoredCopy | None:
         data = self.store.live_record(position) if position >= 0 else None
@@ -121,7 +127,7 @@ class RecordReader:
         return StoredCopy(found[0]) if found else None
 
     def copies(self, topic: str, message_id: str) -> Iterator[StoredCopy]:
-        """Newest first."""
+        """The records in a topic that have this id, newest first."""
         size = 0
         for data in itertools.islice(self.store.search(topic, message_id, past_watermark=True), _MAX_COPIES):
             if (copy := StoredCopy(data)).id == message_id:
@@ -131,12 +137,12 @@ class RecordReader:
                 return
 
     def first_unredriven(self, queue: ConsumeQueue) -> int:
-        """In a queue of dead letters: how far redrives have got."""
+        """In a queue of dead letters: the first offset that no redrive has passed."""
         mark = self.broker.offsets.find(TOOLS_GROUP, queue.topic, queue.queue_id)
         return max(mark.committed if mark and mark.committed <= queue.visible else 0, queue.first)
 
     def state(self, copy: StoredCopy) -> MessageState:
-        """Of a parked copy, this takes it to be pending."""
+        """A timer or half message is taken to be pending. `MessageHistory.state` finds out."""
         topic = copy.record.topic
         if topic == HALF_TOPIC:
             return "half"
@@ -153,15 +159,15 @@ class RecordReader:
 
     def summary(self, copy: StoredCopy, state: MessageState | None = None) -> MessageSummary:
         record, properties = copy.record, copy.properties
-        is_parked = record.topic in PENDING_TOPICS
+        is_pending = record.topic in PENDING_TOPICS
         summary = MessageSummary(
             id=copy.id,
             broker=self.broker.settings.broker_name,
             position=copy.position,
             state=state or self.state(copy),
             topic=copy.topic,
-            queue=int(properties[Property.REAL_QUEUE_ID]) if is_parked else record.queue_id,
-            offset=None if is_parked else record.queue_offset,
+            queue=int(properties[Property.REAL_QUEUE_ID]) if is_pending else record.queue_id,
+            offset=None if is_pending else record.queue_offset,
             tag=properties.get(Property.TAGS, "")[:_PREVIEW] or None,
             keys=[key[:_PREVIEW] for key in properties.get(Property.KEYS, "").split(" ") if key][:_MAX_KEYS],
             retries=record.reconsume_times,
@@ -171,13 +177,10 @@ class RecordReader:
             group=copy.group,
         )
         if record.topic == TIMER_TOPIC:
-            summary.due_at = time_of(copy.due)
+            summary.due_at = time_of(copy.due_ms)
         elif half := self.broker.transactions.pending.get(copy.position):
-            summary.group, summary.checks, summary.due_at = (
-                half.group,
-                half.checks,
-                time_of(half.next_check_ms),
-            )
+            summary.group, summary.checks = half.group, half.checks
+            summary.due_at = time_of(half.next_check_ms)
         return summary
 
 

@@ -15,27 +15,26 @@ from liftmq.store.store import END_OF_TIME
 
 
 def browse(
-    records: RecordReader, topic: str, begin: int, end: int, before: int, limit: int, waiting: bool
+    records: RecordReader, topic: str, begin_ms: int, end_ms: int, before: int, limit: int, waiting: bool
 ) -> Job[Share[MessageSummary]]:
-    """Stored from `begin` to `end`. `waiting` leaves out the dead letters that a redrive has passed."""
+    """Those stored in a span of time. `waiting` leaves out the dead letters that a redrive has passed."""
     store = records.store
-    heads: list[
-        tuple[int, int, int, ConsumeQueue]
-    ] = []  # Minus the position, the offset, and the lowest to show.
+    heads: list[tuple[int, int, int, ConsumeQueue]] = []  # A heap with each queue's next entry, newest first.
     total = 0
 
     def push(queue: ConsumeQueue, offset: int, lowest: int) -> None:
         if offset >= max(lowest, queue.first) and not queue.is_dropped:
+            # Negated log offset, then queue id and queue offset, then the lowest offset to show.
             # A damaged record's entry may share its position with another.
             heapq.heappush(heads, (-queue.entry(offset)[0], queue.queue_id << 64 | offset, lowest, queue))
 
     for queue in store.queues.of_topic(topic):
         if queue.is_dropped:
             break
-        low = store.offset_at_time(queue, begin) if begin > 0 else queue.first
+        low = store.offset_at_time(queue, begin_ms) if begin_ms > 0 else queue.first
         if waiting and topic.startswith(DLQ_PREFIX):
             low = max(low, records.first_unredriven(queue))
-        high = store.offset_at_time(queue, end + 1) if end < END_OF_TIME else queue.visible
+        high = store.offset_at_time(queue, end_ms + 1) if end_ms < END_OF_TIME else queue.visible
         total += max(high - low, 0)
         push(queue, (min(high, queue.offset_after(before)) if before < END_OF_TIME else high) - 1, low)
         yield
@@ -53,7 +52,7 @@ def browse(
 
 
 def search(
-    records: RecordReader, key: str, topic: str | None, begin: int, end: int, before: int, limit: int
+    records: RecordReader, key: str, topic: str | None, begin_ms: int, end_ms: int, before: int, limit: int
 ) -> Job[Share[MessageSummary]]:
     """A message appears once, as its first copy that the viewer may read, however many it has."""
     names = [*PENDING_TOPICS, *records.broker.topics.table]
@@ -64,17 +63,17 @@ def search(
         found.append(records.summary(copy, MessageHistory(records, copy).state_of(copy)))
     for name in names:
         taken = 0
-        for copy in _with_key(records, name, key, begin, end):
+        for copy in _with_key(records, name, key, begin_ms, end_ms):
             yield
             if copy is None:
                 continue
-            is_wanted = copy.position < before and topic in (None, copy.topic, copy.place)
+            is_wanted = copy.position < before and topic in (None, copy.topic, copy.destination)
             if (
                 is_wanted
                 and records.is_shown(copy)
-                and (story := MessageHistory(records, copy)).is_face(copy, topic)
+                and (history := MessageHistory(records, copy)).is_representative(copy, topic)
             ):
-                found.append(records.summary(copy, story.state_of(copy)))
+                found.append(records.summary(copy, history.state_of(copy)))
                 taken += 1
                 if taken > limit:
                     break
@@ -87,11 +86,11 @@ def search(
 
 
 def _with_key(
-    records: RecordReader, topic: str, key: str, begin: int, end: int
+    records: RecordReader, topic: str, key: str, begin_ms: int, end_ms: int
 ) -> Iterator[StoredCopy | None]:
     """None for each step that has found nothing."""
     if topic in PENDING_TOPICS or records.may_read(topic):
-        search = records.store.begin_search(topic, key, begin, end)
+        search = records.store.begin_search(topic, key, begin_ms, end_ms)
         while not search.is_over:
             data = search.step()
             yield None if data is None else StoredCopy(data)

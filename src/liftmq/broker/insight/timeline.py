@@ -18,7 +18,7 @@ MAX_GROUPS: Final = 200
 
 
 class MessageHistory:
-    """The copies of one message. Each list is oldest first."""
+    """Finds all the copies of one message, starting from any of them. Each list is oldest first."""
 
     def __init__(self, records: RecordReader, anchor: StoredCopy) -> None:
         self._records = records
@@ -37,7 +37,7 @@ class MessageHistory:
         return [each for each in self._copies(self.topic) if each.group is None]
 
     @cached_property
-    def _halves(self) -> list[StoredCopy]:
+    def _half_messages(self) -> list[StoredCopy]:
         return self._copies(HALF_TOPIC)
 
     @cached_property
@@ -46,11 +46,11 @@ class MessageHistory:
 
     @cached_property
     def _all_timers(self) -> list[StoredCopy]:
-        """Of a timer that was copied on ahead of retention, only the last copy."""
-        return list({(each.place, each.due): each for each in self._copies(TIMER_TOPIC)}.values())
+        """Of a timer that retention has rewritten, only the last copy."""
+        return list({(each.destination, each.due_ms): each for each in self._copies(TIMER_TOPIC)}.values())
 
-    def _timers(self, place: str) -> list[StoredCopy]:
-        return [each for each in self._all_timers if each.place == place]
+    def _timers(self, destination: str) -> list[StoredCopy]:
+        return [each for each in self._all_timers if each.destination == destination]
 
     def _of_group(self, group: str) -> list[StoredCopy]:
         retries = retry_topic(group)
@@ -70,20 +70,20 @@ class MessageHistory:
             return "cancelled" if self._recall_of(timers[-1]) else "scheduled"
         if self._abandoned:
             return "abandoned"
-        if not self._halves:
+        if not self._half_messages:
             return "stored"  # It has expired, and a retry or a dead letter remains.
         pending = self._broker.transactions.pending
-        return "half" if any(each.position in pending for each in self._halves) else "rolled_back"
+        return "half" if any(each.position in pending for each in self._half_messages) else "rolled_back"
 
     def state_of(self, copy: StoredCopy) -> MessageState | None:
-        """None where the copy speaks for itself."""
+        """The message's state, or None where the copy's own says more."""
         return self.state if copy.group is None and copy.record.topic != self.topic else None
 
-    def is_face(self, copy: StoredCopy, asked_topic: str | None) -> bool:
-        """Whether a search shows this copy, of all that the message has."""
+    def is_representative(self, copy: StoredCopy, asked_topic: str | None) -> bool:
+        """Whether this is the one copy of the message that a search shows."""
         if copy.record.topic == self.topic or copy.record.topic == asked_topic:
             return True
-        own = self._stored or self._timers(self.topic) or self._abandoned or self._halves
+        own = self._stored or self._timers(self.topic) or self._abandoned or self._half_messages
         if copy.group is None:
             return bool(own) and own[-1].position == copy.position
         if own:
@@ -115,7 +115,7 @@ class MessageHistory:
 
     def _own_events(self) -> list[Event]:
         events = [Event("sent", time_of(self._anchor.record.born_time_ms))]
-        events += [_event("prepared", each) for each in self._halves[:1]]
+        events += [_event("prepared", each) for each in self._half_messages[:1]]
         for copy in sorted([*self._timers(self.topic), *self._stored], key=lambda each: each.position):
             if copy.record.sys_flag & SysFlag.COMMIT:
                 events.append(_event("committed", copy))
@@ -129,7 +129,7 @@ class MessageHistory:
         record = copy.record
         if record.topic == TIMER_TOPIC:
             event = _event("scheduled" if group is None else "retry_scheduled", copy, group)
-            event.due_at = time_of(copy.due)
+            event.due_at = time_of(copy.due_ms)
             recall = self._recall_of(copy)
             return [event, Event("cancelled", time_of(recall.store_time_ms), group)] if recall else [event]
         if group is None:
@@ -146,11 +146,11 @@ class MessageHistory:
         if last.record.topic.startswith(DLQ_PREFIX):
             return Fate(group, "dead", online, failures)
         if last.record.topic != TIMER_TOPIC:
-            state, failed, due = delivery_of(self._broker, group, last)
-            return Fate(group, state, online, max(failures, failed), time_of(due) if due else None)
+            state, failed, due_ms = delivery_of(self._broker, group, last)
+            return Fate(group, state, online, max(failures, failed), time_of(due_ms) if due_ms else None)
         if self._recall_of(last):
             return Fate(group, "cancelled", online, failures)
-        return Fate(group, "retrying", online, failures, time_of(last.due))
+        return Fate(group, "retrying", online, failures, time_of(last.due_ms))
 
 
 def _event(kind: EventKind, copy: StoredCopy, group: str | None = None) -> Event:

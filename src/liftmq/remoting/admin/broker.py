@@ -1,11 +1,13 @@
 """Administration requests about the broker itself and its topics."""
 
+from collections.abc import Callable
 from typing import Final
 
 import javaproperties
 
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight import stats
+from liftmq.broker.insight.view import ReplicationStatus
 from liftmq.config.settings import effective_settings
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import Rate, Rates
@@ -14,12 +16,9 @@ from liftmq.protocol.bodies.routes import KeyValues, TopicList
 from liftmq.protocol.codes import PROTOCOL_VERSION, PROTOCOL_VERSION_NAME, Request, Status
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.message.record import Record
-from liftmq.protocol.names import check_topic_name, is_stored_topic_name
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.admin.tables import TableRequests
-from liftmq.remoting.admin.tables import body_reply as body_reply
-from liftmq.remoting.admin.tables import data_version as data_version
 from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.replies import json_reply
 from liftmq.version import VERSION, build_kind
 
 # mqadmin prints these. Requests are handled as they are read, with no queue or lock to wait at.
@@ -30,25 +29,11 @@ _NO_WAITING: Final = (
 )
 
 
-def json_reply(request: Command, value: object) -> Command:
-    return body_reply(request, fastjson.encode(value))
-
-
-def possible_topic(name: str) -> str:
-    """For a request that takes a missing topic for an empty one: no topic could have any other name."""
-    if not is_stored_topic_name(name):
-        check_topic_name(name)
-    return name
-
-
-def asked_topics(request: Command) -> list[str]:
-    """Those that a request for a group's progress names."""
-    asked = request.fields.get("topicList") or request.fields.get("topic") or ""
-    return [name for name in dict.fromkeys(asked.split(";")) if name]
-
-
 class BrokerAdminRequests:
-    def __init__(self, broker: Broker) -> None:
+    """Settings, status and rates, under the names that mqadmin prints."""
+
+    def __init__(self, broker: Broker, replication: Callable[[], ReplicationStatus]) -> None:
+        self._replication = replication
         self._broker = broker
 
     def handlers(self) -> dict[int, Handler]:
@@ -59,7 +44,6 @@ class BrokerAdminRequests:
             Request.VIEW_BROKER_STATS_DATA: self.rates,
             Request.GET_SYSTEM_TOPIC_LIST_FROM_BROKER: self.system_topics,
             Request.GET_TOPIC_CONFIG: self.topic,
-            **TableRequests(self._broker).handlers(),
         }
 
     def settings(self, connection: Connection, request: Command) -> Command:
@@ -77,7 +61,7 @@ class BrokerAdminRequests:
         figures: dict[str, object] = {
             **dict.fromkeys(_NO_WAITING, 0),
             **self._traffic(),
-            **broker.describe_replication(),
+            **self._replication().runtime_info(),
             "brokerVersion": PROTOCOL_VERSION,
             "brokerVersionDesc": PROTOCOL_VERSION_NAME,
             "liftmqVersion": f"{VERSION} ({build_kind()})",

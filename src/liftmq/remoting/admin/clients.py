@@ -19,9 +19,9 @@ from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError, Refusal, quoted
 from liftmq.protocol.message.hosts import parse_offset_message_id
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.admin.broker import json_reply
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.peers import RemotePeer
+from liftmq.remoting.replies import json_reply
 
 RELAY_TIMEOUT_MS: Final = 10_000
 # Within the 5 s that mqadmin waits, so that one silent member does not hide the others.
@@ -29,6 +29,8 @@ SURVEY_TIMEOUT_MS: Final = 3000
 
 
 class ClientAdminRequests:
+    """A question for a client goes over the connection that the client opened, and is answered later."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._clients = broker.clients

@@ -10,14 +10,23 @@ from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import GroupList, PopProgress, QueueProgress
 from liftmq.protocol.bodies.common import GroupConfig, MessageQueue
 from liftmq.protocol.codes import Request
+from liftmq.protocol.names import possible_topic
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.admin.broker import asked_topics, json_reply, possible_topic
-from liftmq.remoting.admin.tables import body_reply, data_version, joined
+from liftmq.remoting.admin.tables import data_version
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.long_requests import answer_when_done
+from liftmq.remoting.replies import body_reply, joined, json_reply
+
+
+def asked_topics(request: Command) -> list[str]:
+    """The topics that a request for a group's progress names."""
+    asked = request.fields.get("topicList") or request.fields.get("topic") or ""
+    return [name for name in dict.fromkeys(asked.split(";")) if name]
 
 
 class GroupAdminRequests:
+    """Those that visit every queue or group run as jobs, and encode their answer a row at a time."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
 

@@ -15,10 +15,11 @@ from liftmq.broker.insight.timeline import MessageHistory
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.insight import MAX_PAGE, Identity
+from liftmq.protocol.names import possible_topic
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.admin.broker import body_reply, possible_topic
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.long_requests import answer_when_done
+from liftmq.remoting.replies import body_reply
 from liftmq.store.store import END_OF_TIME
 
 # What each answer holds depends on the caller's rights, which `RecordReader` knows.
@@ -26,6 +27,8 @@ Question = Callable[[RecordReader, Command], Job[object]]
 
 
 class InsightRequests:
+    """The replies are MessagePack, in the shapes of `protocol.insight`."""
+
     def __init__(self, insight: Insight) -> None:
         self._insight = insight
         self._broker = insight.broker
@@ -39,11 +42,11 @@ class InsightRequests:
             Request.SEARCH_MESSAGES: self.search,
             Request.GET_TIMELINE: self.timeline,
             Request.LIST_TIMERS: self.timers,
-            Request.LIST_HALVES: self.halves,
+            Request.LIST_HALVES: self.half_messages,
             Request.GET_FIGURES: lambda records, request: figures(self._broker, self._insight.backlogs),
         }
         return {
-            **{code: self._in_slices(question) for code, question in questions.items()},
+            **{code: self._as_job(question) for code, question in questions.items()},
             Request.GET_IDENTITY: self.identity,
             Request.GET_PULSE: self.pulse,
             Request.VIEW_MESSAGE_AT: self.view,
@@ -51,13 +54,13 @@ class InsightRequests:
             Request.RESOLVE_HALF: self.resolve,
         }
 
-    def _in_slices(self, question: Question) -> Handler:
+    def _as_job(self, question: Question) -> Handler:
         def handle(connection: Connection, request: Command) -> None:
             def answer() -> Job[Command]:
                 return _reply(request, (yield from question(self._records(connection), request)))
 
             if not request.is_one_way:
-                answer_when_done(self._broker.jobs, connection, request, answer())
+                answer_when_done(self._insight.jobs, connection, request, answer())
 
         return handle
 
@@ -71,7 +74,7 @@ class InsightRequests:
         )
 
     def pulse(self, connection: Connection, request: Command) -> Command:
-        return _reply(request, self._insight.watch.pulse(request.int64("since", 0)))
+        return _reply(request, self._insight.health.pulse(request.int64("since", 0)))
 
     def topics(self, records: RecordReader, request: Command) -> Job[object]:
         return Listing(records, self._insight.backlogs).topics(
@@ -105,8 +108,8 @@ class InsightRequests:
             raise Refusal(Status.INVALID_PARAMETER, "the cursor is not one that a page of timers gave")
         return pending.timers(records, request.fields.get("topic"), int(cursor), _limit(request))
 
-    def halves(self, records: RecordReader, request: Command) -> Job[object]:
-        return pending.halves(
+    def half_messages(self, records: RecordReader, request: Command) -> Job[object]:
+        return pending.half_messages(
             records, request.fields.get("topic"), request.int64("cursor", -1), _limit(request)
         )
 
@@ -143,6 +146,6 @@ def _limit(request: Command) -> int:
 
 
 def _span(request: Command) -> tuple[int, int, int, int]:
-    """The first and last time, the position to go back from, and how many."""
-    times = (request.int64("begin", 0), request.int64("end", END_OF_TIME))
-    return *times, request.int64("cursor", END_OF_TIME), _limit(request)
+    """The first and last store time, the log offset to go back from, and how many."""
+    times_ms = (request.int64("begin", 0), request.int64("end", END_OF_TIME))
+    return *times_ms, request.int64("cursor", END_OF_TIME), _limit(request)

@@ -9,40 +9,13 @@ from liftmq.broker.core.jobs import Job
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import NAMES_ONLY_FIELD, ONE_GROUP_FIELD, QueueRange
 from liftmq.protocol.bodies.common import DataVersion, MessageQueue
-from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.errors import Refusal
+from liftmq.protocol.codes import Request
 from liftmq.protocol.remoting.command import Command
-from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.long_requests import answer_when_done
+from liftmq.remoting.replies import body_reply, joined
 
-_HEADER_ROOM: Final = 1024
 _ROWS_PER_STEP: Final = 500
-
-
-def body_reply(request: Command, body: bytes) -> Command:
-    _check_size(len(body))
-    return request.reply(body=body)
-
-
-def _check_size(size: int) -> None:
-    """A frame over the limit would cost the client its connection, and tell it nothing."""
-    if size > MAX_FRAME - _HEADER_ROOM:
-        raise Refusal(
-            Status.SYSTEM_ERROR, f"the answer takes {size} bytes or more, more than a client can read"
-        )
-
-
-def joined(pieces: Iterable[bytes]) -> Job[bytes]:
-    """With commas between those that are not empty. One a step."""
-    body = bytearray()
-    for piece in pieces:
-        if piece and body:
-            body += b","
-        body += piece
-        _check_size(len(body))
-        yield
-    return bytes(body)
 
 
 def data_version(broker: Broker) -> DataVersion:
@@ -51,6 +24,8 @@ def data_version(broker: Broker) -> DataVersion:
 
 
 class TableRequests:
+    """Each runs as a job, so an answer may mix rows from before and after a change."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
 

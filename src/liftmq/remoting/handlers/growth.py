@@ -9,10 +9,10 @@ from liftmq.protocol.extensions.growth import LATEST, Inquiry, Plan
 from liftmq.protocol.message.hosts import NO_HOST
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.send_fields import SHORT_FIELDS
-from liftmq.remoting.admin.tables import body_reply
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.handlers.sends import SendRequests
 from liftmq.remoting.long_requests import answer_when_done
+from liftmq.remoting.replies import body_reply
 
 
 class GrowthRequests:

@@ -31,9 +31,9 @@ from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.extensions.membership import STORE_ID_FIELD, KnownBroker
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.admin.tables import body_reply
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.front import as_refusal
+from liftmq.remoting.replies import body_reply
 
 # Clients from 4.9.4 on read standard JSON. Aliyun's claim a version near 2**31 and are older.
 _STANDARD_JSON_VERSIONS: Final = range(401, 2**15)

@@ -14,10 +14,12 @@ from liftmq.remoting.handlers.sends import SendRequests
 from liftmq.remoting.long_requests import answer_when_done
 from liftmq.remoting.peers import RemotePeer
 
-_REPLY_TIMEOUT = 10_000
+_REPLY_TIMEOUT_MS = 10_000
 
 
 class OutcomeRequests:
+    """A handler that returns its reply after a write has it held back until the write is acknowledged."""
+
     def __init__(self, broker: Broker, sends: SendRequests) -> None:
         self._broker = broker
         self._sends = sends
@@ -63,7 +65,7 @@ class OutcomeRequests:
         answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
 
     def send_reply(self, connection: Connection, request: Command) -> None:
-        """Stores the reply, and acknowledges it once the requester has taken it."""
+        """Request-reply: store the reply, and acknowledge it once the requester has taken it."""
         broker = self._broker
         names = send_fields_of(request.code)
         fields = {
@@ -81,12 +83,12 @@ class OutcomeRequests:
             status=Status.SYSTEM_ERROR, remark=f"{quoted(client_id)} did not take the reply"
         )
         is_one_way = request.is_one_way
-        now = str(broker.clock.now_ms())
+        now_ms = str(broker.clock.now_ms())
         fields |= {
-            LONG_FIELDS.properties: encode_properties(properties | {"PUSH_REPLY_TIME": now}).decode(),
+            LONG_FIELDS.properties: encode_properties(properties | {"PUSH_REPLY_TIME": now_ms}).decode(),
             "bornHost": connection.address,
             "storeHost": host_address(broker.host),
-            "storeTimestamp": now,
+            "storeTimestamp": now_ms,
         }
 
         def done(answer: Command | None) -> None:
@@ -98,4 +100,4 @@ class OutcomeRequests:
                 connection.send(failure)
 
         push = Command(Request.PUSH_REPLY_MESSAGE_TO_CLIENT, fields, request.body)
-        requester.connection.ask(push, _REPLY_TIMEOUT, done)
+        requester.connection.ask(push, _REPLY_TIMEOUT_MS, done)

@@ -53,33 +53,38 @@ class SendReplyFormat:
 
 @mypyc_attr(acyclic=True)
 class SendReply(WaitingReply):
-    def __init__(self, log_end: int, form: SendReplyFormat, request: Command, receipt: PutResult) -> None:
+    """The answer to a send, which waits in its connection until the high watermark reaches `log_end`.
+
+    `write` is the fast form of `command`, and the two must say the same.
+    """
+
+    def __init__(self, log_end: int, form: SendReplyFormat, request: Command, result: PutResult) -> None:
         super().__init__(log_end)
         self._form = form
         self._opaque = request.opaque
         self._is_binary = request.binary
-        self._receipt = receipt
+        self._result = result
 
     def write(self, out: BytesWriter) -> None:
-        receipt = self._receipt
-        is_usual = not self._is_binary and self._opaque >= 0 and receipt.recall_handle is None
-        if not is_usual or not _needs_no_escape(receipt.message_id):
+        result = self._result
+        is_usual = not self._is_binary and self._opaque >= 0 and result.recall_handle is None
+        if not is_usual or not _needs_no_escape(result.message_id):
             write_frame(out, self.command(Status.SUCCESS))
             return
         start = begin_reply(out)
         out.write(self._form.opening)
-        self._write_offset_id(out, receipt.log_offset)
-        if receipt.batch_offsets is not None:
-            for log_offset in receipt.batch_offsets:
-                out.append(44)
+        self._write_offset_id(out, result.log_offset)
+        if result.batch_offsets is not None:
+            for log_offset in result.batch_offsets:
+                out.append(44)  # A comma.
                 self._write_offset_id(out, log_offset)
         out.write(b'","queueId":"')
-        write_decimal(out, receipt.queue_id)
+        write_decimal(out, result.queue_id)
         out.write(b'","queueOffset":"')
-        write_decimal(out, receipt.queue_offset)
-        if len(receipt.message_id) > 0:
+        write_decimal(out, result.queue_offset)
+        if len(result.message_id) > 0:
             out.write(b'","transactionId":"')
-            out.write(receipt.message_id)
+            out.write(result.message_id)
         out.write(b'"}')
         end_reply(out, start, self._opaque, 0)
 
@@ -92,7 +97,7 @@ class SendReply(WaitingReply):
         return True
 
     def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
-        if status != Status.SYSTEM_ERROR:  # The message is stored, and its receipt says how safely.
+        if status != Status.SYSTEM_ERROR:  # The message is stored, and the status says how safely.
             write_frame(out, self.command(status))
             return
         remark = f"the message may or may not be stored: {remark}"
@@ -102,16 +107,16 @@ class SendReply(WaitingReply):
         )
 
     def command(self, status: int) -> Command:
-        receipt = self._receipt
-        offsets = [receipt.log_offset, *(receipt.batch_offsets or [])]
+        result = self._result
+        offsets = [result.log_offset, *(result.batch_offsets or [])]
         fields = dict(self._form.fields)
         fields["msgId"] = ",".join([offset_message_id(self._form.host, offset) for offset in offsets])
-        fields["queueId"] = str(receipt.queue_id)
-        fields["queueOffset"] = str(receipt.queue_offset)
-        if receipt.message_id:
-            fields["transactionId"] = receipt.message_id.decode("utf-8", "replace")
-        if receipt.recall_handle is not None:
-            fields["recallHandle"] = receipt.recall_handle
+        fields["queueId"] = str(result.queue_id)
+        fields["queueOffset"] = str(result.queue_offset)
+        if result.message_id:
+            fields["transactionId"] = result.message_id.decode("utf-8", "replace")
+        if result.recall_handle is not None:
+            fields["recallHandle"] = result.recall_handle
         return Command(status, fields, b"", "", self._opaque, RESPONSE, binary=self._is_binary)
 
 
@@ -135,6 +140,11 @@ class _DivertedSend:
 
 
 class SendRequests:
+    """Turns a send request into a call of `Sending`, and queues a `SendReply` for it.
+
+    A long batch becomes a job, and a send that a growth diverts goes to the relay. Both are answered later.
+    """
+
     def __init__(
         self,
         sending: Sending,
@@ -161,28 +171,29 @@ class SendRequests:
         return None
 
     def send(self, connection: Connection, request: Command) -> Command | None:
-        """For a request that has waited elsewhere: it is done before the next one is given."""
+        """Handle a send that has waited elsewhere. It never pauses, so such sends keep their order."""
         self._send(connection, request, False)
         return None
 
     def _send(self, connection: Connection, request: Command, may_pause: bool) -> None:
         try:
-            receipt = self._store_or_start(connection, request, connection.born_host, may_pause)
+            result = self._store_or_start(connection, request, connection.born_host, may_pause)
         except Diverted as diverted:
             self._divert(connection, request, diverted)
             return
-        if receipt is not None and not request.is_one_way:
-            connection.send_when_decided(SendReply(self._store.log.end, self._form, request, receipt))
+        if result is not None and not request.is_one_way:
+            connection.send_when_decided(SendReply(self._store.log.end, self._form, request, result))
 
     def _divert(self, connection: Connection, request: Command, diverted: Diverted) -> None:
         self._relay.take(_DivertedSend(self, connection, with_fields(request)), diverted)
         connection.owed_replies += 1  # Only now, since `take` may refuse.
 
     def store(self, connection: Connection, request: Command, born_host: bytes | None = None) -> SendReply:
+        """Store a send, and leave it to the caller when to queue the reply."""
         host = connection.born_host if born_host is None else born_host
-        receipt = self._store_or_start(connection, request, host, False)
-        assert receipt is not None
-        return SendReply(self._store.log.end, self._form, request, receipt)
+        result = self._store_or_start(connection, request, host, False)
+        assert result is not None
+        return SendReply(self._store.log.end, self._form, request, result)
 
     def _store_or_start(
         self, connection: Connection, request: Command, born_host: bytes, may_pause: bool
