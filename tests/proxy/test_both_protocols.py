@@ -34,9 +34,11 @@ def test_a_trace_context_that_is_set_by_name_reaches_its_field(site, caller, top
     assert caller.take(group, topic)[0].system_properties.trace_context == "00-ab"
 
 
-@pytest.mark.parametrize("facts", [{"priority": 0}, {"message_type": "PRIORITY"}, {"message_type": "LITE"}])
-def test_a_priority_or_lite_message_is_refused_in_every_form(caller, topic, facts):
-    assert code_of(caller.send(topic, **facts)) == "UNSUPPORTED"
+@pytest.mark.parametrize(
+    "metadata", [{"priority": 0}, {"message_type": "PRIORITY"}, {"message_type": "LITE"}]
+)
+def test_a_priority_or_lite_message_is_refused_in_every_form(caller, topic, metadata):
+    assert code_of(caller.send(topic, **metadata)) == "UNSUPPORTED"
 
 
 def test_a_credentials_scope_is_no_part_of_its_key(mode, tmp_path, connect):

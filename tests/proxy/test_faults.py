@@ -9,8 +9,9 @@ from harness.servers.processes import LiftmqProxy, wait_until
 from harness.servers.replica_set import ReplicaSet
 from harness.wire.grpc_calls import code_of, collect, ok
 from liftmq import Admin
+from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.protocol.extensions.ordering import queue_index_of
-from liftmq.proxy.backend import brokers, cache
+from liftmq.proxy.backend import brokers, cache, local_link
 
 
 def key_on(broker_number):
@@ -76,6 +77,16 @@ def test_sends_and_acks_are_not_said_to_succeed_before_the_high_watermark_passes
         assert "it may or may not last" in caller.ack(group, held).status.message
 
 
+def test_a_send_that_the_proxys_own_broker_refuses_for_good_is_made_once(
+    tmp_path, connect, topic, monkeypatch
+):
+    attempts, send = [], local_link.LocalLink.send
+    monkeypatch.setattr(local_link.LocalLink, "send", lambda *given: attempts.append(1) or send(*given))
+    with Deployment("local", tmp_path) as site:
+        refused = connect(site.grpc_address).send(topic, delivery_timestamp={"seconds": 2**36})
+    assert (code_of(refused), len(attempts)) == ("ILLEGAL_DELIVERY_TIME", 1)
+
+
 def test_with_auto_creation_off_the_error_carries_the_command(mode, tmp_path, connect):
     off = {"auto_create_topic_enable": False, "auto_create_subscription_group": False}
     with Deployment(mode, tmp_path, **off) as site, Admin(site.address) as admin:
@@ -109,6 +120,8 @@ def test_message_groups_stay_in_order_while_their_topic_grows(
     mode, tmp_path, connect, topic, group, monkeypatch
 ):
     monkeypatch.setattr(cache, "FRESH_MS", 500)
+    relayed, take = set(), GrowthRelay.take
+    monkeypatch.setattr(GrowthRelay, "take", lambda *given: relayed.add(type(given[1])) or take(*given))
     with Deployment(mode, tmp_path, brokers=2) as site, Admin(site.address) as admin:
         callers = [connect(each) for each in site.grpc_addresses]
         admin.create_topic(topic, 2, message_type="FIFO")
@@ -134,6 +147,7 @@ def test_message_groups_stay_in_order_while_their_topic_grows(
             numbers = [int(each.body) for each in got if each.system_properties.message_group == key]
             assert numbers == [number for number, each in enumerate(sent) if each == key]
         assert {each.system_properties.queue_id for each in got} == {0, 1, 2, 3}
+        assert (local_link._DivertedSend in relayed) == (mode == "local")  # With no socket in between.
 
 
 @pytest.mark.system

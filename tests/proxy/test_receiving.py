@@ -125,14 +125,14 @@ def test_acks_that_arrive_together_each_get_their_own_answer(caller, topic, grou
     ok(caller.call("SendMessage", messages=[message(topic) for _ in range(32)]))
     got = caller.take(group, topic)
     for each in got[::3]:
-        broker, queue, offset, ticket, until = each.system_properties.receipt_handle.split()
-        each.system_properties.receipt_handle = f"{broker} {queue} {offset} {int(ticket) + 1} {until}"
+        broker, queue, offset, pop_id, until = each.system_properties.receipt_handle.split()
+        each.system_properties.receipt_handle = f"{broker} {queue} {offset} {int(pop_id) + 1} {until}"
     with ThreadPoolExecutor(16) as pool:
         codes = list(pool.map(lambda each: code_of(caller.ack(group, each)), got))
     assert codes == ["OK" if n % 3 else "INVALID_RECEIPT_HANDLE" for n in range(32)]
 
 
-def test_a_changed_lease_holds_and_its_ack_is_final(site, caller, elsewhere, topic, group):
+def test_a_changed_invisible_time_holds_and_its_ack_is_final(site, caller, elsewhere, topic, group):
     ok(caller.send(topic))
     (got,) = caller.take(group, topic, invisible=10)
     got.system_properties.receipt_handle = ok(elsewhere.change(group, got, 60)).receipt_handle
@@ -144,7 +144,9 @@ def test_a_changed_lease_holds_and_its_ack_is_final(site, caller, elsewhere, top
     assert nothing(caller, group, topic)
 
 
-def test_a_push_consumers_lease_is_renewed_under_the_same_handle(site, caller, elsewhere, topic, group):
+def test_a_push_consumers_invisible_time_is_renewed_under_the_same_handle(
+    site, caller, elsewhere, topic, group
+):
     ok(caller.send(topic))
     (got,) = caller.take(group, topic, invisible=None)
     for _ in range(2):
@@ -208,7 +210,7 @@ def test_the_one_assignment_stays_the_same_whatever_the_topic_does(caller, elsew
     assert ok(elsewhere.call("QueryAssignment", **asked)).assignments == before
 
 
-def test_a_consumer_is_a_member_with_its_true_lag_until_it_says_farewell(site, caller, admin, topic, group):
+def test_a_consumer_is_a_member_with_its_true_lag_until_it_shuts_down(site, caller, admin, topic, group):
     for _ in range(5):
         ok(caller.send(topic, tag="paid"))
     caller.telemetry().as_consumer(group, topic, expression="paid")

@@ -46,12 +46,14 @@ def test_a_producer_is_given_what_it_needs_to_start_each_time_it_asks(caller, to
 
 def test_a_grpc_message_is_read_whole_by_both_protocols(site, caller, topic, group):
     body, properties = b"\0\xff body", {"région": "中文 = a,b", "n": "3"}
-    facts = {"tag": "paid", "keys": ["o-1", "o-2"], "trace_context": "00-ab", "born_host": "pod-7"}
-    receipt = ok(caller.send(topic, body, properties, born_timestamp=span(1700000000.25), **facts)).entries[0]
+    metadata = {"tag": "paid", "keys": ["o-1", "o-2"], "trace_context": "00-ab", "born_host": "pod-7"}
+    receipt = ok(
+        caller.send(topic, body, properties, born_timestamp=span(1700000000.25), **metadata)
+    ).entries[0]
     (got,) = caller.take(group, topic)
     assert (got.topic.name, got.body, dict(got.user_properties)) == (topic, body, properties)
     system = got.system_properties
-    assert {name: getattr(system, name) for name in facts} == facts
+    assert {name: getattr(system, name) for name in metadata} == metadata
     assert (system.message_id, system.delivery_attempt, system.message_type) == (receipt.message_id, 1, 1)
     assert system.born_timestamp.ToMilliseconds() == 1700000000250
     with Consumer(site.address, group="classic", topics={topic: "paid"}, start="earliest") as consumer:

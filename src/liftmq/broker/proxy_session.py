@@ -44,7 +44,7 @@ class ProxyClient:
 
     def __init__(self, key: int, send: SendCheckBack) -> None:
         self.address = ""
-        self.last_seen = 0
+        self.last_seen_ms = 0
         self.groups: set[tuple[bool, str]] = set()  # Whether as a consumer, and the group.
         self._key = key
         self._send = send
@@ -91,9 +91,8 @@ class ProxySession:
     def announce(self, announced: list[AnnouncedClient]) -> None:
         now_ms = self.clock.monotonic_ms()
         if self._sweep.due(now_ms):
-            for key in [
-                key for key, peer in self._peers.items() if peer.last_seen < now_ms - SILENCE_LIMIT_MS
-            ]:
+            oldest_ms = now_ms - SILENCE_LIMIT_MS
+            for key in [key for key, peer in self._peers.items() if peer.last_seen_ms < oldest_ms]:
                 self.clients.disconnect(self._peers.pop(key))
         for client in announced:
             self._admit(client, now_ms)
@@ -112,7 +111,7 @@ class ProxySession:
         if len(self._peers) >= MAX_PROXY_CLIENTS:
             raise Refusal(Status.FLOW_CONTROL, f"a proxy announces at most {MAX_PROXY_CLIENTS} clients")
         self._peers[client.key] = peer
-        peer.address, peer.last_seen, peer.groups = client.address[:64], now_ms, joined
+        peer.address, peer.last_seen_ms, peer.groups = client.address[:64], now_ms, joined
         heartbeat = msgspec.structs.replace(client.heartbeat, consumer_data_set=consumers)
         clients.heartbeat(peer, heartbeat, client.language, VERSION_5)
 
@@ -123,20 +122,15 @@ class ProxySession:
     def resolve(self, resolution: Resolution) -> None:
         """The producer group is the topic's name. Repeating the resolution that stands is no error."""
         self.journal.require_writable()
+        topic, log_offset = resolution.topic, resolution.log_offset
         # The proxy has checked the caller's right to this topic, and to no other.
-        if self.lookup.topic_at(resolution.log_offset) not in (None, resolution.topic):
-            raise Refusal(Status.ILLEGAL_OPERATION, f"that is no transaction of {quoted(resolution.topic)}")
+        if self.lookup.topic_at(log_offset) not in (None, topic):
+            raise Refusal(Status.ILLEGAL_OPERATION, f"that is no transaction of {quoted(topic)}")
         outcome = SysFlag.COMMIT if resolution.commit else SysFlag.ROLLBACK
         try:
-            self.transactions.end(
-                resolution.topic,
-                resolution.log_offset,
-                resolution.queue_offset,
-                outcome,
-                resolution.message_id,
-            )
+            self.transactions.end(topic, log_offset, resolution.queue_offset, outcome, resolution.message_id)
         except Refusal as refusal:
-            is_over = self.transactions.find(resolution.log_offset) is None
+            is_over = self.transactions.find(log_offset) is None
             is_repeat = is_over and self._was_committed(resolution) == resolution.commit
             if refusal.status != Status.ILLEGAL_OPERATION or not is_repeat:
                 raise

@@ -72,9 +72,8 @@ class Announcer:
             if client.stream is not None:  # Check-backs that cannot reach it would be used up in vain.
                 heartbeat.producer_data_set = [ProducerData(topic) for topic in client.sends_to]
             if client.group is not None:
-                wanted = [
-                    Subscription(name, text, kind) for name, (kind, text) in client.subscriptions.items()
-                ]
+                specs = client.subscriptions.items()
+                wanted = [Subscription(topic, text, kind) for topic, (kind, text) in specs]
                 mode = "CONSUME_PASSIVELY" if client.is_push else "CONSUME_ACTIVELY"
                 heartbeat.consumer_data_set = [ConsumerData(client.group, mode, subscription_data_set=wanted)]
         return AnnouncedClient(client.key, client.connection.address, client.language, heartbeat)

@@ -7,8 +7,8 @@ from liftmq.client.errors import ClientError
 from liftmq.client.failover import FailoverWait, Retry
 from liftmq.clock import Clock
 from liftmq.config.settings import ProxySettings
-from liftmq.net.channel import Channel, ChannelPool, Credentials
-from liftmq.net.dialing import unverified_tls_context
+from liftmq.net.channel import Channel, ChannelPool
+from liftmq.net.dialing import cluster_credentials, cluster_tls
 from liftmq.net.routes import NameServers
 from liftmq.protocol.bodies.routes import BrokerData, TopicRoute
 from liftmq.protocol.codes import Request, Status
@@ -45,11 +45,10 @@ class Brokers:
         self._on_session_lost = on_session_lost  # A master does not know this proxy's clients.
         self._on_masters_changed = on_masters_changed  # The set of brokers that have a master is another.
         self._on_check_back = on_check_back  # Given a broker's name, a client's key and a half message.
-        credentials = Credentials(settings.cluster_access_key, settings.cluster_secret_key)
         self._pool = ChannelPool(
             # A proxy that checks nobody must not lend its clients an admin's rights.
-            credentials=credentials if credentials.access_key and settings.acl_enable else None,
-            tls=unverified_tls_context() if settings.tls_mode == "enforcing" else None,
+            credentials=cluster_credentials(settings) if settings.acl_enable else None,
+            tls=cluster_tls(settings),
             on_request=self._answer,
             on_close=self._lost,
             max_frame=MAX_FRAME + settings.max_message_size,

@@ -72,9 +72,8 @@ class Cache(Generic[K, V]):
     async def get(self, key: K, max_age_ms: int = USABLE_MS) -> V:
         """With `max_age_ms=0`, the answer is from a fetch that began after this call."""
         entry = self._entry(key)
-        too_old_ms = self._clock.monotonic_ms() - (
-            0 if entry.value is None else max_age_ms
-        )  # No refusal is reused.
+        now_ms = self._clock.monotonic_ms()
+        too_old_ms = now_ms if entry.value is None else now_ms - max_age_ms  # A refusal is never reused.
         begun = entry.fetches_begun  # The clock is too coarse to tell which fetches begin after now.
         while entry.asked_at_ms <= too_old_ms and entry.fetches_ended <= begun:
             await asyncio.shield(self._start_fetch(key, entry))

@@ -5,7 +5,6 @@ If this proxy stops, their invisible time runs out and they are redelivered, so 
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
@@ -62,7 +61,7 @@ class Renewals:
         self._brokers = brokers
         self._clock = clock
         self._spawn = spawn
-        self._pops: dict[tuple[PopScope, int], _Pop] = {}  # By scope and pop_id.
+        self._pops: dict[tuple[PopScope, int], _Pop] = {}  # By scope and pop id.
         self._of_client: dict[Client, dict[PopScope, set[_Pop]]] = {}
         self._count_of: Counter[str] = Counter()  # By group.
         self._unchecked: list[_Pop] = []
@@ -114,17 +113,12 @@ class Renewals:
         return handles
 
     def give_back(
-        self,
-        scope: PopScope,
-        handles: Iterable[ReceiptHandle],
-        delay_ms: int = 0,
-        action: AckAction = "release",
+        self, scope: PopScope, handles: list[ReceiptHandle], delay_ms: int = 0, action: AckAction = "release"
     ) -> None:
         """Have messages that nobody has worked on redelivered after `delay_ms`."""
-        listed = sorted(handles)
-        self.remove(scope, listed)
-        if listed:
-            self._spawn(self._release(scope, listed, delay_ms, action))
+        if handles:
+            self.remove(scope, handles)
+            self._spawn(self._release(scope, action, sorted(handles), delay_ms))
 
     def give_back_all(self, client: Client) -> None:
         for scope, pops in self._of_client.get(client, {}).items():
@@ -137,14 +131,13 @@ class Renewals:
                 if (pop := pops.pop()).handles:
                     handles += self._drop(pop)
             if handles:
-                await self._release(scope, sorted(handles), _SHUTDOWN_GRACE_MS, "release")
+                await self._release(scope, "release", sorted(handles), _SHUTDOWN_GRACE_MS)
 
     async def _release(
-        self, scope: PopScope, handles: list[ReceiptHandle], delay_ms: int, action: AckAction
+        self, scope: PopScope, action: AckAction, handles: list[ReceiptHandle], delay_ms: int
     ) -> None:
-        name, group, topic = scope
         with contextlib.suppress(Refusal):  # They return later, when their invisible time is over.
-            await self._brokers.link(name).ack(AckRequest(group, topic, action, handles, delay_ms))
+            await self._brokers.link(scope[0]).ack(AckRequest(scope[1], scope[2], action, handles, delay_ms))
 
     def tick(self) -> bool:
         """Check some of the pops. True if more are left of this round.
@@ -160,11 +153,9 @@ class Renewals:
             if not pop.handles or now_ms - pop.renewed_ms < RENEW_AFTER_MS:
                 continue
             scope, client = pop.scope, pop.client
-            is_kept = client.is_online and not pop.may_be_lost
-            is_kept = is_kept and client.may_consume(scope[1], scope[2])
-            if now_ms - pop.since_ms > MAX_RENEWAL_MS or (
-                not is_kept and now_ms - pop.renewed_ms > INVISIBLE_MS
-            ):
+            is_kept = client.is_online and not pop.may_be_lost and client.may_consume(scope[1], scope[2])
+            has_lapsed = not is_kept and now_ms - pop.renewed_ms > INVISIBLE_MS
+            if has_lapsed or now_ms - pop.since_ms > MAX_RENEWAL_MS:
                 self._drop(pop)
             elif is_kept and not pop.is_renewing:
                 pop.is_renewing = True
@@ -181,9 +172,8 @@ class Renewals:
         try:
             for start in range(0, len(handles), MAX_POPPED):
                 some = handles[start : start + MAX_POPPED]
-                held = await self._brokers.link(name).ack(
-                    AckRequest(group, topic, "renew", some, INVISIBLE_MS)
-                )
+                request = AckRequest(group, topic, "renew", some, INVISIBLE_MS)
+                held = await self._brokers.link(name).ack(request)
                 # The others were acked through another proxy.
                 self.remove(scope, [each for each, is_held in zip(some, held, strict=True) if not is_held])
             for pop in pops:

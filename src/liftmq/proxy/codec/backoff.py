@@ -43,9 +43,8 @@ def retry_backoff(config: GroupConfig, language: str, version: str) -> wire.Back
     if language == "NODE_JS":
         release = [int(each) for each in re.findall(r"[0-9]{1,9}", version)[:3]]
         scale = 1000 if release and release <= _LAST_NODE_WITH_UNIT_BUG else 1
-        return _exponential(
-            attempts, _round_up_ms(first_ms) * scale, _round_up_ms(longest_ms) * scale, factor
-        )
+        first_ms, longest_ms = _round_up_ms(first_ms), _round_up_ms(longest_ms)
+        return _exponential(attempts, first_ms * scale, longest_ms * scale, factor)
     if is_exponential and language != "PYTHON":
         return _exponential(attempts, first_ms, longest_ms, factor)
     delays = [wire_time(_round_up_ms(step) if language == "PYTHON" else step) for step in steps_ms]

@@ -63,7 +63,7 @@ class MessageEncoder:
         if handle:
             write_text(metadata, Metadata.RECEIPT_HANDLE, handle)
             write_number(metadata, Metadata.ATTEMPT, attempt)
-        _write_body_metadata(metadata, body.encoding, body.md5)
+        _write_body_metadata(metadata, body)
         write_bytes(message, fields.Message.METADATA, metadata.getvalue())
         write_length(message, fields.Message.BODY, body.size)
         return message.getvalue()
@@ -88,9 +88,9 @@ def _write_senders_metadata(out: BytesWriter, properties: dict[str, str]) -> Non
     if group := properties.get(Property.SHARDING_KEY):
         write_text(out, Metadata.MESSAGE_GROUP, group)
         kind = wire.FIFO
-    due = properties.get(Property.DELIVER_AT) or properties.get(Property.DUE)
-    if due is not None and due.isascii() and due.isdecimal() and len(due) < 20 and int(due) > 0:
-        write_time(out, Metadata.DUE_TIME, _in_range(int(due)))
+    due_ms = properties.get(Property.DELIVER_AT) or properties.get(Property.DUE)
+    if due_ms and due_ms.isascii() and due_ms.isdecimal() and len(due_ms) < 20 and int(due_ms) > 0:
+        write_time(out, Metadata.DUE_TIME, _in_range(int(due_ms)))
         kind = wire.DELAY
     if Property.TRANSACTION_ID in properties:
         kind = wire.TRANSACTION
@@ -111,9 +111,9 @@ def _write_storage_metadata(out: BytesWriter, record: Record, properties: dict[s
         write_pair(out, Metadata.DEAD_LETTER_OF, properties[Property.RETRY_TOPIC], origin)
 
 
-def _write_body_metadata(out: BytesWriter, encoding: int, md5: str) -> None:
+def _write_body_metadata(out: BytesWriter, body: Body) -> None:
     digest = BytesWriter()
     write_number(digest, fields.Digest.ALGORITHM, wire.Digest.MD5)
-    write_text(digest, fields.Digest.HEX, md5)
+    write_text(digest, fields.Digest.HEX, body.md5)
     write_bytes(out, Metadata.DIGEST, digest.getvalue())
-    write_number(out, Metadata.ENCODING, encoding)
+    write_number(out, Metadata.ENCODING, body.encoding)

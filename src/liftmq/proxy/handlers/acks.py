@@ -70,14 +70,6 @@ class _Batch:
         self.entries: list[_Entry] = []
         self.handles: list[ReceiptHandle] = []
 
-    def conclude(self, held: list[bool]) -> None:
-        for index, entry in enumerate(self.entries):
-            entry.ack.conclude(entry, None if held[index] else _STALE)
-
-    def refuse(self, failure: wire.Status) -> None:
-        for entry in self.entries:
-            entry.ack.conclude(entry, failure)
-
 
 class Acks:
     """Owns the batches that are still being filled."""
@@ -120,9 +112,12 @@ class Acks:
         try:
             held = await self._in_flight.apply(batch.entries[0].ack.call, scope, "ack", batch.handles)
         except Refusal as refusal:
-            batch.refuse(status_of(refusal))
+            failure = status_of(refusal)
+            for entry in batch.entries:
+                entry.ack.conclude(entry, failure)
         except Exception as error:
             for entry in batch.entries:
                 fail(entry.ack.call, error)
         else:
-            batch.conclude(held)
+            for index, entry in enumerate(batch.entries):
+                entry.ack.conclude(entry, None if held[index] else _STALE)

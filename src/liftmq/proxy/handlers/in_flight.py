@@ -13,7 +13,8 @@ from liftmq.proxy.codec.handles import decode_handle, encode_handle
 from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.handlers.receives import checked_invisible_ms
 
-STALE_TEXT: Final = "the receipt handle has expired, or is not of this group and topic"
+# Applications may match these words, which are the SDK's for an invisible time that is over.
+STALE_TEXT: Final = "the lease has run out, or is not of this group and topic"
 
 
 class InFlightCalls:

@@ -8,21 +8,23 @@ from liftmq.proxy.backend.clients import Client, Clients
 from liftmq.proxy.codec.failures import fail
 from liftmq.proxy.grpc.call import Call
 
+_AsyncHandler = Callable[[Call, Client, Any], Awaitable[Any]]
+
 
 class Plain:
     """With no task, for the calls that come with every message. `handler` raises, or sees to the answer."""
 
-    def __init__(self, clients: Clients, request: Any, handler: Callable[[Call, Client, Any], None]) -> None:
-        """`request` is a class of `wire`."""
+    def __init__(self, clients: Clients, args: Any, handler: Callable[[Call, Client, Any], None]) -> None:
+        """`args` is the request's class in `wire`."""
         self._clients = clients
-        self._parse = request.FromString
+        self._parse = args.FromString
         self._handler = handler
 
     def __call__(self, call: Call, data: bytes) -> None:
         if call.begin_work(len(data)):
             try:
-                request = self._parse(data)
-                self._handler(call, self._clients.caller(call), request)
+                args = self._parse(data)
+                self._handler(call, self._clients.caller(call), args)
             except Exception as error:
                 fail(call, error)
 
@@ -30,16 +32,10 @@ class Plain:
 class Awaited:
     """In a task. What `handler` returns is the reply, or its last part."""
 
-    def __init__(
-        self,
-        clients: Clients,
-        spawn: Spawn,
-        request: Any,
-        handler: Callable[[Call, Client, Any], Awaitable[Any]],
-    ) -> None:
+    def __init__(self, clients: Clients, spawn: Spawn, args: Any, handler: _AsyncHandler) -> None:
         self._clients = clients
         self._spawn = spawn
-        self._parse = request.FromString
+        self._parse = args.FromString
         self._handler = handler
 
     def __call__(self, call: Call, data: bytes) -> None:
@@ -47,11 +43,11 @@ class Awaited:
             self._spawn(self._serve(call, data))
 
     async def _serve(self, call: Call, data: bytes) -> None:
-        request = None
+        args = None
         try:
             await call.pacer.wait_for_time()
-            request = self._parse(data)
-            reply = await self._handler(call, self._clients.caller(call), request)
+            args = self._parse(data)
+            reply = await self._handler(call, self._clients.caller(call), args)
             call.answer(reply.SerializeToString())
         except Exception as error:
-            fail(call, error, request)
+            fail(call, error, args)
