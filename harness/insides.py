@@ -200,8 +200,8 @@ def state_of(rig):
                 pop_queue.pop_topic.group,
                 pop_queue.pop_topic.topic,
                 pop_queue.queue_id,
-                pop_queue.next,
-                *pop_queue.leases,
+                pop_queue.next_offset,
+                *pop_queue.messages,
             ]
             for pop_queue in broker.pop_state.all()
         ),

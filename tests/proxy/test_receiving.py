@@ -18,17 +18,17 @@ def brokers(site):
 
 
 def waiting_on(site, topic):
-    return site.on_loop(lambda: [topic in each.held_pops._rooms for each in brokers(site)])
+    return site.on_loop(lambda: [topic in each.held_pops._rivals for each in brokers(site)])
 
 
 def invisible_until(site, group, topic):
     def read():
         pop_topics = filter(None, (each.pop_state.pop_topic(group, topic) for each in brokers(site)))
         return [
-            each.until
+            each.until_ms
             for pop_topic in pop_topics
             for pop_queue in pop_topic.pop_queues.values()
-            for each in pop_queue.leases.values()
+            for each in pop_queue.messages.values()
         ]
 
     return site.on_loop(read)

@@ -27,7 +27,7 @@ def table(rig):
     """It holds ten receives of one message each, five for each of two clients."""
 
     async def ack(request):
-        return rig.broker.pop_acks.settle(request)
+        return rig.broker.pop_acks.apply(request)
 
     brokers = SimpleNamespace(link=lambda name: SimpleNamespace(ack=ack))
     spawned = []

@@ -7,7 +7,7 @@ import pytest
 
 from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from harness.wire.link import Link
-from liftmq.broker.consume import held_pulls
+from liftmq.broker.consume import long_polling
 from liftmq.budget import SLICE_MS
 from liftmq.net import listener
 from liftmq.protocol.codes import Request, Status
@@ -71,7 +71,7 @@ def test_woken_pulls_are_answered_over_several_turns(rig):
 
 def test_the_filters_of_held_pulls_have_a_budget(rig):
     rig.create_topic("orders")
-    fitting = held_pulls.MAX_HELD_FILTERS_SIZE // 65_536
+    fitting = long_polling.MAX_HELD_FILTERS_SIZE // 65_536
 
     def hold(number):
         return rig.client.pull("orders", expression=str(number).ljust(65_536, "x"), hold=SECOND)

@@ -4,13 +4,18 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from liftmq.broker.consume.long_polling import Wakeups
 from liftmq.broker.consume.pop.acks import PopAcks
 from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.consume.pop.opening import QueueOpener
 from liftmq.broker.consume.pop.pops import Pops
+from liftmq.broker.consume.pop.redelivery import Redelivery
+from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.consume.positions import Positions
 from liftmq.broker.consume.progress import Progress
 from liftmq.broker.consume.pulls import Pulls
+from liftmq.broker.consume.resets import Resets
 from liftmq.broker.core import journal
 from liftmq.broker.core.ack_policy import AckPolicy
 from liftmq.broker.core.epochs import Epochs
@@ -47,7 +52,6 @@ from liftmq.errors import StartError
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import Property, encode_properties
 from liftmq.protocol.message.record import RecordWriter
-from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.io.disk import Disk
 from liftmq.store.io.layout import Layout
 from liftmq.store.io.lock import StoreLock
@@ -88,6 +92,7 @@ class Broker:
         self.host = host
         self.clock = clock
         self.workers = workers
+        self._wakeups = Wakeups()
         self.stamp = {
             Property.CLUSTER: settings.broker_cluster_name,
             Property.REGION: settings.region_id,
@@ -117,7 +122,7 @@ class Broker:
                     clock,
                     workers,
                     TurnBudget(clock, ask_for_turn),
-                    self._wake,
+                    self._wakeups.wake_queue,
                     lambda log_offset: self.is_being_repaired(log_offset),
                 )
                 undo.callback(self.lifecycle.abandon)
@@ -196,31 +201,15 @@ class Broker:
             self.resends,
             self.growths.routers,
         )
-        self.positions = Positions(store, topics, self.offsets, self.clients, self.journal, clock)
-        self.pulls = Pulls(settings, store, topics, groups, self.offsets, self.positions, self.barrier, clock)
         self.lookup = Lookup(store, topics, self.transactions)
-        self.pop_state = pop_state = PopState(store, self.offsets, clock)
-        self.pop_acks = outcomes = PopAcks(store, groups, pop_state, self.retries, self.journal, clock)
-        self.pops = Pops(
-            settings,
-            store,
-            topics,
-            groups,
-            self.offsets,
-            self.pulls,
-            pop_state,
-            outcomes,
-            self.journal,
-            clock,
-        )
-        self.held_pops = HeldPops(self.pops, pop_state, clock, store.budget)
+        self._assemble_consuming()
         self.request_modes = RequestModes(settings, topics, groups, self.journal)
         self.pop_retries = PopRetries(
             store,
             topics,
             groups,
             self.offsets,
-            pop_state,
+            self.pop_state,
             timers,
             self.journal,
             clock,
@@ -238,8 +227,6 @@ class Broker:
             self.pop_retries,
             clock,
         )
-        self.progress = Progress(store, topics, groups, self.offsets, self.clients, self.pulls, pop_state)
-        outcomes.on_freed = self.held_pops.wake_group
         self.jobs = Jobs(store.budget)
         self.state: BrokerState = BrokerState(
             store=store,
@@ -252,12 +239,40 @@ class Broker:
             offsets=self.offsets,
             locks=self.locks,
             pop_state=self.pop_state,
-            pop_acks=self.pop_acks,
-            held_pops=self.held_pops,
+            pop_retention=self.pop_retention,
+            wakeups=self._wakeups,
             request_modes=self.request_modes,
             timers=self.timers,
             transactions=self.transactions,
         )
+
+    def _assemble_consuming(self) -> None:
+        store, role, changes, wakeups, clock = self.store, self.role, self.journal, self._wakeups, self.clock
+        topics, groups, offsets, clients = self.topics, self.groups, self.offsets, self.clients
+        self.positions = positions = Positions(store, role, topics, offsets, clients, clock)
+        self.pulls = Pulls(
+            self.settings, store, role, topics, groups, offsets, positions, self.barrier, wakeups, clock
+        )
+        self.resets = Resets(store, topics, groups, offsets, clients, wakeups, positions.notices)
+        self.pop_state = pop_state = PopState(store.queues, role, offsets, wakeups, clock)
+        self.pop_retention = PopRetention(store, groups, pop_state, self.retries, changes)
+        redelivery = Redelivery(store, pop_state, self.retries, changes)
+        self.pop_acks = PopAcks(groups, pop_state, redelivery, self.pop_retention, changes, clock)
+        self.pops = Pops(
+            self.settings.enable_property_filter,
+            store,
+            topics,
+            groups,
+            self.pulls.readable_queue,
+            self.barrier,
+            pop_state,
+            QueueOpener(store, offsets, pop_state, changes),
+            redelivery,
+            self.pop_retention,
+            changes,
+        )
+        self.held_pops = HeldPops(self.pops, wakeups, clock, store.budget)
+        self.progress = Progress(store, topics, offsets, clients, pop_state.counts)
 
     def add_periodic_tasks(self, ticker: Ticker) -> None:
         """Each with its interval in milliseconds. 0 is every tick."""
@@ -267,13 +282,14 @@ class Broker:
         ticker.every(0, self.check_backs.send_due, on_master_only=True)
         ticker.every(0, held.retry_blocked)
         ticker.every(200, held.wake_expired)
-        ticker.every(0, self.held_pops.wake_due)
+        ticker.every(0, self.held_pops.retry_blocked)
+        ticker.every(0, self.pops.tidy)
         ticker.every(100, self.held_pops.end_expired)
         ticker.every(5000, self.clients.expire_silent)
         ticker.every(0, self.stats.tick)
         ticker.every(0, self.offsets.release_dropped)
         ticker.every(0, self.positions.notices.send_due)
-        ticker.every(1000, self.positions.settle)
+        ticker.every(1000, self.positions.end_doubts)
         ticker.every(500, self.offsets.save_some, on_master_only=True)
         ticker.every(500, self.pops.save_skipped, on_master_only=True)
         ticker.every(5000, self.locks.release_expired, on_master_only=True)
@@ -282,10 +298,6 @@ class Broker:
     def open_proxy_session(self, send_check_back: SendCheckBack) -> ProxySession:
         parts = self.store, self.journal, self.topics, self.groups, self.clients, self.sending
         return ProxySession(send_check_back, *parts, self.transactions, self.lookup, self.clock)
-
-    def _wake(self, queue: ConsumeQueue) -> None:
-        self.pulls.held.wake(queue)
-        self.held_pops.wake(queue)
 
     def save_progress(self) -> None:
         with contextlib.suppress(Refusal):  # The last snapshot has them too.

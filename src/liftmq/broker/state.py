@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from liftmq.broker.consume.pop.acks import PopAcks
-from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.consume.long_polling import Wakeups
 from liftmq.broker.consume.pop.packing import packed_state_of
+from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core import journal
 from liftmq.broker.core.epochs import Epochs
@@ -63,8 +63,8 @@ class BrokerState:
     offsets: ConsumerOffsets
     locks: QueueLocks
     pop_state: PopState
-    pop_acks: PopAcks
-    held_pops: HeldPops
+    pop_retention: PopRetention
+    wakeups: Wakeups
     request_modes: RequestModes
     timers: Timers
     transactions: Transactions
@@ -101,7 +101,7 @@ class BrokerState:
                 self.offsets.apply(change)
                 if change.is_reset:
                     self.pop_state.apply_reset(change)
-                    self.held_pops.wake_topic(change.topic)
+                    self.wakeups.wake_pops(change.topic)
             case journal.RequestModeSet():
                 self.request_modes.apply(change)
             case journal.TopicSet():
@@ -115,7 +115,7 @@ class BrokerState:
                 self.request_modes.drop_topic(name)
                 self.timers.drop_topic(name)
                 self.transactions.drop_topic()
-                self.held_pops.wake_topic(name)
+                self.wakeups.wake_pops(name)
             case journal.QueueReached(topic, queue_id, end):
                 queue = self.store.queues.get(topic, queue_id)
                 if queue.end == 0:
@@ -218,13 +218,13 @@ class BrokerState:
             self.timers.replay(record)
 
     def expired(self, queue: ConsumeQueue) -> Steps:
-        yield from self.pop_acks.overtake(queue)
+        yield from self.pop_retention.overtake(queue)
         self.offsets.report_overtaken(queue)
 
     def rewrite_pending(self, before: int) -> bool:
         """Leases go first, since they have copies among the timers. Each look at them passes every book."""
         is_resumed = self._carrying_parked_before == before
-        if not is_resumed and not self.pop_acks.rewrite_pending(before):
+        if not is_resumed and not self.pop_retention.rewrite_pending(before):
             return False
         self._carrying_parked_before = before
         if not (self.timers.rewrite_pending(before) and self.transactions.rewrite_pending(before)):

@@ -52,15 +52,16 @@ class BrokerRequests:
         self.insight = Insight(_view_of(broker, replica), broker.jobs)
         replication = ReplicationRequests(replica)
         proxies = ProxyRequests(broker.open_proxy_session)
+        pops = PopRequests(broker.held_pops, broker.pop_acks, broker.ack_policy, broker.jobs)
         self._closing = (clients.on_close, replication.on_close, proxies.on_close)
         self.handlers: dict[int, Handler] = {
             **sends.handlers(),
             **PullRequests(
                 broker.pulls, broker.offsets, broker.positions, broker.clients, peers, allow_sql
             ).handlers(),
-            **PopRequests(broker).handlers(),
-            **JavaPopRequests(broker).handlers(),
-            **AssignmentRequests(broker, registrar.route).handlers(),
+            **pops.handlers(),
+            **JavaPopRequests(pops, broker.pop_acks, broker.pop_state, broker.clock).handlers(),
+            **AssignmentRequests(broker.request_modes, broker.clients, registrar.route).handlers(),
             **clients.handlers(),
             **LockRequests(
                 broker.locks, broker.topics, broker.groups, broker.epochs, broker.store.log, broker.jobs
@@ -76,7 +77,9 @@ class BrokerRequests:
             **ClientAdminRequests(broker).handlers(),
             **InsightRequests(self.insight).handlers(),
         }
-        self.handlers |= OffsetRequests(broker, peers).handlers(self.handlers)
+        self.handlers |= OffsetRequests(
+            broker.role, broker.topics, broker.groups, broker.offsets, broker.clients, broker.positions, peers
+        ).handlers(self.handlers)
 
     def on_close(self, connection: Connection) -> None:
         for tell in self._closing:

@@ -57,13 +57,13 @@ class Peers:
 
     def __init__(self, broker_name: str) -> None:
         self._broker_name = broker_name
-        self._peers: dict[Connection, RemotePeer] = {}
+        self.known: dict[Connection, RemotePeer] = {}
 
     def of(self, connection: Connection) -> RemotePeer:
-        peer = self._peers.get(connection)
+        peer = self.known.get(connection)
         if peer is None:
-            peer = self._peers[connection] = RemotePeer(connection, self._broker_name)
+            peer = self.known[connection] = RemotePeer(connection, self._broker_name)
         return peer
 
     def forget(self, connection: Connection) -> RemotePeer | None:
-        return self._peers.pop(connection, None)
+        return self.known.pop(connection, None)

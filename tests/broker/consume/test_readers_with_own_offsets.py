@@ -64,7 +64,7 @@ def test_a_push_consumer_that_watches_its_lag_is_still_corrected(rig, change):
 
 
 def test_all_connections_share_a_bound_on_what_is_remembered_of_them(rig, monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_PLACES", 100)
+    monkeypatch.setattr(sessions, "MAX_SESSIONS", 100)
     sent = fill(rig, 3)
 
     def ask_about_groups(client):
@@ -72,7 +72,7 @@ def test_all_connections_share_a_bound_on_what_is_remembered_of_them(rig, monkey
             client.call(Request.QUERY_CONSUMER_OFFSET, consumerGroup=f"g{number}", topic="orders", queueId=0)
 
     def remembered():
-        return [len(reader.places) for reader in rig.broker.positions._readers.values()]
+        return [len(each.sessions) for each in rig.broker.positions._consumers.values()]
 
     clients = [rig.connect() for _ in range(3)]
     for client in clients:

@@ -282,7 +282,7 @@ def test_each_group_waits_only_for_itself_and_again_after_a_reset(one):
     assert one.pull("a", 1, offset=1) == []
     assert one.pull("a", 1, group="idle") == []
 
-    one["a"].broker.pulls.reset("readers", one["a"].store.queues.get("orders", 0), 0)
+    one["a"].broker.resets.reset_queue("readers", one["a"].store.queues.get("orders", 0), 0)
     assert one.pull("a", 1) == []
 
 
@@ -327,7 +327,7 @@ def test_a_release_that_is_not_used_ends_with_a_reset_and_is_not_renewed_for_eve
     rig.client.commit("orders", 1)
     rig.client.pull("orders", 0, 1)
     one.round()
-    rig.broker.pulls.reset("readers", rig.store.queues.get("orders", 0), 0)
+    rig.broker.resets.reset_queue("readers", rig.store.queues.get("orders", 0), 0)
     one.advance(3000)
     one.round()
     assert bodies(rig.client.pull("orders", 0, 1)) == []

@@ -112,7 +112,7 @@ def test_a_reset_overrules_the_consumer_until_it_has_heard(rig, restart):
     for _ in range(3):
         rig.client.send("orders")
     held = rig.client.post(pull_request("orders", 3, hold=15 * SECOND, commitOffset=3))
-    rig.broker.pulls.reset("readers", rig.broker.topics.get("orders").queue(0), 1)
+    rig.broker.resets.reset_queue("readers", rig.broker.topics.get("orders").queue(0), 1)
     if restart:
         rig.store.commit()
         rig.restart()

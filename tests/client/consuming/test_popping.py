@@ -80,9 +80,9 @@ def test_a_lease_is_renewed_while_the_handler_runs(cluster, server, line, group,
     started, done = threading.Event(), threading.Event()
     cluster.running(join(lease=2), lambda message: (started.set(), done.wait(PATIENCE)))
     assert started.wait(PATIENCE)
-    leases = server._running.broker.broker.pop_state.pop_queue(group, line, 0).leases
-    first_end = leases[0].until
-    wait_until(lambda: leases[0].until > first_end, interval=0.01)
+    leases = server._running.broker.broker.pop_state.pop_queue(group, line, 0).messages
+    first_end = leases[0].until_ms
+    wait_until(lambda: leases[0].until_ms > first_end, interval=0.01)
     done.set()
     wait_until(lambda: cluster.committed(group, line) == [1])
 

@@ -27,9 +27,10 @@ def state_of(broker):
 
 
 def _in_flight(pop_queue):
-    messages = (*pop_queue.leases.values(), *pop_queue.copies.values())
-    return pop_queue.next, [
-        (each.offset, each.state, each.attempts, each.ticket, each.until, each.copy) for each in messages
+    messages = (*pop_queue.messages.values(), *pop_queue.copies.values())
+    return pop_queue.next_offset, [
+        (each.offset, each.state, each.attempts, each.pop_id, each.until_ms, each.copied_to)
+        for each in messages
     ]
 
 

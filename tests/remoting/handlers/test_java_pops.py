@@ -110,7 +110,9 @@ def test_assignments_cover_every_broker_and_follow_the_mode(rig):
             rig.settle()
             return rig.client.reply_to(opaque)
 
-        rig.front._handlers.update(AssignmentRequests(rig.broker, route_of).handlers())
+        rig.front._handlers.update(
+            AssignmentRequests(rig.broker.request_modes, rig.broker.clients, route_of).handlers()
+        )
         reply = asyncio.run(ask())
         if reply.code != Status.SUCCESS:
             return reply.remark

@@ -76,11 +76,11 @@ def saved(rig):
             pop_queue.pop_topic.group,
             pop_queue.pop_topic.topic,
             pop_queue.queue_id,
-            pop_queue.next,
+            pop_queue.next_offset,
             lease and (lease.offset, lease.attempts),
         )
         for pop_queue in broker.pop_state.all()
-        for lease in (None, *pop_queue.leases.values())
+        for lease in (None, *pop_queue.messages.values())
     ]
     return {
         "rows": sorted(repr(change) for owner in owners for change in owner.state() if not is_run(change)),

@@ -1,8 +1,10 @@
 """Reads a queue for a consumer that keeps its own position."""
 
 from liftmq.broker.consume.held_pulls import HeldPulls
+from liftmq.broker.consume.long_polling import Wakeups
 from liftmq.broker.consume.positions import Positions
 from liftmq.broker.consume.pull import Pull, PullResult
+from liftmq.broker.core.role import Role
 from liftmq.broker.growth.barrier import OrderingBarrier
 from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.offsets import ConsumerOffsets
@@ -16,30 +18,39 @@ from liftmq.store.store import Store
 
 
 class Pulls:
+    """Serves pulls. A front calls `readable_queue`, then `read`, then `held.hold` if there was nothing.
+
+    A pull sees only what lies below the high watermark (`queue.visible`), and is served only from a position
+    that `Positions` has admitted. It appends nothing to the log, so a slave serves pulls too.
+    """
+
     def __init__(
         self,
         settings: BrokerSettings,
         store: Store,
+        role: Role,
         topics: Topics,
         groups: Groups,
         offsets: ConsumerOffsets,
         positions: Positions,
         barrier: OrderingBarrier,
+        wakeups: Wakeups,
         clock: Clock,
     ) -> None:
-        self.held = HeldPulls(self._read_again, store.budget, clock)
+        self.held = HeldPulls(self._read_again, wakeups, store.budget, clock)
         self._is_readable = settings.broker_permission & Perm.READ != 0
         self._max_count = settings.max_transfer_count_on_message_in_memory
         self._store = store
+        self._role = role
         self._topics = topics
         self._groups = groups
         self._offsets = offsets
         self._positions = positions
-        self.notices = positions.notices
-        self.barrier = barrier
+        self._barrier = barrier
         self._grown = barrier.growths
 
     def readable_queue(self, group: str, topic_name: str, queue_id: int) -> ConsumeQueue:
+        """The queue, if the broker, the group and the topic all allow consuming. Pops ask this too."""
         if not self._is_readable:
             raise Refusal(Status.NO_PERMISSION, "this broker serves no pulls (brokerPermission)")
         if not self._groups.get(group).consume_enable:
@@ -58,6 +69,7 @@ class Pulls:
         return self._read(pull)
 
     def _read_again(self, pull: Pull) -> PullResult:
+        """While the pull was held, its topic or group may have been deleted, or its group reset."""
         queue, cursor = pull.queue, pull.cursor
         if queue.is_dropped:
             raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {queue.topic} has been deleted")
@@ -71,44 +83,35 @@ class Pulls:
         return result
 
     def _read(self, pull: Pull) -> PullResult:
-        queue, cursor = pull.queue, pull.cursor
+        queue, cursor, wanted = pull.queue, pull.cursor, pull.wanted
         if pull.offset < queue.first:
-            return _moved(pull, queue.first)
-        if pull.offset > queue.end and self._store.write_refusal is None:  # A slave may just be behind.
-            return _moved(pull, queue.visible)
+            return _moved_into_queue(pull, queue.first)
+        if pull.offset > queue.end and self._role.is_active_master:  # A slave may just be behind.
+            return _moved_into_queue(pull, queue.visible)
         is_grown = len(self._grown) > 0 and queue.topic in self._grown
-        pull.limit = self.barrier.limit(cursor.group, queue, pull.offset) if is_grown else queue.visible
-        wanted = pull.wanted
+        pull.limit = self._barrier.limit(cursor.group, queue, pull.offset) if is_grown else queue.visible
         max_count = min(pull.max_count, self._max_count)
         found = self._store.read(
             queue, pull.offset, max_count, pull.max_bytes, wanted=wanted, until=pull.limit, may_defer=True
         )
         pull.is_cold = found.is_cold
-        cursor.seen.add(pull.offset, found.next_offset, wanted)
+        cursor.served.add(pull.offset, found.next_offset, wanted)
         pull.offset = cursor.pulled = found.next_offset
         if pull.offset > cursor.high:
             cursor.high = pull.offset
-        if pull.offset > pull.claim.place.high:
-            pull.claim.place.high = pull.offset
+        if pull.offset > pull.claim.session.high:
+            pull.claim.session.high = pull.offset
         if found.count > 0:
             cursor.delivered += found.count
             cursor.delivered_bytes += found.size
             return PullResult(Status.SUCCESS, found.runs, pull.offset, queue, found.size)
-        has_moved = pull.offset > pull.asked_offset
-        return PullResult(
-            Status.PULL_RETRY_IMMEDIATELY if has_moved else Status.PULL_NOT_FOUND, [], pull.offset, queue
-        )
-
-    def reset(self, group: str, queue: ConsumeQueue, offset: int) -> int:
-        """Move a group to `offset`, kept within the queue, and return where it now stands."""
-        offset = self._offsets.reset(group, queue, offset)
-        self.notices.after_reset(self._offsets.cursor(group, queue.topic, queue.queue_id), queue)
-        self.held.wake(queue)
-        return offset
+        # If the filter has ruled messages out, the consumer should learn its new position.
+        status = Status.PULL_RETRY_IMMEDIATELY if pull.offset > pull.claim.offset else Status.PULL_NOT_FOUND
+        return PullResult(status, [], pull.offset, queue)
 
 
-def _moved(pull: Pull, offset: int) -> PullResult:
-    """Into the queue. The consumer will commit that offset, which must not pass for a stale one."""
-    place = pull.claim.place
-    place.low, place.high = min(place.low, offset), max(place.high, offset)
+def _moved_into_queue(pull: Pull, offset: int) -> PullResult:
+    """The consumer will commit this offset, so it counts as served and does not pass for a stale one."""
+    session = pull.claim.session
+    session.low, session.high = min(session.low, offset), max(session.high, offset)
     return PullResult(Status.PULL_OFFSET_MOVED, [], offset, pull.queue)

@@ -12,10 +12,12 @@ from liftmq.protocol.message.properties import has_tag_among, hash_text, parse_p
 from liftmq.protocol.message.record import properties_start
 from liftmq.store.selection import Selector
 
-_MAX_BEGUN: Final = 16
+_MAX_BEGUN: Final = 16  # SQL92 expressions that may be partly compiled at a time.
 
 
 class Filter(Selector):
+    """What `Store.read` selects by. Equal expressions usually share one, so it must not change."""
+
     def __init__(self, size: int) -> None:
         super().__init__(size == 0)
         self.size = size  # Its expression's length, which its memory grows with.
@@ -25,22 +27,26 @@ EVERYTHING: Final = Filter(0)
 
 
 class _TagFilter(Filter):
+    """Rules most messages out by the tag's hash code in the consume queue, without reading them."""
+
     def __init__(self, tags: frozenset[str], size: int) -> None:
         super().__init__(size)
         self._tags = {tag.encode() for tag in tags}
         self._codes = {hash_text(tag) for tag in tags}
-        # A bit for the low end of each code, which rules most others out without a look-up.
+        # One bit for each code's lowest five, which rules most other codes out without a look-up.
         self._code_bits: i64 = sum({1 << (code & 31) for code in self._codes})
 
     def may_want(self, tag_code: i64) -> bool:
         return self._code_bits >> (tag_code & 31) & 1 != 0 and tag_code in self._codes
 
     def wants(self, data: bytes, start: i64, end: i64) -> bool:
-        """Different tags can share a code."""
+        """Different tags can share a code, so the tag itself decides."""
         return has_tag_among(data, properties_start(data, start), end, self._tags)
 
 
 class _SqlFilter(Filter):
+    """Has to read every message's properties."""
+
     def __init__(self, matches: Predicate, size: int) -> None:
         super().__init__(size)
         self.cost = size + 20  # Its terms, and parsing the properties.
@@ -51,7 +57,7 @@ class _SqlFilter(Filter):
 
 
 def tags_of(expression: str) -> frozenset[str]:
-    """None of them for an expression that takes every message."""
+    """The tags of an expression such as `a || b`. Empty for one that takes every message."""
     if expression.strip() == "*":
         return frozenset()
     return frozenset([tag.strip(" \t\r\n") for tag in expression.split("||")]) - {""}
@@ -81,7 +87,10 @@ def _tag_filter(expression: str) -> Filter:
 
 
 class _Cache:
-    """An error's text is a result too, so that a client that repeats a bad expression costs little."""
+    """Compiled filters, since each pull brings its expression again.
+
+    An error's text is kept too, so that a client that repeats a bad expression costs little.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size

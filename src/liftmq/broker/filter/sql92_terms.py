@@ -1,4 +1,4 @@
-"""SQL92 filters: what each operator means. Types are settled here once, leaving closures to run."""
+"""SQL92 filters: what each operator means. Types are worked out here once, leaving closures to run."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class Sql92Error(LiftmqError):
 
 
 class Kind(Enum):
+    """The type of a term. Each value is how an error message names it."""
+
     PROPERTY = "a property"
     TEXT = "text"
     INT32 = "an integer"
@@ -47,6 +49,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Term:
+    """A parsed part of an expression, with the function that evaluates it."""
+
     kind: Kind
     evaluate: Evaluator
     position: int

@@ -32,7 +32,7 @@ def delivery_counts(broker: BrokerView, group: str, queue: ConsumeQueue) -> Deli
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     committed = min(max(cursor.committed if cursor else 0, queue.first), end)
     if committed < end and (counts := broker.pop_state.counts(group, queue)):
-        taken = min(counts.next, end)
+        taken = min(counts.next_offset, end)
         ready = end - taken + counts.unfinished - counts.in_flight - counts.retrying
         return DeliveryCounts(counts.first_unfinished, taken, ready, counts.in_flight, counts.retrying)
     # What a member had pulled when it left is delivered again.
@@ -52,20 +52,21 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
         each for each in broker.pop_state.pop_queues_of(queue, group) if each.pop_topic.topic == copy.topic
     ]
     if pop_queues and pop_queues[0].is_current:
-        lease = pop_queues[0].leases.get(offset) or pop_queues[0].copies.get(offset)
-        if lease is not None:
-            until = broker.pop_state.clock.to_calendar(lease.until)
-            if lease.state == ACKED:
-                return "consumed", lease.attempts - 1, None
-            if lease.state == IN_FLIGHT and until > now_ms:
-                return "in_flight", lease.attempts - 1, until
-            if lease.attempts > 0:
-                return "retrying", lease.attempts, until if until > now_ms else None
+        message = pop_queues[0].find(offset)
+        if message is not None:
+            until = broker.pop_state.clock.to_calendar_ms(message.until_ms)
+            if message.state == ACKED:
+                return "consumed", message.attempts - 1, None
+            if message.state == IN_FLIGHT and until > now_ms:
+                return "in_flight", message.attempts - 1, until
+            if message.attempts > 0:
+                return "retrying", message.attempts, until if until > now_ms else None
             return "ready", 0, None
-        finished, taken, seen = pop_queues[0].scanned_offset, pop_queues[0].scanned_offset, pop_queues[0].seen
+        finished = taken = pop_queues[0].scanned_offset
+        seen = pop_queues[0].served
     else:
         finished, taken = delivery_counts(broker, group, queue)[:2]
-        seen = cursor.seen if cursor else ServedRange()
+        seen = cursor.served if cursor else ServedRange()
     if seen.start <= offset < seen.end:
         if not _accepts(seen.wanted, copy):
             return "filtered", 0, None

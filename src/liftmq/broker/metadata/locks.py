@@ -1,4 +1,4 @@
-"""Queue locks for orderly consumers. Owners are in the log, so a restart cannot hand a queue out twice."""
+"""Queue locks, with which an orderly consumer keeps a queue to itself while the group rebalances."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -26,13 +26,15 @@ class _Lock:
     topic: str
     queue_id: int
     client_id: str
-    expires: int
+    expires_ms: int
 
     def change(self) -> LockSet:
         return LockSet(self.group, self.topic, self.queue_id, self.client_id)
 
 
 class QueueLocks:
+    """Who holds each lock is journalled, so a restart cannot hand a queue out twice. Renewals are not."""
+
     def __init__(self, journal: Journal, clock: Clock) -> None:
         self._journal = journal
         self._clock = clock
@@ -40,26 +42,27 @@ class QueueLocks:
         # Each in order of expiry. The locks of a deleted topic stay in these until they are swept.
         self._all: OrderedDict[_Lock, None] = OrderedDict()
         self._of_group: dict[str, OrderedDict[_Lock, None]] = {}
-        self._none_expires_before = 0
-        self._unlocked_at: OrderedDict[tuple[str, str, int, str], int] = OrderedDict()
+        self._none_expires_before_ms = 0
+        # Recent unlocks, by group, topic, queue id and client id.
+        self._unlocked_ms: OrderedDict[tuple[str, str, int, str], int] = OrderedDict()
 
     def acquire(self, group: str, client_id: str, queue: ConsumeQueue, is_one_of_many: bool = False) -> bool:
-        """Take or renew a lock."""
+        """Take or renew a lock. False if another client holds it."""
         self._journal.require_writable()  # Even to renew: another master may be about to hand it out.
-        now = self._clock.monotonic_ms()
+        now_ms = self._clock.monotonic_ms()
         lock = self._find(group, queue.topic, queue.queue_id)
         if lock is not None and lock.client_id == client_id:
-            lock.expires = now + LOCK_LIFETIME_MS
+            lock.expires_ms = now_ms + LOCK_LIFETIME_MS
             self._all.move_to_end(lock)
             self._of_group[group].move_to_end(lock)
             return True
-        if lock is not None and not self._has_expired(lock, now):
+        if lock is not None and not self._has_expired(lock, now_ms):
             return False
         # Java lists its queues on one thread while another gives one up. If that renewal were granted,
         # the client would hold a lock that it does not know of, and keep the next owner out for a minute.
-        unlocked_at = self._unlocked_at.get((group, queue.topic, queue.queue_id, client_id))
+        unlocked_ms = self._unlocked_ms.get((group, queue.topic, queue.queue_id, client_id))
         late_ms = LATE_BATCH_RENEWAL_MS if is_one_of_many else LATE_RENEWAL_MS
-        if unlocked_at is not None and now - unlocked_at < late_ms:
+        if unlocked_ms is not None and now_ms - unlocked_ms < late_ms:
             return False
         if lock is None and len(self._all) >= MAX_LOCKS:
             raise Refusal(Status.ILLEGAL_OPERATION, f"a broker holds at most {MAX_LOCKS} queue locks")
@@ -71,10 +74,10 @@ class QueueLocks:
         if lock is not None and lock.client_id == client_id:
             self._journal.record(LockSet(group, topic, queue_id, None))
             key = (group, topic, queue_id, client_id)
-            self._unlocked_at[key] = self._clock.monotonic_ms()
-            self._unlocked_at.move_to_end(key)
-            if len(self._unlocked_at) > _MAX_UNLOCKED:
-                self._unlocked_at.popitem(last=False)
+            self._unlocked_ms[key] = self._clock.monotonic_ms()
+            self._unlocked_ms.move_to_end(key)
+            if len(self._unlocked_ms) > _MAX_UNLOCKED:
+                self._unlocked_ms.popitem(last=False)
 
     def is_any_held(self, group: str) -> bool:
         locks = self._of_group.get(group, OrderedDict())
@@ -82,11 +85,11 @@ class QueueLocks:
         return newest is not None and not self._has_expired(newest, self._clock.monotonic_ms())
 
     def release_expired(self) -> bool:
-        """True if there may be more."""
-        now = self._clock.monotonic_ms()
+        """Release some of the locks that were not renewed. True if there may be more."""
+        now_ms = self._clock.monotonic_ms()
         expired: list[_Lock] = []
         for lock in self._all:
-            if len(expired) == _LOCKS_PER_STEP or not self._has_expired(lock, now):
+            if len(expired) == _LOCKS_PER_STEP or not self._has_expired(lock, now_ms):
                 break
             expired.append(lock)
         kept = [lock for lock in expired if self._is_kept(lock)]
@@ -96,7 +99,7 @@ class QueueLocks:
         return len(expired) == _LOCKS_PER_STEP
 
     def apply(self, change: LockSet) -> None:
-        """After a restart a lock gets a whole new lease, since its last renewal is not known."""
+        """After a restart a lock gets a whole new lifetime, since its last renewal is not known."""
         group, topic, queue_id = change.group, change.topic, change.queue_id
         locks = self._topics.setdefault(topic, {})
         if (old := locks.pop((group, queue_id), None)) is not None:
@@ -116,7 +119,7 @@ class QueueLocks:
 
     def renew_all(self) -> None:
         """For a new master, which has not seen the renewals."""
-        self._none_expires_before = self._clock.monotonic_ms() + LOCK_LIFETIME_MS
+        self._none_expires_before_ms = self._clock.monotonic_ms() + LOCK_LIFETIME_MS
 
     def drop_topic(self, topic: str) -> None:
         self._topics.pop(topic, None)
@@ -135,8 +138,8 @@ class QueueLocks:
     def _is_kept(self, lock: _Lock) -> bool:
         return self._find(lock.group, lock.topic, lock.queue_id) is lock
 
-    def _has_expired(self, lock: _Lock, now: int) -> bool:
-        return max(lock.expires, self._none_expires_before) <= now
+    def _has_expired(self, lock: _Lock, now_ms: int) -> bool:
+        return max(lock.expires_ms, self._none_expires_before_ms) <= now_ms
 
     def _unlist(self, lock: _Lock) -> None:
         if lock in self._all:

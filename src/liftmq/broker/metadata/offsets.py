@@ -1,4 +1,12 @@
-"""How far each group has consumed each queue."""
+"""Consumer offsets: how far each group has consumed each queue.
+
+A commit takes effect in memory at once, and reaches the journal within half a second, or sooner if its client
+awaits a reply. A crash can therefore repeat messages, and cannot skip any. A reset is journalled first.
+
+consume/positions.py judges whether a consumer's offset may be committed, and explains resets, doubt and runs.
+The facts that it needs after a restart are kept here, in two more kinds of `OffsetSet` row with no queue:
+where each run of a master began, and a mark for each group that has *outlived* a deleted topic.
+"""
 
 import contextlib
 import logging
@@ -8,7 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Final
 
-from liftmq.broker.core.journal import Change, Journal, OffsetSet
+from liftmq.broker.core.journal import Journal, OffsetSet
 from liftmq.broker.core.runs import Run, Runs
 from liftmq.broker.filter.filters import Filter
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
@@ -18,8 +26,7 @@ from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import Store
 
 MAX_CURSORS: Final = 1_000_000
-# Of a group and a deleted topic that it had read. Past that the oldest are forgotten.
-MAX_OUTLIVED: Final = 50_000
+MAX_OUTLIVED: Final = 50_000  # Past this many marks, the oldest are forgotten.
 # RocketMQ's measure of a young queue: its first message is within 40% of RAM from the log's end.
 _YOUNG_BYTES: Final = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 5
 _MAX_KEPT_FILTER: Final = 256
@@ -31,7 +38,10 @@ log = logging.getLogger(__name__)
 
 
 class ServedRange:
-    """The last unbroken run of offsets that a group has been served from, with one filter."""
+    """The last unbroken range of offsets that a group has been served from, and the filter that it used.
+
+    It lets the console say whether a message was consumed or filtered out. No delivery depends on it.
+    """
 
     def __init__(self) -> None:
         self.start = 0
@@ -48,26 +58,30 @@ class ServedRange:
 
 
 class Cursor:
+    """One group in one queue: its consumer offset, and what the broker knows about how it got there."""
+
     def __init__(self, group: str, topic: str, queue_id: int) -> None:
         self.group = group
         self.topic = topic
         self.queue_id = queue_id
-        self.committed = -1  # None yet.
-        # `OffsetSet` explains these, and `positions` acts on them.
-        self.is_reset = False
-        self.reset_at = 0
-        self.is_doubted = False
-        self.run_start = 0
-        # Since the broker started.
-        self.is_settling = False
+        # Journalled.
+        self.committed = -1  # The consumer offset: the first message that is not finished. -1 for none yet.
+        self.is_reset = False  # No consumer has taken up the last reset yet.
+        self.reset_at = 0  # The log's end at the last reset.
+        self.is_doubted = (
+            False  # Members may still hold positions from before a reset, or in an earlier topic.
+        )
+        self.run_start = 0  # The log offset at which the last run began that the group has pulled in.
+        # In memory only.
+        self.is_doubt_ending = False
         self.low = 0  # The offsets that it has pulled from and been served up to, since the last reset.
         self.high = -1
-        self.pulled = 0
-        self.seen = ServedRange()
+        self.pulled = 0  # Where its last pull ended.
+        self.served = ServedRange()
         self.delivered = 0
         self.delivered_bytes = 0
         self.missed = 0  # Messages that expired before the group got to them.
-        self.missed_before = 0
+        self.missed_before = 0  # The offset up to which those have been counted.
 
     def change(self) -> OffsetSet:
         return OffsetSet(
@@ -97,7 +111,10 @@ class Cursor:
 
 
 class ConsumerOffsets:
-    """Keeps cursors and journals them. `Positions` says whether a consumer's offset may be stored."""
+    """Owns the cursors, and journals them. Each that differs from the log is in `_unjournalled`.
+
+    The exception is a group that pops, whose own records move its consumer offset as they are applied.
+    """
 
     def __init__(self, store: Store, journal: Journal) -> None:
         # By topic, group and queue id.
@@ -109,10 +126,11 @@ class ConsumerOffsets:
         self._journal = journal
         self._count = 0
         self._topics_of: dict[str, set[str]] = {}  # By group. It may list more than it has.
-        self._outlived: dict[tuple[str, str], Cursor] = {}  # By group and topic, each with no queue.
+        self._outlived: dict[tuple[str, str], Cursor] = {}  # The marks, by group and topic, oldest first.
+        # Cursors that are yet to be freed, by group and queue id, with their topic if it was deleted.
         self._dropped: deque[tuple[str, dict[str, dict[int, Cursor]]]] = deque()
         self._unjournalled: dict[Cursor, None] = {}
-        self._changed: dict[Cursor, None] = {}
+        self._changed: dict[Cursor, None] = {}  # For the next snapshot.
 
     def find(self, group: str, topic: str, queue_id: int) -> Cursor | None:
         groups = self.table.get(topic)
@@ -120,12 +138,12 @@ class ConsumerOffsets:
         return None if cursors is None else cursors.get(queue_id)
 
     def cursor(self, group: str, topic: str, queue_id: int) -> Cursor:
+        """Find it, or make it."""
         cursor = self.find(group, topic, queue_id)
-        if cursor is None and self._count >= MAX_CURSORS:
-            raise Refusal(
-                Status.ILLEGAL_OPERATION, f"a broker holds at most {MAX_CURSORS} offsets: delete some groups"
-            )
         if cursor is None:
+            if self._count >= MAX_CURSORS:
+                remark = f"a broker holds at most {MAX_CURSORS} offsets: delete some groups"
+                raise Refusal(Status.ILLEGAL_OPERATION, remark)
             cursor = self._add(group, topic, queue_id)
             cursor.is_doubted = self.has_outlived(group, topic)
         return cursor
@@ -143,6 +161,9 @@ class ConsumerOffsets:
             return self._outlived.get((cursor.group, cursor.topic)) is cursor
         return self.find(cursor.group, cursor.topic, cursor.queue_id) is cursor
 
+    def has_offset(self, group: str, topic: str) -> bool:
+        return any(each.committed >= 0 for each in self.table.get(topic, {}).get(group, {}).values())
+
     def has_outlived(self, group: str, topic: str) -> bool:
         """Whether the group read an earlier topic of this name."""
         return (group, topic) in self._outlived
@@ -156,7 +177,7 @@ class ConsumerOffsets:
                 yield from cursors.values()
 
     def starting_point(self, group: str, queue: ConsumeQueue, zero_if_young: bool) -> int | None:
-        """None leaves it to the consumer's own setting.
+        """Where a consumer that takes the queue over starts. None leaves it to the consumer's own setting.
 
         A new group starts a young queue at 0, so that it misses nothing sent before its first rebalance.
         So does a group that has outlived its topic, however old the new one is.
@@ -181,10 +202,10 @@ class ConsumerOffsets:
             self._touch(cursor)
 
     def reset(self, group: str, queue: ConsumeQueue, offset: int) -> int:
-        """Move a group, online or not, and return where to. `Pulls.reset` also tells its consumers."""
+        """Move a group, and return where to. `Resets` calls this, and also tells the group's consumers."""
         offset = min(max(offset, queue.first), queue.visible)
         cursor = self.cursor(group, queue.topic, queue.queue_id)
-        cursor.seen.end = min(cursor.seen.end, cursor.committed)  # What a reset skips was not consumed.
+        cursor.served.end = min(cursor.served.end, cursor.committed)  # What a reset skips was not consumed.
         reset_at = self._store.log.end
         self._journal.record(
             OffsetSet(group, queue.topic, queue.queue_id, offset, True, reset_at, True, cursor.run_start)
@@ -204,15 +225,16 @@ class ConsumerOffsets:
         self._touch(cursor)
 
     def begin_run(self) -> None:
-        """The run is journalled at once, so that whatever lasts of its log says where it began."""
+        """The run is journalled at once, so any part of its log that survives says where it began."""
         run = self.runs.current = Run(self._store.log.end, secrets.token_hex(4))
         self.runs.is_first = self._journal.length <= 1 and self._count == 0 and self._store.log.start == 0
         self.local.clear()
         if not self.runs.is_first:
-            with contextlib.suppress(Refusal):  # A store that takes nothing gives no offset out again.
+            with contextlib.suppress(Refusal):  # A store that refuses writes reuses no queue offset.
                 self._journal.record(run.change())
 
     def report_overtaken(self, queue: ConsumeQueue) -> None:
+        """Retention has removed the queue's oldest messages: count those that each group has missed."""
         overtaken = 0
         for cursors in self.table.get(queue.topic, {}).values():
             cursor = cursors.get(queue.queue_id)
@@ -233,7 +255,7 @@ class ConsumerOffsets:
             pass
 
     def save_some(self) -> bool:
-        """True if there are more."""
+        """Journal some of the cursors that have changed. True if there are more."""
         cursors = [
             self._unjournalled.popitem()[0] for _ in range(min(len(self._unjournalled), _CURSORS_PER_STEP))
         ]
@@ -254,22 +276,22 @@ class ConsumerOffsets:
         self._changed[cursor] = None
 
     def _is_saved(self, cursor: Cursor) -> bool:
-        """One with no offset is saved only to say that its doubt is over."""
+        """A cursor with no consumer offset is saved only to say that its doubt is over."""
         if cursor.committed < 0 and (cursor.is_doubted or not self.has_outlived(cursor.group, cursor.topic)):
             return False
         return self.is_kept(cursor)
 
     def apply(self, change: OffsetSet) -> None:
         if change.queue_id == _NO_QUEUE:
-            if change.group:
+            if change.group:  # A mark. Otherwise it is a run.
                 self._unjournalled.pop(self._outlive(change.group, change.topic), None)
             else:
                 for run in self.runs.add(Run(change.run_start, change.run_id)):
-                    self._changed[Cursor("", run.id, _NO_QUEUE)] = None
+                    self._changed[Cursor("", run.id, _NO_QUEUE)] = None  # So that its row is dropped.
             return
         cursor = self.find(change.group, change.topic, change.queue_id)
         cursor = cursor or self._add(change.group, change.topic, change.queue_id)
-        # The first release does not say when it made a reset.
+        # An older build's record does not say when the reset was made.
         reset_at = change.reset_at or (max(self._store.log.end - 1, 1) if change.is_reset else 0)
         if reset_at != cursor.reset_at:
             cursor.low = cursor.high = change.offset
@@ -312,6 +334,7 @@ class ConsumerOffsets:
         return len(self._dropped) > 0
 
     def _outlive(self, group: str, topic: str) -> Cursor:
+        """Leave a mark, since the group's members may come back with positions in the deleted topic."""
         mark = self._outlived.pop((group, topic), None) or Cursor(group, topic, _NO_QUEUE)
         self._outlived[group, topic] = mark
         self._topics_of.setdefault(group, set()).add(topic)
@@ -342,10 +365,6 @@ class ConsumerOffsets:
         cursor = self._outlived.get((group, topic)) if is_mark else self.find(group, topic, queue_id)
         return cursor.change() if cursor is not None and self._is_saved(cursor) else None
 
-    def state(self) -> list[Change]:
-        changes: list[Change] = [run.change() for run in self.runs.known]
-        changes.extend([mark.change() for mark in self._outlived.values()])
-        changes.extend(
-            [cursor.change() for cursor in self.all() if cursor.committed >= 0 or self._is_saved(cursor)]
-        )
-        return changes
+    def state(self) -> list[OffsetSet]:
+        cursors = [*self._outlived.values(), *[each for each in self.all() if self._is_saved(each)]]
+        return [run.change() for run in self.runs.known] + [each.change() for each in cursors]

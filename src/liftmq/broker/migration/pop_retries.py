@@ -257,7 +257,7 @@ class PopRetries:
         pop_queue = self._leases.pop_queue(group, topic, retry_queue_id(copy.queue_id))
         if pop_queue is None or copy.queue_offset >= pop_queue.scanned_offset:
             return False
-        lease = pop_queue.leases.get(copy.queue_offset)
+        lease = pop_queue.messages.get(copy.queue_offset)
         return lease is None or lease.state == ACKED
 
     def offsets_for_apache(self) -> dict[GroupQueue, int]:

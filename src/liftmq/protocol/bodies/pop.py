@@ -10,6 +10,8 @@ RequestMode = Literal["PULL", "POP"]
 
 
 class AssignmentQuery(Body):
+    """A consumer asks which queues are its own."""
+
     topic: str
     consumer_group: str
     client_id: str
@@ -18,6 +20,8 @@ class AssignmentQuery(Body):
 
 
 class Assignment(Body):
+    """One queue to pull, or all of a broker's queues to pop."""
+
     message_queue: MessageQueue
     mode: RequestMode
 
@@ -29,20 +33,26 @@ class Assignments(Body, omit_defaults=True):
 
 
 class ModeSetting(Body):
+    """An operator says whether a group pulls a topic or pops it."""
+
     topic: str
     consumer_group: str
     mode: RequestMode = "PULL"
 
 
 class AckRun(msgspec.Struct):
+    """Acks some of what one pop took from one queue."""
+
     group: str = msgspec.field(name="c")
     topic: str = msgspec.field(name="t")
     queue_id: int = msgspec.field(name="q")
     start: int = msgspec.field(name="so")
-    pop_time: int = msgspec.field(name="pt")
+    pop_time_ms: int = msgspec.field(name="pt")
     revive_queue: int = msgspec.field(name="rq")
-    bits: bytes = msgspec.field(name="b")  # Little-endian, counted from `start`.
+    bits: bytes = msgspec.field(name="b")  # A bit for each offset from `start` on, little-endian.
 
 
 class AckBatch(Body):
+    """The body of BATCH_ACK_MESSAGE."""
+
     acks: list[AckRun]

@@ -10,11 +10,13 @@ from liftmq.protocol.remoting.scanning import FAILED, HeaderScanner, Scanned, af
 
 _OPENING: Final = b'{"code":11,"extFields":{'
 
-# liftmq's own field in pulls and commits: which life of the topic, reset and log a position belongs to.
-# A client returns the last value that a reply gave it, and this for a position that it has just been given.
+# liftmq's own field in pulls and commits. It holds a position's stamp, which names the topic generation, the
+# reset and the master's run that the position belongs to. A client returns the last value that a reply gave
+# it, or NO_GENERATION for a position that it has just been given.
 GENERATION: Final = "generation"
 NO_GENERATION: Final = "0"
 
+# A bit for each field that the scanner must find.
 _GROUP: Final = 1
 _TOPIC: Final = 2
 _QUEUE: Final = 4
@@ -26,7 +28,7 @@ _COMMIT: Final = 64
 
 @mypyc_attr(acyclic=True)
 class PullHeader:
-    """Which of the fields after `flags` count, the flags say."""
+    """`flags` says whether `commit_offset`, `hold_ms` and the filter apply."""
 
     def __init__(self) -> None:
         self.group = ""
@@ -37,7 +39,7 @@ class PullHeader:
         self.max_bytes = 0
         self.flags = 0
         self.commit_offset = 0
-        self.hold = 0
+        self.hold_ms = 0
         self.filter_kind: str | None = None
         self.expression: str | None = None
         self.subscription_version = 0
@@ -54,7 +56,7 @@ def read_pull_header(request: Command) -> PullHeader:
     header.max_count = request.int32("maxMsgNums")
     header.max_bytes = request.int32("maxMsgBytes", 0)
     header.commit_offset = request.int64("commitOffset", None if header.flags & PullFlag.COMMIT_OFFSET else 0)
-    header.hold = request.int64("suspendTimeoutMillis", 0)
+    header.hold_ms = request.int64("suspendTimeoutMillis", 0)
     header.filter_kind = request.fields.get("expressionType")
     header.expression = request.fields.get("subscription")
     header.subscription_version = request.int64("subVersion", 0)
@@ -64,12 +66,16 @@ def read_pull_header(request: Command) -> PullHeader:
 
 @mypyc_attr(acyclic=True)
 class ScannedPull(Scanned):
+    """A pull request whose header has already been read."""
+
     def __init__(self, header: PullHeader, data: bytes, start: i64, end: i64) -> None:
         super().__init__(Request.PULL_MESSAGE, data, start, end)
         self.header = header
 
 
 class PullScanner(HeaderScanner):
+    """Reads a pull's JSON header without building a dict. Any unusual form is left to the JSON decoder."""
+
     def __init__(self) -> None:
         super().__init__(_GROUP | _TOPIC | _QUEUE | _OFFSET | _COUNT | _FLAGS | _COMMIT)
         self._header = PullHeader()
@@ -108,7 +114,7 @@ class PullScanner(HeaderScanner):
             header.max_bytes = self.number
         elif spells(data, name, name_end, b"suspendTimeoutMillis"):
             after = self.quoted_integer(data, at, last, False)
-            header.hold = self.number
+            header.hold_ms = self.number
         elif spells(data, name, name_end, b"subVersion"):
             after = self.quoted_integer(data, at, last, False)
             header.subscription_version = self.number

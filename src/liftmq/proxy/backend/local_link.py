@@ -77,7 +77,7 @@ class LocalLink:
             raise Refusal(Status.SYSTEM_BUSY, "too many received messages are waiting for the log")
         waiter = _Waiter()
         try:
-            outcome = self.held_pops.receive(request, waiter) or await waiter.outcome
+            outcome = self.held_pops.pop(request, waiter) or await waiter.outcome
         except OSError as error:
             raise Refusal(Status.SYSTEM_ERROR, f"cannot read the store: {error}") from None
         if isinstance(outcome, Refusal):
@@ -92,7 +92,7 @@ class LocalLink:
         return outcome
 
     async def ack(self, request: AckRequest) -> list[bool]:
-        held = self.pop_acks.settle(request)
+        held = self.pop_acks.apply(request)
         await self._acknowledged()
         return held
 

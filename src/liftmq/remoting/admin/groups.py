@@ -78,11 +78,11 @@ class GroupAdminRequests:
                 if account and not account.may_use_topic(topic, Right.EITHER):
                     continue
                 for each in broker.progress.each_queue(group, topic):
-                    leases = each.leases
+                    pops = each.pops
                     progress = QueueProgress(
-                        *(each.queue.visible, each.committed, each.pulled, each.last_stored or 0),
-                        PopProgress(each.lag, leases.in_flight, leases.retrying) if leases else None,
-                        each.oldest_stored or 0,
+                        *(each.queue.visible, each.committed, each.pulled, each.last_stored_ms or 0),
+                        PopProgress(each.lag, pops.in_flight, pops.retrying) if pops else None,
+                        each.oldest_stored_ms or 0,
                     )
                     yield self._row(topic, each.queue.queue_id, progress)
                 if meter := broker.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
@@ -120,7 +120,7 @@ class GroupAdminRequests:
         progress, group, topic = self._broker.progress, request.text("group"), request.text("topic")
         queue_id, offset = request.int32("queueId", -1), request.int64("offset", -1)
         is_one_queue = queue_id >= 0
-        resetting = progress.reset(
+        resetting = self._broker.resets.reset(
             *(group, topic, request.int64("timestamp")),
             queue_id=queue_id if is_one_queue else None,
             offset=offset if is_one_queue and offset != -1 else None,

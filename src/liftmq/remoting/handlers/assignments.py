@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Final
 
-from liftmq.broker.broker import Broker
+from liftmq.broker.metadata.clients import Clients
+from liftmq.broker.metadata.request_modes import RequestModes
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.allocation import allocate
@@ -22,19 +24,22 @@ MAX_PENDING: Final = 4096
 _STRATEGIES: Final = ("AVG", "AVG_BY_CIRCLE")
 
 
+@dataclass
 class AssignmentRequests:
-    def __init__(self, broker: Broker, route_of: Callable[[str], Awaitable[TopicRoute | None]]) -> None:
-        self._broker = broker
-        self._route_of = route_of
-        self._pending: set[asyncio.Task[None]] = set()
+    """Shares a topic's queues out among a group's members, as those members would otherwise do themselves."""
+
+    _modes: RequestModes
+    _clients: Clients
+    _route_of: Callable[[str], Awaitable[TopicRoute | None]]
+    _pending: set[asyncio.Task[None]] = field(default_factory=set)
 
     def handlers(self) -> dict[int, Handler]:
         return {Request.QUERY_ASSIGNMENT: self.query, Request.SET_MESSAGE_REQUEST_MODE: self.set_mode}
 
     def set_mode(self, connection: Connection, request: Command) -> Command:
         setting = fastjson.decode(request.body, ModeSetting)
-        self._broker.request_modes.set(setting.consumer_group, setting.topic, setting.mode == "POP")
-        for peer in list(self._broker.clients.consumers.get(setting.consumer_group, ())):
+        self._modes.set(setting.consumer_group, setting.topic, setting.mode == "POP")
+        for peer in list(self._clients.consumers.get(setting.consumer_group, ())):
             peer.ask_to_rebalance(setting.consumer_group)
         return request.reply()
 
@@ -62,7 +67,7 @@ class AssignmentRequests:
     def _assign(self, query: AssignmentQuery, queues: list[MessageQueue]) -> list[Assignment] | None:
         if query.message_model == "BROADCASTING":
             return [Assignment(queue, "PULL") for queue in queues]
-        if self._broker.request_modes.is_pop(query.consumer_group, query.topic):
+        if self._modes.is_pop(query.consumer_group, query.topic):
             brokers = sorted({queue.broker_name for queue in queues})
             return [Assignment(MessageQueue(name, ALL_QUEUES, query.topic), "POP") for name in brokers]
         if query.strategy_name not in _STRATEGIES:
@@ -71,7 +76,7 @@ class AssignmentRequests:
                 f"a broker shares queues by {' or '.join(_STRATEGIES)}, not {quoted(query.strategy_name)}: "
                 "leave clientRebalance on",
             )
-        members = self._broker.clients.consumer_ids(query.consumer_group)
+        members = self._clients.consumer_ids(query.consumer_group)
         if query.client_id not in members:
             return None
         if query.strategy_name == "AVG":

@@ -90,7 +90,7 @@ class ClientRequests:
         beat = fastjson.decode_small(request.body, Heartbeat, MAX_BODY)
         peer = self._peers.of(connection)
         if beat.consumer_data_set:
-            self._positions.reader(peer)  # So that it can be told of a reset.
+            self._positions.consumer(peer)  # So that it can be told of a reset.
         steps = self._clients.take_heartbeat(
             peer, beat, request.language, request.version, connection.account
         )

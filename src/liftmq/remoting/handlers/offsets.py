@@ -1,24 +1,36 @@
 """A consumer's questions about its offsets, and its commits."""
 
+from dataclasses import dataclass
 from typing import Final
 
-from liftmq.broker.broker import Broker
+from liftmq.broker.consume.positions import Positions
 from liftmq.broker.consume.sessions import ClaimedPosition
+from liftmq.broker.core.role import Role
+from liftmq.broker.metadata.clients import Clients
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.topics import Topics
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.pull_header import GENERATION
-from liftmq.remoting.connection import Connection, Handler, WaitingCommand
+from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.peers import Peers
 
 _LOOKUPS: Final = (Request.GET_MIN_OFFSET, Request.GET_MAX_OFFSET, Request.SEARCH_OFFSET_BY_TIMESTAMP)
 
 
+@dataclass
 class OffsetRequests:
-    def __init__(self, broker: Broker, peers: Peers) -> None:
-        self._broker = broker
-        self._positions = broker.positions
-        self._peers = peers
+    """Passes each through `Positions`, which notes what a client is told and judges its commits."""
+
+    _role: Role
+    _topics: Topics
+    _groups: Groups
+    _offsets: ConsumerOffsets
+    _clients: Clients
+    _positions: Positions
+    _peers: Peers
 
     def handlers(self, others: dict[int, Handler]) -> dict[int, Handler]:
         """`others` answer the look-ups of a queue's offsets, with which every seek begins."""
@@ -31,32 +43,31 @@ class OffsetRequests:
     def _noting(self, look_up: Handler) -> Handler:
         def handle(connection: Connection, request: Command) -> Command | None:
             reply = look_up(connection, request)
-            reader = self._positions.reader(self._peers.of(connection))
-            self._positions.note_lookup(reader, request.text("topic"), request.int32("queueId"))
+            self._positions.note_lookup(
+                self._peers.of(connection), request.text("topic"), request.int32("queueId")
+            )
             return reply
 
         return handle
 
     def query(self, connection: Connection, request: Command) -> Command:
         zero_if_young = request.boolean("setZeroIfNotFound", True)
-        topic = self._broker.topics.find(request.text("topic"))
+        topic = self._topics.find(request.text("topic"))
         offset: int | None
         if topic is None:  # Some clients take any error for "no offset", and skip to the end.
             offset = 0 if zero_if_young else None
         else:
             queue = topic.queue(request.int32("queueId"))
-            reader = self._positions.reader(self._peers.of(connection))
-            group = request.text("consumerGroup")
-            offset = self._positions.starting_point(reader, group, queue, zero_if_young)
+            peer, group = self._peers.of(connection), request.text("consumerGroup")
+            offset = self._positions.starting_point(peer, group, queue, zero_if_young)
         if offset is None:
             raise Refusal(Status.QUERY_NOT_FOUND, "the group has no offset in this queue yet")
         return request.reply({"offset": str(offset)})
 
     def commit(self, connection: Connection, request: Command) -> Command | None:
-        broker = self._broker
         claim = self._claim(connection, request)
         target = self._positions.commit(claim)
-        if target >= 0:
+        if target is not None:
             remark = (
                 f"the offset {claim.offset} is from before queue {claim.queue.name} was reset, made again or "
                 f"cut short: the group is at {target}. To put it elsewhere, seek or reset it"
@@ -65,25 +76,25 @@ class OffsetRequests:
         if request.is_one_way:
             return None
         try:
-            broker.offsets.save_one(claim.cursor)
+            self._offsets.save_one(claim.cursor)
         except Refusal as refusal:  # Consuming goes on while the log takes nothing.
             raise Refusal(
                 refusal.status, f"it holds now, but may or may not last: {refusal.remark}"
             ) from None
-        if not broker.journal.is_writable:
+        if not self._role.is_active_master:  # A slave keeps it in memory, for its master.
             return request.reply()
-        # A repeated commit appends nothing, and the first may not be stable yet.
-        connection.send_when_decided(WaitingCommand(broker.store.log.end, request.reply()))
+        # A repeated commit appends nothing, but the first may not be safe yet, so this one waits too.
+        connection.send_after_writes(request.reply())
         return None
 
     def _claim(self, connection: Connection, request: Command) -> ClaimedPosition:
-        broker, peer = self._broker, self._peers.of(connection)
-        queue = broker.topics.get(request.text("topic")).queue(request.int32("queueId"))
+        peer = self._peers.of(connection)
+        queue = self._topics.get(request.text("topic")).queue(request.int32("queueId"))
         group, offset = request.text("consumerGroup"), request.int64("commitOffset")
-        reader = self._positions.reader(peer)
-        self._positions.check_group_remains(reader, group, queue)
-        cursor = broker.offsets.cursor(broker.groups.get(group).group_name, queue.topic, queue.queue_id)
-        claim = ClaimedPosition(reader, cursor, queue, offset, request.fields.get(GENERATION, ""))
+        consumer = self._positions.consumer(peer)
+        self._positions.check_group_remains(consumer, group, queue)
+        cursor = self._offsets.cursor(self._groups.get(group).group_name, queue.topic, queue.queue_id)
+        claim = ClaimedPosition(consumer, cursor, queue, offset, request.fields.get(GENERATION, ""))
         # Java and Go commit one-way, and may do so before their first heartbeat. Tools wait for a reply.
-        claim.is_managed = request.is_one_way or broker.clients.member(group, peer) is not None
+        claim.is_managed = request.is_one_way or self._clients.member(group, peer) is not None
         return claim

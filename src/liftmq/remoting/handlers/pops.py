@@ -1,28 +1,32 @@
-"""liftmq's own requests for receiving on lease, which the SDK, the proxy and the console make."""
+"""liftmq's own pop and ack requests, which the SDK, the proxy and the console make."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.consume.pop.acks import PopAcks
+from liftmq.broker.consume.pop.held_pops import HeldPops
+from liftmq.broker.core.ack_policy import AckPolicy
+from liftmq.broker.core.jobs import Job, Jobs
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.extensions import pop
-from liftmq.protocol.extensions.pop import AckRequest, PopRequest, PopResult
+from liftmq.protocol.extensions.pop import AckRequest, PopRequest, PopResult, decode, encode
 from liftmq.protocol.remoting.command import Command
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.handlers.pulls import MAX_HELD_PER_CONNECTION
+from liftmq.remoting.handlers.pulls import require_room_to_hold
 from liftmq.remoting.long_requests import answer_when_done
 
 # From a reply that has only the request's number and encoding, to the whole reply.
-Wording = Callable[[Command, PopResult], Command]
+ReplyFormat = Callable[[Command, PopResult], Command]
 
 
-class _RemoteReceiver:
-    def __init__(self, broker: Broker, connection: Connection, reply: Command, wording: Wording) -> None:
-        self._broker = broker
-        self._connection = connection
-        self._reply = reply
-        self._wording = wording
+@dataclass(slots=True)
+class _RemoteWaiter:
+    """A `PopWaiter` whose answer goes to a Remoting connection."""
+
+    _ack_policy: AckPolicy
+    _connection: Connection
+    _reply: Command
+    _format: ReplyFormat
 
     def is_abandoned(self) -> bool:
         return self._connection.is_ending
@@ -34,10 +38,10 @@ class _RemoteReceiver:
         if isinstance(outcome, Refusal):
             self._send(self._reply.refuse(outcome))
         elif not outcome.deliveries:
-            self._send(self._wording(self._reply, outcome))
-        else:
-            reply = self._wording(self._reply, outcome)
-            self._broker.ack_policy.when_decided(
+            self._send(self._format(self._reply, outcome))
+        else:  # The pop is a write, so its reply waits until the log is safe.
+            reply = self._format(self._reply, outcome)
+            self._ack_policy.when_decided(
                 lambda status, remark: self._send(
                     reply if status == Status.SUCCESS else reply.refuse(Refusal(Status.SYSTEM_ERROR, remark))
                 )
@@ -48,45 +52,59 @@ class _RemoteReceiver:
         self._connection.send(reply)
 
 
-def receive(
-    broker: Broker, connection: Connection, request: Command, ask: PopRequest, wording: Wording
-) -> Command | None:
-    if request.is_one_way:  # Nobody would get the messages.
-        return None
-    if ask.wait_ms > 0 and connection.held_pulls >= MAX_HELD_PER_CONNECTION:
-        raise Refusal(
-            Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} requests waiting"
-        )
-    reply = request.reply()
-    received = broker.held_pops.receive(ask, _RemoteReceiver(broker, connection, reply, wording))
-    if received is None:
-        connection.held_pulls += 1
-        return None
-    return wording(reply, received)
-
-
-def _packed(reply: Command, received: PopResult) -> Command:
-    return reply.reply(body=pop.encode(received))
-
-
+@dataclass
 class PopRequests:
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+    """Also serves `JavaPopRequests`, through `serve` and `serve_acks`."""
+
+    _held_pops: HeldPops
+    _acks: PopAcks
+    _ack_policy: AckPolicy
+    _jobs: Jobs
 
     def handlers(self) -> dict[int, Handler]:
-        return {Request.RECEIVE_ON_LEASE: self.receive, Request.SETTLE_LEASES: self.settle}
+        return {Request.RECEIVE_ON_LEASE: self.pop, Request.SETTLE_LEASES: self.ack}
 
-    def receive(self, connection: Connection, request: Command) -> Command | None:
-        return receive(self._broker, connection, request, pop.decode(request.body, PopRequest), _packed)
+    def pop(self, connection: Connection, request: Command) -> Command | None:
+        return self.serve(connection, request, decode(request.body, PopRequest), _packed)
 
-    def settle(self, connection: Connection, request: Command) -> Command | None:
-        outcomes, settlement = self._broker.pop_acks, pop.decode(request.body, AckRequest)
-        if not outcomes.may_take_long(settlement):
-            return request.reply(body=pop.encode(outcomes.settle(settlement)))
+    def serve(
+        self, connection: Connection, request: Command, pop: PopRequest, form: ReplyFormat
+    ) -> Command | None:
+        if request.is_one_way:  # Nobody would get the messages.
+            return None
+        if pop.wait_ms > 0:
+            require_room_to_hold(connection)
+        reply = request.reply()
+        result = self._held_pops.pop(pop, _RemoteWaiter(self._ack_policy, connection, reply, form))
+        if result is None:
+            connection.held_pulls += 1
+            return None
+        return form(reply, result)
+
+    def ack(self, connection: Connection, request: Command) -> Command | None:
+        return self.serve_acks(connection, request, [decode(request.body, AckRequest)], _packed)
+
+    def serve_acks(
+        self,
+        connection: Connection,
+        request: Command,
+        acks: list[AckRequest],
+        form: Callable[[Command, list[bool]], Command],
+    ) -> Command | None:
+        """Answer at once, or over several turns if there may be much to do."""
+        if len(acks) == 1 and not self._acks.may_take_long(acks[0]):
+            return form(request, self._acks.apply(acks[0]))
 
         def job() -> Job[Command]:
-            results = yield from outcomes.settle_in_steps(settlement)
-            return request.reply(body=pop.encode(results))
+            results: list[bool] = []
+            for each in acks:
+                results += yield from self._acks.apply_in_steps(each)
+                yield
+            return form(request, results)
 
-        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
+        answer_when_done(self._jobs, connection, request, job(), writes=True)
         return None
+
+
+def _packed(reply: Command, result: PopResult | list[bool]) -> Command:
+    return reply.reply(body=encode(result))

@@ -1,4 +1,4 @@
-"""Pulls, answered at once or held."""
+"""PULL_MESSAGE: turns a header into a `Pull`, and answers it at once or has it held."""
 
 from typing import Final
 
@@ -35,7 +35,17 @@ _REMARKS: Final[dict[int, str]] = {
 }
 
 
+def require_room_to_hold(connection: Connection) -> None:
+    """Held pulls and held pops count together."""
+    if connection.held_pulls >= MAX_HELD_PER_CONNECTION:
+        raise Refusal(
+            Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} requests waiting"
+        )
+
+
 class RemotePull(Pull):
+    """A pull whose answer goes to a Remoting connection."""
+
     def __init__(
         self,
         connection: Connection,
@@ -48,7 +58,7 @@ class RemotePull(Pull):
         self._connection = connection
         # Not the request itself: a held pull should not keep its fields and body in memory.
         self._reply = request.reply()
-        self.new_generation = ""  # To be told to the client.
+        self.new_stamp = ""  # To be told to the client.
 
     def is_abandoned(self) -> bool:
         return self._connection.is_ending
@@ -64,8 +74,9 @@ class RemotePull(Pull):
             self.send(outcome)
 
     def send(self, result: PullResult) -> None:
+        """The usual reply is written straight to the connection's buffer, with no `Command` in between."""
         connection, reply = self._connection, self._reply
-        is_plain = result.status == Status.SUCCESS and self.new_generation == ""
+        is_plain = result.status == Status.SUCCESS and self.new_stamp == ""
         if not is_plain or reply.binary or reply.opaque < 0 or connection.is_ending:
             connection.send(self._as_command(result))
             return
@@ -90,14 +101,16 @@ class RemotePull(Pull):
             "maxOffset": str(result.max_offset),
             "suggestWhichBrokerId": "0",
         }
-        if result.is_stale and self.claim.generation:
+        if result.is_stale and self.claim.stamp:
             fields[GENERATION] = NO_GENERATION
-        elif self.new_generation:
-            fields[GENERATION] = self.new_generation
+        elif self.new_stamp:
+            fields[GENERATION] = self.new_stamp
         return self._reply.reply(fields, b"".join(result.runs), result.status, _REMARKS[result.status])
 
 
 class PullRequests:
+    """Serves every kind of consumer that pulls. It tells the kinds apart by the header's flags."""
+
     def __init__(
         self,
         pulls: Pulls,
@@ -112,6 +125,7 @@ class PullRequests:
         self._positions = positions
         self._clients = clients
         self._peers = peers
+        self._known_peers = peers.known  # Saves each pull a call into uncompiled code.
         self._allow_sql = allow_sql
 
     def handlers(self) -> dict[int, Handler]:
@@ -119,11 +133,11 @@ class PullRequests:
 
     def pull(self, connection: Connection, request: Command) -> Command | None:
         header = request.header if isinstance(request, ScannedPull) else read_pull_header(request)
-        group, flags = header.group, header.flags
+        group, flags, stamp = header.group, header.flags, header.generation
         queue = self._pulls.readable_queue(group, header.topic, header.queue_id)
         if flags & PullFlag.CLASS_FILTER:
             raise Refusal(Status.SUBSCRIPTION_PARSE_FAILED, "class filters are not supported: use SQL92")
-        peer = self._peers.of(connection)
+        peer = self._known_peers.get(connection) or self._peers.of(connection)
         if flags & PullFlag.SUBSCRIPTION:
             kind, expression = header.filter_kind, header.expression
         else:
@@ -133,36 +147,29 @@ class PullRequests:
             kind, expression = subscription.expression_type, subscription.sub_string
         wanted = filter_for(kind, expression, self._allow_sql)
         cursor = self._offsets.cursor(group, queue.topic, queue.queue_id)
-        claim = ClaimedPosition(self._positions.reader(peer), cursor, queue, header.offset, header.generation)
+        claim = ClaimedPosition(self._positions.consumer(peer), cursor, queue, header.offset, stamp)
         commits = flags & PullFlag.COMMIT_OFFSET != 0
         claim.is_pull = True
         claim.is_lite = flags & _LITE_PULL_FLAG != 0 or request.code == Request.LITE_PULL_MESSAGE
         is_push = flags & PullFlag.SUBSCRIPTION == 0  # No other leaves its subscription to the heartbeat.
-        claim.is_managed = commits or is_push or claim.is_lite or header.generation != ""
-        if commits or header.generation != "":
+        claim.is_managed = commits or is_push or claim.is_lite or stamp != ""
+        if commits or stamp != "":
             claim.unfinished = header.commit_offset
         pull = RemotePull(connection, request, header, claim, wanted)
         result = self._pulls.read(pull, header.commit_offset if commits else -1)
-        hold = header.hold if flags & PullFlag.SUSPEND else 0
+        hold_ms = header.hold_ms if flags & PullFlag.SUSPEND else 0
         if result.is_stale:
-            if (
-                not flags & PullFlag.SUBSCRIPTION
-                and not header.generation
-                and self._clients.is_broadcasting(group)
-            ):
+            if is_push and stamp == "" and self._clients.is_broadcasting(group):
                 # Told to move, Java 4's push consumer would start again from the stale offset in its file.
                 result.status = Status.PULL_RETRY_IMMEDIATELY
-        elif header.generation != claim.place.generation:
-            pull.new_generation, hold = claim.place.generation, 0
+        elif stamp != claim.session.stamp:
+            pull.new_stamp, hold_ms = claim.session.stamp, 0  # The client should have it at once.
         if request.is_one_way:
             return None
-        if result.status != Status.PULL_NOT_FOUND or (hold <= 0 and not pull.is_cold):
+        if result.status != Status.PULL_NOT_FOUND or (hold_ms <= 0 and not pull.is_cold):
             pull.send(result)
             return None
-        if connection.held_pulls >= MAX_HELD_PER_CONNECTION:
-            raise Refusal(
-                Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} pulls waiting"
-            )
-        self._pulls.held.hold(pull, hold)
+        require_room_to_hold(connection)
+        self._pulls.held.hold(pull, hold_ms)
         connection.held_pulls += 1
         return None

@@ -8,12 +8,12 @@ def test_a_lease_that_is_replayed_after_a_later_setback_keeps_its_length(rig):
     [message] = Popper(rig).receive()
     leases = rig.broker.pop_state
     pop_queue = leases.pop_queue("readers", "orders", 0)
-    now_ms, until_ms = leases.clock.now_ms(), pop_queue.leases[0].until
+    now_ms, until_ms = leases.clock.now_ms(), pop_queue.messages[0].until_ms
     earlier = [
-        leases.giving(pop_queue, [0], message.receipt.pop_id, until_ms),
-        leases.moving(pop_queue, [0], until_ms),
+        leases.popped_change(pop_queue, [0], message.receipt.pop_id, until_ms),
+        leases.invisible_change(pop_queue, [0], until_ms),
     ]
     leases.apply(journal.InFlightRewritten("readers", "orders", 0, [], 40_000))
     for change in earlier:
         leases.apply(change)
-        assert (pop_queue.leases[0].until, leases.clock.latest_ms) == (until_ms, now_ms)
+        assert (pop_queue.messages[0].until_ms, leases.clock.latest_ms) == (until_ms, now_ms)

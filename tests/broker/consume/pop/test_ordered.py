@@ -96,11 +96,11 @@ def test_a_group_that_is_not_ordered_ignores_message_groups(rig, reader):
 
 
 def test_past_its_bound_the_queue_waits_and_loses_nothing(rig, reader, monkeypatch):
-    monkeypatch.setattr(picker, "MAX_LEASES_PER_DESK", 4)
+    monkeypatch.setattr(picker, "MAX_TRACKED_PER_POP_TOPIC", 4)
     send(rig, "a1 a2 a3 a4 a5 a6 b1")
     (first,) = reader.receive(1)
     assert reader.receive() == reader.receive() == []
-    assert rig.broker.pop_state.usage.leases == 2
+    assert rig.broker.pop_state.usage.messages == 2
     reader.ack(first)
     assert words(reader.drain()).replace(" b1", "") == "a2 a3 a4 a5 a6"
     assert rig.client.committed("orders") == 7

@@ -179,7 +179,7 @@ def test_what_the_retry_topic_holds_comes_with_its_own_topic(rig, reader):
     assert bodies(Popper(rig, "refunds").drain()) == [b"refund"]
     rig.advance(DAY)
     assert reader.receive() == []
-    assert [each.lag for each in rig.broker.progress.of_queues("readers", "%RETRY%readers")] == [0]
+    assert [each.lag for each in rig.broker.progress.each_queue("readers", "%RETRY%readers")] == [0]
 
 
 @pytest.mark.parametrize(("kind", "expression"), [("TAG", "red || blue"), ("SQL92", "size > 5")])
@@ -318,7 +318,7 @@ def test_leases_go_with_their_topic(rig, reader):
     rig.broker.topics.delete("orders")
     rig.settle()
     refused(reply(), Status.TOPIC_NOT_EXIST)
-    assert rig.broker.pop_state.usage.leases == 0
+    assert rig.broker.pop_state.usage.messages == 0
     send(rig, b"new")
     assert attempts(reader.receive()) == [(b"new", 1)]
     assert reader.settle("ack", old) == [False]
@@ -339,9 +339,9 @@ def test_progress_counts_what_is_truly_left(rig, reader):
     failed, _, *done = reader.receive(7)
     reader.ack(*done)
     reader.settle("retry", failed, delay_ms=HOUR)
-    standing = rig.broker.progress.of_queues("readers", "orders")[0]
-    assert (standing.committed, standing.pulled, standing.lag, standing.oldest_stored) == (0, 7, 5, stored)
-    assert (standing.leases.in_flight, standing.leases.retrying) == (1, 1)
+    first = next(rig.broker.progress.each_queue("readers", "orders"))
+    assert (first.committed, first.pulled, first.lag, first.oldest_stored_ms) == (0, 7, 5, stored)
+    assert (first.pops.in_flight, first.pops.retrying) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -379,7 +379,7 @@ def test_a_receive_is_bounded_in_bytes_but_always_takes_one(rig, reader):
 
 
 def test_unacknowledged_messages_and_waiting_receives_are_bounded(rig, reader, monkeypatch):
-    monkeypatch.setattr(picker, "MAX_LEASES_PER_DESK", 3)
+    monkeypatch.setattr(picker, "MAX_TRACKED_PER_POP_TOPIC", 3)
     monkeypatch.setattr(held_pops, "MAX_HELD", 1)
     reader.hold(queue_id=1)
     refused(rig.client.ask(reader.request(wait_ms=SECOND)), Status.FLOW_CONTROL, "wait")

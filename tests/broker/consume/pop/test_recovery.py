@@ -102,7 +102,7 @@ def test_a_message_that_is_out_outlives_retention_with_its_attempts(rig, caplog)
     assert reader.receive() == []
     rig.advance(4 * HOUR)
     assert attempts(reader.drain()) == [(b"held", 2)]
-    assert [each.lag for each in rig.broker.progress.of_queues("readers", "orders")] == [0]
+    assert [each.lag for each in rig.broker.progress.each_queue("readers", "orders")] == [0]
 
 
 @pytest.mark.parametrize(("ending", "dead"), [("ack", []), ("retry", [b"a1"]), ("timeout", [b"a1"])])
@@ -123,7 +123,7 @@ def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails
     else:
         assert reader.settle(ending, held) == [True]
     assert bodies(reader.drain()) == [b"a3"]
-    assert rig.broker.pop_state.usage.leases == 0
+    assert rig.broker.pop_state.usage.messages == 0
     rig.clock.advance(10 * HOUR)
     rig.broker.timers.fire_due()
     rig.settle()

@@ -49,7 +49,7 @@ def test_an_ack_in_time_counts(rig, reader, held, then):
     assert reader.settle("ack", held.receipt._replace(pop_id=held.receipt.pop_id - 1)) == [False]
     reader.ack(held)
     then(rig)
-    assert after(rig, reader, DAY) == [] and rig.broker.pop_state.usage.leases == 0
+    assert after(rig, reader, DAY) == [] and rig.broker.pop_state.usage.messages == 0
 
 
 def test_a_renewal_keeps_it_hidden(rig, reader, held):

@@ -4,7 +4,8 @@ import pytest
 
 from harness.inprocess.popping import INVISIBLE, Popper, bodies, fill
 from harness.inprocess.rig import SECOND, refused
-from liftmq.broker.consume.pop import acks, attempt_ids, held_pops, opening, picker
+from liftmq.broker.consume import long_polling
+from liftmq.broker.consume.pop import attempt_ids, held_pops, opening, picker, redelivery
 from liftmq.protocol.codes import Status
 
 
@@ -15,8 +16,8 @@ def other(rig):
 
 
 def test_leases_over_many_topics(rig, other, monkeypatch):
-    monkeypatch.setattr(picker, "MAX_LEASES", 12)
-    monkeypatch.setattr(picker, "MAX_LEASES_PER_GROUP", 6)
+    monkeypatch.setattr(picker, "MAX_TRACKED", 12)
+    monkeypatch.setattr(picker, "MAX_TRACKED_PER_GROUP", 6)
     for topic in ("orders", "a", "b"):
         fill(rig, 4, topic=topic)
     assert [len(Popper(rig, topic).receive()) for topic in "ab"] == [4, 2]
@@ -27,7 +28,7 @@ def test_leases_over_many_topics(rig, other, monkeypatch):
 
 
 def test_queues(rig, other, monkeypatch):
-    monkeypatch.setattr(opening, "MAX_BOOKS", 8)
+    monkeypatch.setattr(opening, "MAX_POP_QUEUES", 8)
     rig.create_topic("wide", queues=4)
     Popper(rig, "wide").receive()
     refused(rig.client.ask(Popper(rig).request()), Status.ILLEGAL_OPERATION, "4 queues")
@@ -45,7 +46,7 @@ def test_waiting_receives(rig, other, monkeypatch):
 
 
 def test_the_filters_of_waiting_receives(rig, other, monkeypatch):
-    monkeypatch.setattr(held_pops, "MAX_HELD_FILTERS_SIZE", 20)
+    monkeypatch.setattr(long_polling, "MAX_HELD_FILTERS_SIZE", 20)
     greedy = Popper(rig)
     greedy.hold(expression="a" * 10), greedy.hold(expression="a" * 10)
     refused(rig.client.ask(greedy.request(wait_ms=SECOND, expression="b")), Status.FLOW_CONTROL, "half")
@@ -72,7 +73,7 @@ def test_leased_messages_are_delivered_though_a_dead_letter_cannot_be_read(rig, 
     rig.client.send("orders", b"good")
     rig.advance(INVISIBLE)
     with monkeypatch.context() as patch:
-        patch.setattr(acks, "stored", fail)
+        patch.setattr(redelivery, "read_record", fail)
         assert bodies(other.receive(max_retries=0)) == [b"good"]
         refused(rig.client.ask(other.request(max_retries=0)), Status.SYSTEM_ERROR)
     assert other.receive(max_retries=0) == []

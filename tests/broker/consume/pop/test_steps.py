@@ -121,7 +121,7 @@ def test_leases_that_run_out_together_are_collected_in_steps(rig):
         pass
     pop_queue = rig.broker.pop_state.pop_queue("readers", "orders", 0)
     rig.clock.advance(INVISIBLE)
-    assert rig.broker.held_pops.wake_due()
+    assert rig.broker.pops.tidy()
     assert 0 < len(pop_queue.due) < 2 * STEP
     assert [each.attempt for each in reader.drain(max_count=256)] == [2] * MANY
 
@@ -130,9 +130,7 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     rig.create_topic("orders")
     waits, answers = rig.broker.held_pops, []
     for number in range(MANY):
-        assert (
-            waits.receive(PopRequest(f"g{number % 2}", "orders", 0, wait_ms=SECOND), Waiter(answers)) is None
-        )
+        assert waits.pop(PopRequest(f"g{number % 2}", "orders", 0, wait_ms=SECOND), Waiter(answers)) is None
     rig.clock.advance(SECOND)
     rig.store.budget.renew()
     assert waits.end_expired() and len(answers) == STEP
@@ -140,7 +138,7 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     assert (len(answers), waits.held_count) == (MANY, 0)
 
     for number in range(MANY):
-        waits.receive(PopRequest(f"g{number}", "orders", 0, wait_ms=SECOND), Waiter(answers))
+        waits.pop(PopRequest(f"g{number}", "orders", 0, wait_ms=SECOND), Waiter(answers))
     rig.client.post(send_request("orders"))
     rig.turn.commit()
     assert len(answers) <= MANY + STEP
@@ -154,7 +152,7 @@ def test_a_receive_whose_consumer_is_not_reading_lets_the_next_go_first(rig):
     waiters = [Waiter(slow), Waiter(quick)]
     waiters[0].can_be_answered = lambda: False
     for each in waiters:
-        rig.broker.held_pops.receive(PopRequest("readers", "orders", 1, wait_ms=20 * SECOND), each)
+        rig.broker.held_pops.pop(PopRequest("readers", "orders", 1, wait_ms=20 * SECOND), each)
     fill(rig, 2)
     assert (len(slow), len(quick)) == (0, 1)
     waiters[0].can_be_answered = lambda: True
@@ -168,7 +166,7 @@ def test_burials_of_one_request_take_several_turns(rig, monkeypatch):
     held = reader.receive(100)
     make_work_take_time(rig, monkeypatch, reads_per_ms=2)
     usage = rig.broker.pop_state.usage
-    reply, largest = answer_and_largest_step(rig, reader.settlement("bury", held), lambda: usage.leases)
+    reply, largest = answer_and_largest_step(rig, reader.settlement("bury", held), lambda: usage.messages)
     assert pop.decode(reply.body, list[bool]) == [True] * 100
     assert largest < 20 and len(rig.client.bodies("%DLQ%readers")) == 100
 
@@ -179,9 +177,9 @@ def test_a_dropped_topic_frees_its_room_at_once_and_its_books_in_steps(rig):
     Popper(rig).receive()
     pop_topic, usage = rig.broker.pop_state.pop_topic("readers", "orders"), rig.broker.pop_state.usage
     rig.broker.topics.delete("orders")
-    assert (usage.leases, usage.pop_queues) == (0, 0) and len(pop_topic.pop_queues) > 500
+    assert (usage.messages, usage.pop_queues) == (0, 0) and len(pop_topic.pop_queues) > 500
     rig.advance(INVISIBLE)
-    assert (usage.leases, len(pop_topic.pop_queues), rig.broker.pop_state.expiries.size) == (0, 0, 0)
+    assert (usage.messages, len(pop_topic.pop_queues), rig.broker.pop_state.expiries.size) == (0, 0, 0)
 
 
 def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_use(rig):
@@ -191,11 +189,11 @@ def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_
         (stale,) = each.receive()
     usage = rig.broker.pop_state.usage
     rig.broker.topics.delete("orders")
-    assert 0 < usage.leases < 600 and readers[-1].settle("ack", stale) == [False]
+    assert 0 < usage.messages < 600 and readers[-1].settle("ack", stale) == [False]
     rig.client.send("orders", b"new")
     (new,) = readers[-1].receive()
     rig.advance()
-    assert (new.body, usage.leases, usage.pop_queues) == (b"new", 1, 4)
+    assert (new.body, usage.messages, usage.pop_queues) == (b"new", 1, 4)
     readers[-1].ack(new)
 
 
@@ -203,7 +201,7 @@ def test_retention_goes_through_many_books_once_and_in_steps(rig):
     rig.create_topic("orders", queues=MANY)
     rig.client.send("orders", b"held", MANY - 1)
     Popper(rig).receive()
-    before, outcomes = rig.store.log.end, rig.broker.pop_acks
+    before, outcomes = rig.store.log.end, rig.broker.pop_retention
     results = [outcomes.rewrite_pending(before) for _ in range(4)]
     assert results == [False, False, False, True] and rig.broker.timers.pending_count == 1
 
@@ -213,13 +211,13 @@ def test_expired_messages_that_wait_behind_another_are_cut_in_steps(make_rig, mo
     fill(rig, MANY, __SHARDINGKEY="one")
     reader = Popper(rig, ordered=True, invisible_ms=12 * HOUR)
     reader.receive(1)
-    assert reader.receive() == [] and rig.broker.pop_state.usage.leases == MANY
+    assert reader.receive() == [] and rig.broker.pop_state.usage.messages == MANY
     rig.fill_segments(2)
-    cutting, sizes = rig.broker.pop_state.cutting, []
+    cutting, sizes = rig.broker.pop_state.cut_change, []
     monkeypatch.setattr(
         rig.broker.pop_state,
-        "cutting",
-        lambda pop_queue: sizes.append(len(pop_queue.leases)) or cutting(pop_queue),
+        "cut_change",
+        lambda pop_queue: sizes.append(len(pop_queue.messages)) or cutting(pop_queue),
     )
     rig.run_retention(2 * HOUR)
     rig.advance(ticks=20)

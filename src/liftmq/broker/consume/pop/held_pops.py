@@ -1,14 +1,17 @@
-"""Receives that wait: for a new message, for a lease to run out, or for a message group to move on."""
+"""The pops' side of long polling. consume/long_polling.py has the whole picture.
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+A held pop waits for a new message, for an invisible time to end, or for a message group to move on.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Final, Protocol
 
 import msgspec
 
-from liftmq.broker.consume.held_pulls import MAX_HELD_FILTERS_SIZE, MAX_HOLD_MS
+from liftmq.broker.consume.long_polling import ALL_GROUPS, STEP, HoldUsage, LongPolling, Wakeups, refusal_for
 from liftmq.broker.consume.pop.pops import Pops, Scan
-from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.filter.filters import Filter
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
@@ -16,217 +19,156 @@ from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.pop import PopRequest, PopResult
 from liftmq.protocol.names import RETRY_PREFIX
-from liftmq.store.index.consume_queue import ConsumeQueue
 
 MAX_HELD: Final = 100_000
-# Even a receive that asked for no wait gives the disk this long to bring its messages.
+# Even a pop that asked for no wait gives the disk this long to bring its messages.
 _DISK_WAIT_MS: Final = 1000
-# And it takes this long to look through its queues, which is within the 3 s that clients give a request.
+# And it may take this long to look through its queues, which is within the 3 s that clients give a request.
 _SCAN_WAIT_MS: Final = 2500
-_DEADLINE_GRAIN_MS: Final = 10
-_STEP: Final = 1024  # Receives, rooms or looks that one call goes through at most.
 
 
-class Receiver(Protocol):
-    """Where a front wants the answer to a held receive."""
+class PopWaiter(Protocol):
+    """Where a front wants the answer to a held pop."""
 
-    def is_abandoned(self) -> bool: ...
+    def is_abandoned(self) -> bool:
+        """True once its client has gone."""
 
     def can_be_answered(self) -> bool:
-        """False while the consumer has not read what it was already sent."""
+        """False while its client has not read what it was already sent."""
 
     def answer(self, outcome: PopResult | Refusal) -> None:
-        """Called once, unless it is abandoned. Leases are not yet stable in the log."""
+        """Called once, unless it is abandoned. The pop's record is not yet below the high watermark."""
 
 
-_Line = OrderedDict["_Held", None]
+_WaitList = OrderedDict["_HeldPop", None]
 
 
-class _Room:
-    """A group's held receives in one topic."""
+class _Rivals:
+    """A group's held pops in one topic, which compete for the same messages."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.scanning: _Line = OrderedDict()  # Those that have yet to look through their queues once.
-        # The others. What one of a kind finds nothing for, the rest find nothing for either.
-        self.kinds: dict[tuple[int, bool], _Line] = {}
+        self.scanning: _WaitList = OrderedDict()  # Those that have yet to look through their queues once.
+        # The others, by the queues that they read. If one finds nothing, so would the rest of its list.
+        self.by_queues: dict[tuple[int, bool], _WaitList] = {}
 
 
-class _Held:
-    __slots__ = ("arrived", "ask", "ends_at", "is_scanning", "line", "receiver", "room", "scan", "wanted")
+class _HeldPop:
+    __slots__ = ("arrived_ms", "is_scanning", "request", "rivals", "scan", "wait_list", "waiter", "wanted")
 
-    def __init__(self, ask: PopRequest, wanted: Filter, receiver: Receiver, room: _Room, now: int) -> None:
-        self.ask = ask
+    def __init__(
+        self, request: PopRequest, wanted: Filter, waiter: PopWaiter, rivals: _Rivals, now_ms: int
+    ) -> None:
+        self.request = msgspec.structs.replace(request, expression="")  # `wanted` is shared, unlike its text.
         self.wanted = wanted
-        self.receiver = receiver
-        self.room = room
-        self.arrived = now
+        self.waiter = waiter
+        self.rivals = rivals
+        self.arrived_ms = now_ms
         self.scan = Scan()
         self.is_scanning = False
-        self.line: _Line | None = None
-        self.ends_at = 0  # In grains.
+        self.wait_list: _WaitList | None = None  # None while it is blocked.
 
+    def join_list(self) -> None:
+        self.leave_list()
+        rivals, queues = self.rivals, (self.request.queue_id, self.request.with_retry_topic)
+        self.wait_list = (
+            rivals.scanning if self.is_scanning else rivals.by_queues.setdefault(queues, OrderedDict())
+        )
+        self.wait_list[self] = None
 
-class _Usage:
-    """What held receives take of the bounds. Those that share a filter count it once."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._filter_users: Counter[Filter] = Counter()
-        self._filters_size = 0
-
-    def has_room(self, wanted: Filter, share: int) -> bool:
-        size = self._filters_size + (0 if wanted in self._filter_users else wanted.size)
-        return self.count * share < MAX_HELD and size * share <= MAX_HELD_FILTERS_SIZE
-
-    def add(self, wanted: Filter) -> None:
-        self.count += 1
-        if wanted not in self._filter_users:
-            self._filters_size += wanted.size
-        self._filter_users[wanted] += 1
-
-    def remove(self, wanted: Filter) -> None:
-        self.count -= 1
-        self._filter_users[wanted] -= 1
-        if self._filter_users[wanted] == 0:
-            del self._filter_users[wanted]
-            self._filters_size -= wanted.size
+    def leave_list(self) -> None:
+        wait_list, queues = self.wait_list, (self.request.queue_id, self.request.with_retry_topic)
+        self.wait_list = None
+        if wait_list is not None:
+            del wait_list[self]
+            if not wait_list and self.rivals.by_queues.get(queues) is wait_list:
+                del self.rivals.by_queues[queues]
 
 
 class HeldPops:
-    """Owns the held receives, each of which is in one line until it is answered or abandoned.
+    """Where fronts hand in their pops. A held one is in one wait list, or blocked, until it is released.
 
     A wake-up only starts a task. Tasks take steps in rotation while the turn has time, so a group with many
-    receives or a costly filter holds up no other.
+    pops or a costly filter holds up no other.
     """
 
-    def __init__(self, pops: Pops, leases: PopState, clock: Clock, budget: TurnBudget) -> None:
+    def __init__(self, pops: Pops, wakeups: Wakeups, clock: Clock, budget: TurnBudget) -> None:
         self._pops = pops
-        self._leases = leases
+        self._wakeups = wakeups.for_pops
         self._clock = clock
         self._budget = budget
-        self._rooms: dict[str, dict[str, _Room]] = {}  # By topic and group.
+        self._polling: LongPolling[_HeldPop] = LongPolling(wakeups.held_pops)
+        self._rivals: dict[str, dict[str, _Rivals]] = {}  # By topic and group.
         self._topics_of: dict[str, set[str]] = {}  # By group.
-        self._usage = _Usage()
-        self._usage_of: dict[str, _Usage] = {}  # By group.
-        self._blocked: _Line = OrderedDict()
-        self._ending: dict[int, _Line] = {}  # By `ends_at`.
-        self._all: _Line = OrderedDict()  # The one checked longest ago for abandonment is first.
-        # By group and topic. The task with no group wakes the topic's rooms.
+        self._usage_of: dict[str, HoldUsage] = {}  # By group.
+        # By group and topic. The task for ALL_GROUPS wakes each of the topic's groups.
         self._tasks: OrderedDict[tuple[str, str], Iterator[None]] = OrderedDict()
         self._woken: set[tuple[str, str]] = set()  # Since their tasks last began.
 
     @property
     def held_count(self) -> int:
-        return self._usage.count
+        return self._polling.usage.count
 
-    def receive(self, ask: PopRequest, receiver: Receiver) -> PopResult | None:
-        """None means that it is held, and that `receiver` gets the answer."""
-        wanted, scan = self._pops.filter_of(ask), Scan()
-        received, is_unfinished, is_cold = self._pops.look(ask, wanted, scan)
-        if (
-            received.deliveries
-            or received.has_more
-            or (ask.wait_ms <= 0 and not is_cold and not is_unfinished)
-        ):
-            return received
-        held = self._hold(ask, wanted, receiver)
+    def pop(self, request: PopRequest, waiter: PopWaiter) -> PopResult | None:
+        """None means that it is held, and that `waiter` gets the answer."""
+        wanted, scan = self._pops.filter_of(request), Scan()
+        result, is_unfinished, is_cold = self._pops.look(request, wanted, scan)
+        if result.deliveries or result.has_more or not (request.wait_ms > 0 or is_cold or is_unfinished):
+            return result
+        least_ms = _SCAN_WAIT_MS if is_unfinished else _DISK_WAIT_MS if is_cold else 0
+        held = self._hold(request, wanted, waiter, max(request.wait_ms, least_ms))
         held.is_scanning = is_unfinished
-        self._queue_up(held)
-        self._set_deadline(held, _SCAN_WAIT_MS if is_unfinished else _DISK_WAIT_MS if is_cold else 0)
+        held.join_list()
         if is_unfinished:
             held.scan = scan
-            self.wake_group(ask.group, ask.topic)
+            self._wake(request.group, request.topic)
             self._budget.ask_for_turn()
         return None
 
-    def _hold(self, ask: PopRequest, wanted: Filter, receiver: Receiver) -> _Held:
-        own = self._usage_of.get(ask.group) or _Usage()
-        if not self._usage.has_room(wanted, 1) or not own.has_room(wanted, 2):
-            raise Refusal(
-                Status.FLOW_CONTROL,
-                "the broker has no room for more receives that wait, of which one group may have half",
-            )
-        self._usage.add(wanted)
+    def _hold(self, request: PopRequest, wanted: Filter, waiter: PopWaiter, wait_ms: int) -> _HeldPop:
+        group, topic = request.group, request.topic
+        own = self._usage_of.get(group) or HoldUsage()
+        if not self._polling.usage.has_room(wanted, MAX_HELD) or not own.has_room(wanted, MAX_HELD, parts=2):
+            remark = "the broker has no room for more pops that wait, and a group may have half"
+            raise Refusal(Status.FLOW_CONTROL, remark)
         own.add(wanted)
-        self._usage_of[ask.group] = own
-        rooms = self._rooms.setdefault(ask.topic, {})
-        room = rooms[ask.group] = rooms.get(ask.group) or _Room()
-        room.count += 1
-        self._topics_of.setdefault(ask.group, set()).add(ask.topic)
-        ask = msgspec.structs.replace(ask, expression="")  # `wanted` is shared, and this text would not be.
-        held = _Held(ask, wanted, receiver, room, self._clock.monotonic_ms())
-        self._all[held] = None
+        self._usage_of[group] = own
+        groups = self._rivals.setdefault(topic, {})
+        rivals = groups[group] = groups.get(group) or _Rivals()
+        rivals.count += 1
+        self._topics_of.setdefault(group, set()).add(topic)
+        held = _HeldPop(request, wanted, waiter, rivals, self._clock.monotonic_ms())
+        self._polling.hold(held, wanted, held.arrived_ms, wait_ms)
         return held
 
-    def _queue_up(self, held: _Held) -> None:
-        self._leave_line(held)
-        room, kind = held.room, (held.ask.queue_id, held.ask.with_retry_topic)
-        held.line = room.scanning if held.is_scanning else room.kinds.setdefault(kind, OrderedDict())
-        held.line[held] = None
-
-    def _leave_line(self, held: _Held) -> None:
-        line, kind = held.line, (held.ask.queue_id, held.ask.with_retry_topic)
-        if line is not None:
-            del line[held]
-            if not line and held.room.kinds.get(kind) is line:
-                del held.room.kinds[kind]
-
-    def _set_deadline(self, held: _Held, at_least_ms: int) -> None:
-        self._clear_deadline(held)
-        deadline = held.arrived + min(max(held.ask.wait_ms, at_least_ms), MAX_HOLD_MS)
-        held.ends_at = -(-deadline // _DEADLINE_GRAIN_MS)
-        self._ending.setdefault(held.ends_at, OrderedDict())[held] = None
-
-    def _clear_deadline(self, held: _Held) -> None:
-        ending = self._ending.get(held.ends_at)
-        if ending is not None and held in ending:
-            del ending[held]
-            if not ending:
-                del self._ending[held.ends_at]
-
-    def _release(self, held: _Held) -> None:
-        group, topic = held.ask.group, held.ask.topic
-        self._leave_line(held)
-        self._clear_deadline(held)
-        del self._all[held]
-        self._usage.remove(held.wanted)
+    def _release(self, held: _HeldPop) -> None:
+        group, topic = held.request.group, held.request.topic
+        held.leave_list()
+        self._polling.release(held, held.wanted)
         self._usage_of[group].remove(held.wanted)
-        held.room.count -= 1
-        if held.room.count == 0:
-            del self._rooms[topic][group]
-            if not self._rooms[topic]:
-                del self._rooms[topic]
+        held.rivals.count -= 1
+        if held.rivals.count == 0:
+            del self._rivals[topic][group]
+            if not self._rivals[topic]:
+                del self._rivals[topic]
             self._topics_of[group].remove(topic)
             if not self._topics_of[group]:
                 del self._topics_of[group], self._usage_of[group]
 
-    def _answer(self, held: _Held, outcome: PopResult | Refusal) -> None:
+    def _answer(self, held: _HeldPop, outcome: PopResult | Refusal) -> None:
         self._release(held)
-        if not held.receiver.is_abandoned():
-            held.receiver.answer(outcome)
+        if not held.waiter.is_abandoned():
+            held.waiter.answer(outcome)
 
-    def wake(self, queue: ConsumeQueue) -> None:
-        if self._rooms:
-            self.wake_topic(queue.topic)
+    def _wake(self, group: str, topic: str) -> None:
+        groups, key = self._rivals.get(topic, ()), (group, topic)
+        if (groups or topic.startswith(RETRY_PREFIX)) if group == ALL_GROUPS else group in groups:
+            self._woken.add(key)
+            if key not in self._tasks:
+                self._tasks[key] = self._while_woken(key)
 
-    def wake_topic(self, topic: str) -> None:
-        if topic in self._rooms or topic.startswith(RETRY_PREFIX):
-            self._start("", topic, self._wake_rooms)
-
-    def wake_group(self, group: str, topic: str) -> None:
-        if group in self._rooms.get(topic, ()):
-            self._start(group, topic, self._serve_room)
-
-    def _start(self, group: str, topic: str, work: Callable[[str, str], Iterator[None]]) -> None:
-        key = (group, topic)
-        self._woken.add(key)
-        if key not in self._tasks:
-            self._tasks[key] = self._while_woken(key, work)
-
-    def _while_woken(
-        self, key: tuple[str, str], work: Callable[[str, str], Iterator[None]]
-    ) -> Iterator[None]:
+    def _while_woken(self, key: tuple[str, str]) -> Iterator[None]:
+        work = self._wake_groups if key[0] == ALL_GROUPS else self._serve_rivals
         try:
             while key in self._woken:
                 self._woken.remove(key)
@@ -235,115 +177,99 @@ class HeldPops:
             del self._tasks[key]
 
     def answer_woken(self) -> bool:
-        """True if it looked at any, which may have added to the log."""
-        if not self._tasks:
+        """True if any was woken, which may have added to the log."""
+        if not self._tasks and not self._wakeups:
             return False
-        for _ in range(_STEP):
-            key = next(iter(self._tasks))
-            self._tasks.move_to_end(key)
-            next(self._tasks[key], None)
-            if not self._tasks:
+        for _ in range(STEP):
+            for group, topic in self._wakeups:
+                self._wake(group, topic)
+            self._wakeups.clear()
+            if self._tasks:
+                key = next(iter(self._tasks))
+                self._tasks.move_to_end(key)
+                next(self._tasks[key], None)
+            if not self._tasks and not self._wakeups:
                 return True
             if self._budget.is_spent():
                 break
         self._budget.ask_for_turn()
         return True
 
-    def _wake_rooms(self, _: str, topic: str) -> Iterator[None]:
-        for done, group in enumerate(list(self._rooms.get(topic, ())), 1):
-            self.wake_group(group, topic)
-            if done % _STEP == 0:
+    def _wake_groups(self, _: str, topic: str) -> Iterator[None]:
+        """A message in a group's retry topic may be for any topic that the group pops."""
+        groups = list(self._rivals.get(topic, ()))
+        retry_group = topic.removeprefix(RETRY_PREFIX)
+        topics = list(self._topics_of.get(retry_group, ())) if retry_group != topic else []
+        keys = itertools.chain(itertools.product(groups, [topic]), itertools.product([retry_group], topics))
+        for done, key in enumerate(keys, 1):
+            self._wake(*key)
+            if done % STEP == 0:
                 yield
-        if topic.startswith(RETRY_PREFIX):
-            owner = topic.removeprefix(RETRY_PREFIX)
-            for done, each in enumerate(list(self._topics_of.get(owner, ())), 1):
-                self.wake_group(owner, each)
-                if done % _STEP == 0:
-                    yield
 
-    def _serve_room(self, group: str, topic: str) -> Iterator[None]:
-        """Each line in order of arrival, until one of it finds nothing."""
-        room = self._rooms.get(topic, {}).get(group)
-        for line in [] if room is None else [room.scanning, *room.kinds.values()]:
+    def _serve_rivals(self, group: str, topic: str) -> Iterator[None]:
+        """Serve each wait list in order of arrival, until one of its pops finds nothing."""
+        rivals = self._rivals.get(topic, {}).get(group)
+        for wait_list in [] if rivals is None else [rivals.scanning, *rivals.by_queues.values()]:
             goes_on = True
-            while goes_on and line:
-                goes_on = self._serve(next(iter(line)))
+            while goes_on and wait_list:
+                goes_on = self._try_again(next(iter(wait_list)))
                 yield
 
-    def _serve(self, held: _Held) -> bool:
-        """False if it found nothing, and stays first in its line."""
-        if held.receiver.is_abandoned():
+    def _try_again(self, held: _HeldPop) -> bool:
+        """False if it found nothing, and stays first in its list."""
+        if held.waiter.is_abandoned():
             self._release(held)
             return True
-        if not held.receiver.can_be_answered():
-            self._leave_line(held)
-            held.line, held.scan = self._blocked, Scan()
-            self._blocked[held] = None
+        if not held.waiter.can_be_answered():
+            held.leave_list()
+            held.scan = Scan()
+            self._polling.block(held)
             return True
         outcome: PopResult | Refusal
         try:
-            outcome, is_unfinished, is_cold = self._pops.look(held.ask, held.wanted, held.scan)
+            outcome, is_unfinished, is_cold = self._pops.look(held.request, held.wanted, held.scan)
             if not outcome.deliveries and not outcome.has_more:
                 if is_unfinished:
                     return True
-                if is_cold or self._clock.monotonic_ms() < held.arrived + held.ask.wait_ms:
+                if is_cold or self._clock.monotonic_ms() < held.arrived_ms + held.request.wait_ms:
                     return self._go_on_waiting(held, is_cold)
-        except Refusal as refusal:
-            outcome = refusal
-        except OSError as error:
-            outcome = Refusal(Status.SYSTEM_ERROR, f"cannot read the store: {error}")
+        except (Refusal, OSError) as error:
+            outcome = refusal_for(error)
         self._answer(held, outcome)
         return True
 
-    def _go_on_waiting(self, held: _Held, is_cold: bool) -> bool:
+    def _go_on_waiting(self, held: _HeldPop, is_cold: bool) -> bool:
         if not held.is_scanning:
             return False
         held.is_scanning = False
-        self._queue_up(held)
+        held.join_list()
         if not is_cold:
-            self._set_deadline(held, 0)
-        self.wake_group(held.ask.group, held.ask.topic)  # For what came into a queue that it had passed.
+            self._polling.change_wait(held, held.arrived_ms, held.request.wait_ms)
+        self._wake(held.request.group, held.request.topic)  # For what came into a queue it had passed.
         return True
 
-    def wake_due(self) -> bool:
-        """Where leases have run out, and where consumers have read their replies. True if there is more."""
-        for held in _rotate(self._blocked):
-            if held.receiver.can_be_answered():
-                self._queue_up(held)
-                self.wake_group(held.ask.group, held.ask.topic)
-        has_more = self._pops.tidy()
-        freed = self._leases.expiries.freed
-        for _ in range(min(len(freed), _STEP)):
-            pop_topic = freed.popitem()[0]
-            self.wake_group(pop_topic.group, pop_topic.topic)
-        return has_more or len(freed) > 0
+    def retry_blocked(self) -> None:
+        for held in self._polling.take_blocked(STEP):
+            if held.waiter.can_be_answered():
+                held.join_list()
+                self._wake(held.request.group, held.request.topic)
+            else:
+                self._polling.block(held)
 
     def end_expired(self) -> bool:
-        """True if there are more."""
-        now, quota = self._clock.monotonic_ms() // _DEADLINE_GRAIN_MS, _STEP
-        for ends_at in sorted([each for each in self._ending if each <= now]):
-            while ends_at in self._ending:
-                held = next(iter(self._ending[ends_at]))
-                self._answer(held, _timed_out(held))
-                quota -= 1
-                if quota == 0 or self._budget.is_spent():
-                    return True
-        for held in _rotate(self._all):
-            if held.receiver.is_abandoned():
+        """Answer some pops whose time is up, and drop a few abandoned ones. True if more have expired."""
+        for done, held in enumerate(self._polling.expired(self._clock.monotonic_ms()), 1):
+            self._answer(held, _timed_out(held))
+            if done == STEP or self._budget.is_spent():
+                return True
+        for held in self._polling.sweep(STEP):
+            if held.waiter.is_abandoned():
                 self._release(held)
         return False
 
 
-def _rotate(line: _Line) -> Iterator[_Held]:
-    """The first few, each of which goes to the end."""
-    for _ in range(min(len(line), _STEP)):
-        held = next(iter(line))
-        line.move_to_end(held)
-        yield held
-
-
-def _timed_out(held: _Held) -> PopResult | Refusal:
-    """To a consumer that does not wait, no message would mean that there is none."""
-    if held.ask.wait_ms <= 0 or (held.is_scanning and held.ask.wait_ms < _SCAN_WAIT_MS):
+def _timed_out(held: _HeldPop) -> PopResult | Refusal:
+    """To a consumer that does not wait, an empty answer would mean that there is no message."""
+    if held.request.wait_ms <= 0 or (held.is_scanning and held.request.wait_ms < _SCAN_WAIT_MS):
         return Refusal(Status.SYSTEM_BUSY, "the broker is still looking through the queues: ask again")
     return PopResult([])

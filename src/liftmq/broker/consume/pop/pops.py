@@ -1,27 +1,28 @@
-"""Receiving on lease, which RocketMQ calls pop: any number of consumers share a queue, message by message."""
+"""One look through a topic's queues, for a pop or a probe."""
 
+import contextlib
 import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from liftmq.broker.consume.pop.acks import PopAcks
 from liftmq.broker.consume.pop.attempt_ids import Attempt, AttemptIds
 from liftmq.broker.consume.pop.opening import QueueOpener
-from liftmq.broker.consume.pop.picker import Picker, stored, too_many_leases
+from liftmq.broker.consume.pop.picker import Picker, read_record, skipped_change, too_many_unacked
 from liftmq.broker.consume.pop.queues import IN_FLIGHT, STEP, PopQueue, PopTopic
+from liftmq.broker.consume.pop.redelivery import Redelivery
+from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
-from liftmq.broker.consume.pull import MAX_BYTES
-from liftmq.broker.consume.pulls import Pulls
-from liftmq.broker.core.journal import Change, Journal, MessagesFound
+from liftmq.broker.core.journal import Change, Journal
 from liftmq.broker.filter.filters import Filter, filter_for
+from liftmq.broker.growth.barrier import OrderingBarrier
 from liftmq.broker.metadata.groups import Groups
-from liftmq.broker.metadata.offsets import ConsumerOffsets
 from liftmq.broker.metadata.topics import Topic, Topics
-from liftmq.clock import Clock
-from liftmq.config.settings import BrokerSettings
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.pop import (
     ALL_QUEUES,
+    EARLIEST,
     MAX_INVISIBLE_MS,
     MAX_POPPED,
     PoppedMessage,
@@ -40,227 +41,197 @@ _SHORT_FILTER: Final = 128
 
 
 class Look(NamedTuple):
-    received: PopResult
+    """What one look gave, and why there may be more."""
+
+    result: PopResult
     is_unfinished: bool = False  # It stopped short, so finding nothing does not mean that there is nothing.
     is_cold: bool = False  # More is being loaded from the disk, and its queue is woken then.
 
 
 class Scan:
-    """How far one receive has got in a round of its queues, which may take several turns."""
+    """How far one pop has got in a round of its queues, which may take several looks and turns."""
 
-    __slots__ = ("count", "has_unexamined", "is_at_limit", "is_cold", "left", "position")
+    __slots__ = ("count", "has_unexamined", "is_at_limit", "is_cold", "left", "rotation")
 
     def __init__(self) -> None:
         self.begin(0, 0)
 
-    def begin(self, count: int, position: int) -> None:
+    def begin(self, count: int, rotation: int) -> None:
         self.count = self.left = count
-        self.position = position
+        self.rotation = rotation
         self.has_unexamined = self.is_at_limit = self.is_cold = False
 
 
+@dataclass
 class Pops:
-    def __init__(
-        self,
-        settings: BrokerSettings,
-        store: Store,
-        topics: Topics,
-        groups: Groups,
-        offsets: ConsumerOffsets,
-        pulls: Pulls,
-        leases: PopState,
-        outcomes: PopAcks,
-        journal: Journal,
-        clock: Clock,
-    ) -> None:
-        self._allow_sql = settings.enable_property_filter
-        self._store = store
-        self._topics = topics
-        self._groups = groups
-        self._pulls = pulls
-        self._leases = leases
-        self._outcomes = outcomes
-        self._journal = journal
-        self._opening = QueueOpener(store, offsets, leases, journal)
-        self._attempts = AttemptIds()
-        self._skipping: dict[PopQueue, None] = {}  # Those that are ahead of the log.
+    """Serves pops without waiting. Fronts come in through `HeldPops.pop`, which adds the waiting.
 
-    def filter_of(self, ask: PopRequest) -> Filter:
-        """Refuses an ask that is out of bounds."""
-        if not 0 <= ask.max_count <= MAX_POPPED:
-            raise Refusal(Status.INVALID_PARAMETER, f"a receive takes at most {MAX_POPPED} messages")
-        if not 0 < ask.invisible_ms <= MAX_INVISIBLE_MS:
+    Messages are handed out only after the journal has taken the record of the pop. The front then holds the
+    answer back until that record is safe, so a crash or a failover cannot forget a pop that was answered.
+    """
+
+    _allows_sql: bool
+    _store: Store
+    _topics: Topics
+    _groups: Groups
+    _check_readable: Callable[[str, str, int], object]  # Given a group, a topic and a queue id.
+    _barrier: OrderingBarrier
+    _state: PopState
+    _opener: QueueOpener
+    _redelivery: Redelivery
+    _retention: PopRetention
+    _journal: Journal
+    _attempts: AttemptIds = field(default_factory=AttemptIds)
+    _skipping: dict[PopQueue, None] = field(default_factory=dict)  # Those that have scanned ahead of the log.
+
+    def filter_of(self, request: PopRequest) -> Filter:
+        """Also refuses a request that is out of bounds."""
+        if not 0 <= request.max_count <= MAX_POPPED:
+            raise Refusal(Status.INVALID_PARAMETER, f"a pop takes at most {MAX_POPPED} messages")
+        if not 0 < request.invisible_ms <= MAX_INVISIBLE_MS:
             raise Refusal(Status.INVALID_PARAMETER, "the invisible time is from 1 ms to 12 hours")
-        if len(ask.attempt_id) > MAX_ATTEMPT_ID:
+        if len(request.attempt_id) > MAX_ATTEMPT_ID:
             raise Refusal(Status.INVALID_PARAMETER, f"an attempt id has at most {MAX_ATTEMPT_ID} characters")
-        return filter_for(ask.expression_type, ask.expression, self._allow_sql)
+        return filter_for(request.expression_type, request.expression, self._allows_sql)
 
-    def look(self, ask: PopRequest, wanted: Filter, scan: Scan) -> Look:
-        """What there is now, as far as the turn's time allows. `PopWaits.receive` also goes on, and waits."""
+    def look(self, request: PopRequest, wanted: Filter, scan: Scan) -> Look:
+        """Take what there is now, as far as the turn's time budget allows. A probe only says if there is."""
         self._journal.require_writable()
-        config = self._groups.get_for_pop(ask.group, ask.topic)
-        self._pulls.readable_queue(ask.group, ask.topic, 0 if ask.queue_id == ALL_QUEUES else ask.queue_id)
-        topic = self._topics.get(ask.topic)
-        pop_topic = self._leases.pop_topic(ask.group, ask.topic)
-        if ask.queue_id == ALL_QUEUES and (0 if pop_topic is None else pop_topic.opened) < topic.read_count:
-            if not self._opening.open_some(ask, topic):
+        group, is_all = request.group, request.queue_id == ALL_QUEUES
+        config = self._groups.get_for_pop(group, request.topic)
+        self._check_readable(group, request.topic, 0 if is_all else request.queue_id)
+        topic = self._topics.get(request.topic)
+        pop_topic = self._state.pop_topic(group, request.topic)
+        if is_all and (0 if pop_topic is None else pop_topic.opened) < topic.read_count:
+            if not self._opener.open_some(request, topic):
                 return Look(PopResult([]), is_unfinished=True)
-            pop_topic = self._leases.pop_topic(ask.group, ask.topic)
-        now = self._leases.clock.now_ms()
-        repeated = self._repeat(ask, pop_topic, now) if ask.attempt_id and pop_topic is not None else None
-        if repeated is not None:
+            pop_topic = self._state.pop_topic(group, request.topic)
+        now_ms = self._state.clock.now_ms()
+        if request.attempt_id and pop_topic and (repeated := self._repeat(request, pop_topic, now_ms)):
             return Look(repeated)
-        has_more_expired = self._outcomes.expire(now)
-        picking = Picker(
-            self._store,
-            wanted,
-            ask.ordered or config.consume_message_orderly,
-            ask.max_count,
-            min(ask.max_bytes, MAX_BYTES) if ask.max_bytes > 0 else MAX_BYTES,
-            config.retry_max_times if ask.max_retries < 0 else ask.max_retries,
-        )
-        self._go_round(
-            ask, topic, pop_topic, scan, picking, _UNTIMED_QUEUES if wanted.size <= _SHORT_FILTER else 0
-        )
-        received = self._lease(ask, picking, now)
-        self._outcomes.preserve_given(ask.group, ask.topic, received.deliveries)
-        has_buried = self._outcomes.give_up(picking.spent, may_fail=len(received.deliveries) == 0)
-        scan.has_unexamined |= picking.has_unexamined or has_buried or has_more_expired
-        scan.is_at_limit |= picking.is_at_limit
-        scan.is_cold |= picking.is_cold
+        has_more_expired = self._redelivery.expire(now_ms)
+        picker = Picker(self._store, request, wanted, config)
+        self._go_round(request, topic, pop_topic, scan, picker)
+        result = self._record(request, picker, now_ms)
+        self._retention.rewrite_popped(group, request.topic, result.deliveries)
+        has_given_up = self._redelivery.give_up(picker.spent, may_fail=len(result.deliveries) == 0)
+        scan.has_unexamined |= picker.has_unexamined or has_given_up or has_more_expired
+        scan.is_at_limit |= picker.is_at_limit
+        scan.is_cold |= picker.is_cold
         is_unfinished = scan.left > 0 or scan.has_unexamined
-        if scan.is_at_limit and len(picking.deliveries) == 0 and not is_unfinished:
-            raise too_many_leases()
-        return Look(received, is_unfinished, scan.is_cold)
+        if scan.is_at_limit and len(picker.deliveries) == 0 and not is_unfinished:
+            raise too_many_unacked()
+        return Look(result, is_unfinished, scan.is_cold)
 
     def _go_round(
-        self,
-        ask: PopRequest,
-        topic: Topic,
-        pop_topic: PopTopic | None,
-        scan: Scan,
-        picking: Picker,
-        untimed: int,
+        self, request: PopRequest, topic: Topic, pop_topic: PopTopic | None, scan: Scan, picker: Picker
     ) -> None:
-        """The topic's queues and then the retry topic's, each receive beginning one further on."""
-        is_all = ask.queue_id == ALL_QUEUES
+        """Go through the topic's queues and the retry topic's, until the pop is full or time is up."""
+        is_all = request.queue_id == ALL_QUEUES
         own_count = topic.read_count if is_all else 1
-        retries = self._topics.find(retry_topic(ask.group)) if ask.with_retry_topic else None
+        retries = self._topics.find(retry_topic(request.group)) if request.with_retry_topic else None
         count = own_count + (0 if retries is None or retries is topic else retries.read_count)
         if scan.left == 0 or scan.count != count:
             if pop_topic is not None:
-                pop_topic.turn += 1
-            scan.begin(count, 0 if pop_topic is None else pop_topic.turn)
+                pop_topic.rotation += 1
+            scan.begin(count, 0 if pop_topic is None else pop_topic.rotation)
         pop_queues, budget = {} if pop_topic is None else pop_topic.pop_queues, self._store.budget
+        untimed = _UNTIMED_QUEUES if picker.wanted.size <= _SHORT_FILTER else 0
         while scan.left > 0:
-            index = (scan.position - scan.left) % count
+            index = (scan.rotation - scan.left) % count
             queue_id = retry_queue_id(index - own_count) if index >= own_count else index
             if not is_all and queue_id >= 0:
-                queue_id = ask.queue_id
+                queue_id = request.queue_id
             scan.left -= 1
             pop_queue = pop_queues.get(queue_id)
             if pop_queue is None or not pop_queue.is_current:
                 source = retries if retries is not None and queue_id < 0 else topic
-                pop_queue = self._opening.open(ask, queue_id, source, is_added=is_all or queue_id < 0)
-            elif len(pop_queue.due) == 0 and pop_queue.scanned_offset >= pop_queue.queue.visible:
+                setting = EARLIEST if is_all or queue_id < 0 else request.start
+                pop_queue = self._opener.open(request, queue_id, source, setting)
+            elif not pop_queue.may_have_more:
                 if scan.left % _IDLE_PER_STEP == 0 and budget.is_spent():
                     return
                 continue
-            self._pick(pop_queue, picking)
-            untimed = 0 if picking.has_unexamined else untimed - 1
-            if picking.is_full or picking.has_news or (untimed <= 0 and budget.is_spent()):
+            self._pick(pop_queue, picker)
+            untimed = 0 if picker.has_unexamined else untimed - 1
+            if picker.is_full or picker.has_news or (untimed <= 0 and budget.is_spent()):
                 return
 
-    def _pick(self, pop_queue: PopQueue, picking: Picker) -> None:
+    def _pick(self, pop_queue: PopQueue, picker: Picker) -> None:
         queue = pop_queue.queue
-        if pop_queue.first_unfinished < queue.first:
-            self._journal.record(self._leases.cutting(pop_queue))
+        if pop_queue.first_unfinished < queue.first:  # Retention has overtaken the group.
+            self._journal.record(self._state.cut_change(pop_queue))
             if pop_queue.first_unfinished < queue.first:
-                picking.has_unexamined = True
+                picker.has_unexamined = True
                 return
         if len(pop_queue.due) > 0:
-            picking.pick_due(pop_queue)
-        if pop_queue.scanned_offset < queue.visible and not picking.is_full:
-            limit = self._pulls.barrier.limit(
-                pop_queue.pop_topic.group, queue, pop_queue.scanned_offset, picking.is_ordered
-            )
+            picker.pick_due(pop_queue)
+        if pop_queue.scanned_offset < queue.visible and not picker.is_full:
+            limit = self._barrier.limit(pop_queue.group, queue, pop_queue.scanned_offset, picker.is_ordered)
             if pop_queue.scanned_offset < limit:
-                picking.pick_new(pop_queue, limit)
-            if pop_queue.scanned_offset > pop_queue.next:
+                picker.pick_new(pop_queue, limit)
+            if pop_queue.scanned_offset > pop_queue.next_offset:
                 self._skipping[pop_queue] = None
 
-    def _lease(self, ask: PopRequest, picking: Picker, now: int) -> PopResult:
-        if ask.is_probe or len(picking.deliveries) == 0:
-            self._journal.record(*picking.found)
-            return PopResult([], has_more=len(picking.deliveries) > 0 or picking.has_news)
-        leases = self._leases
-        ticket, until = leases.pop_ids.next(now), now + ask.invisible_ms
-        given = [
-            leases.giving(pop_queue, offsets, ticket, until) for pop_queue, offsets in picking.chosen.items()
-        ]
-        self._journal.record(*picking.found, *given)
-        picking.count_delivered()
-        if ask.attempt_id:
-            by_queue = {pop_queue.queue_id: offsets for pop_queue, offsets in picking.chosen.items()}
-            self._attempts.add(ask, Attempt(ticket, by_queue))
-        return PopResult(picking.deliveries, ticket, leases.clock.to_calendar(until))
+    def _record(self, request: PopRequest, picker: Picker, now_ms: int) -> PopResult:
+        """Journal what the picker chose, which puts those messages in flight."""
+        if request.is_probe or len(picker.deliveries) == 0:
+            self._journal.record(*picker.found)
+            return PopResult([], has_more=len(picker.deliveries) > 0 or picker.has_news)
+        state, chosen = self._state, picker.chosen
+        pop_id, until_ms = state.pop_ids.next(now_ms), now_ms + request.invisible_ms
+        popped = [state.popped_change(each, offsets, pop_id, until_ms) for each, offsets in chosen.items()]
+        self._journal.record(*picker.found, *popped)
+        picker.count_delivered()
+        if request.attempt_id:
+            self._attempts.add(request, Attempt(pop_id, {each.queue_id: chosen[each] for each in chosen}))
+        return PopResult(picker.deliveries, pop_id, state.clock.to_calendar_ms(until_ms))
 
-    def _repeat(self, ask: PopRequest, pop_topic: PopTopic, now: int) -> PopResult | None:
-        """The consumer never got the answer to this attempt, and its leases still last."""
-        attempt = self._attempts.find(ask)
+    def _repeat(self, request: PopRequest, pop_topic: PopTopic, now_ms: int) -> PopResult | None:
+        """The consumer never got the answer to this attempt: give it those that are still invisible again."""
+        attempt = self._attempts.find(request)
         if attempt is None:
             return None
-        until = now + ask.invisible_ms
+        until_ms = now_ms + request.invisible_ms
         deliveries: list[PoppedMessage] = []
         changes: list[Change] = []
         for queue_id, offsets in attempt.offsets.items():
             pop_queue = pop_topic.pop_queues.get(queue_id)
             if pop_queue is None or not pop_queue.is_current:
                 continue
-            held: list[int] = []
-            for offset in offsets:
-                lease = pop_queue.leases.get(offset)
+            renewed: list[int] = []
+            for message in filter(None, map(pop_queue.messages.get, offsets)):
                 if (
-                    lease
-                    and lease.ticket == attempt.ticket
-                    and lease.state == IN_FLIGHT
-                    and lease.until > now
+                    message.pop_id == attempt.pop_id
+                    and message.state == IN_FLIGHT
+                    and message.until_ms > now_ms
                 ):
-                    record = stored(self._store, pop_queue, offset)
+                    record = read_record(self._store, pop_queue, message.offset)
                     if record is not None:
-                        deliveries.append(PoppedMessage(queue_id, offset, lease.attempts, record))
-                        held.append(offset)
-            if len(held) > 0:
-                changes.append(self._leases.moving(pop_queue, held, until))
+                        deliveries.append(PoppedMessage(queue_id, message.offset, message.attempts, record))
+                        renewed.append(message.offset)
+            if len(renewed) > 0:
+                changes.append(self._state.invisible_change(pop_queue, renewed, until_ms))
         if len(deliveries) == 0:
             return None
-        if ask.is_probe:
+        if request.is_probe:
             return PopResult([], has_more=True)
         self._journal.record(*changes)
-        return PopResult(deliveries, attempt.ticket, self._leases.clock.to_calendar(until))
+        return PopResult(deliveries, attempt.pop_id, self._state.clock.to_calendar_ms(until_ms))
 
     def tidy(self) -> bool:
-        return self._outcomes.tidy()
+        """A step of what time and deletions have left to do. True if there is more."""
+        has_more = self._state.free_dropped()
+        has_more |= self._redelivery.expire(self._state.clock.now_ms())
+        with contextlib.suppress(Refusal, OSError):  # They stay for a later tick.
+            has_more |= self._retention.cancel_orphans()
+        return has_more
 
     def save_skipped(self) -> bool:
         """What filters rule out reaches the log now and then, not for each message. True if there is more."""
-        pop_queues = list(itertools.islice(self._skipping, STEP))
-        self._journal.record(
-            *[
-                MessagesFound(
-                    pop_queue.pop_topic.group,
-                    pop_queue.pop_topic.topic,
-                    pop_queue.queue_id,
-                    pop_queue.next,
-                    pop_queue.scanned_offset,
-                    [],
-                    [],
-                    [],
-                )
-                for pop_queue in pop_queues
-                if pop_queue.scanned_offset > pop_queue.next and not pop_queue.is_closed
-            ]
-        )
-        for pop_queue in pop_queues:
+        some = list(itertools.islice(self._skipping, STEP))
+        ahead = [each for each in some if each.scanned_offset > each.next_offset and not each.is_closed]
+        self._journal.record(*map(skipped_change, ahead))
+        for pop_queue in some:
             del self._skipping[pop_queue]
         return len(self._skipping) > 0

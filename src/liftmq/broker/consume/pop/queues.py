@@ -1,6 +1,10 @@
-"""One group's leases in one queue. Only journal changes alter them, so a replay arrives at the same.
+"""One group's pop state in one queue: which messages are unfinished, and what state each is in.
 
-All times here are lease time: see `LeaseClock`.
+        all finished | the unfinished ones are tracked | ruled out by the filter | not looked at
+              first_unfinished                    next_offset              scanned_offset
+
+The journal's changes make this state, so a replay arrives at the same. Only what can be worked out again
+(`scanned_offset`, `due`, `Expiries`) moves without a record. All times here are on the `PopClock`.
 """
 
 import heapq
@@ -9,132 +13,151 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
+from liftmq.broker.consume.long_polling import Wakeups
 from liftmq.broker.core.journal import InFlightRow
 from liftmq.broker.metadata.offsets import Cursor, ServedRange
 from liftmq.store.index.consume_queue import ConsumeQueue
 
 UNORDERED: Final = -1
-# Leases that one step of a long task may go through.
-STEP: Final = 1024
+STEP: Final = 1024  # Messages that one step of a long task may go through.
 
-# A lease's states. The numbers are in the log.
+# The states of a tracked message. The numbers are in the log.
 WAITING: Final = 0  # Found, and not handed out.
-IN_FLIGHT: Final = 1
-RETURNED: Final = 2  # Its holder has given it back.
-ACKED: Final = 3  # It counts only once those before it in its line are acknowledged too.
+IN_FLIGHT: Final = (
+    1  # Popped. It stays in this state when its invisible time runs out, and an ack still counts.
+)
+RETURNED: Final = 2  # Its consumer has given it back, to be redelivered when its invisible time is over.
+ACKED: Final = 3  # It is finished only once those before it in its message group are acked too.
 
 
 @mypyc_attr(acyclic=True)
 class TrackedMessage:
-    __slots__ = ("attempts", "copy", "key", "offset", "state", "ticket", "until", "voided", "watch")
+    """A message that a group has found and not finished. Its bytes stay in the commit log."""
+
+    __slots__ = (
+        "attempts",
+        "copied_to",
+        "expiry_id",
+        "key",
+        "offset",
+        "pop_id",
+        "state",
+        "until_ms",
+        "voided",
+    )
 
     def __init__(self, offset: int, key: int, attempts: int) -> None:
         self.offset = offset
-        self.key = key  # Of its message group, if it is received in order.
+        self.key = key  # A hash of its message group, or UNORDERED.
         self.attempts = attempts
-        self.voided = 0  # Deliveries that are not among its attempts, because one before it failed.
+        self.voided = 0  # Deliveries that are not among its attempts, because a message before it failed.
         self.state = WAITING
-        self.ticket = 0
-        self.until = 0
-        self.watch = 0  # The number of its entry in `Expiries`, for as long as it hides its message.
-        self.copy = 0  # The log offset of the copy that retention has parked.
+        self.pop_id = 0  # Of its last delivery.
+        self.until_ms = 0  # When its invisible time ends.
+        self.expiry_id = 0  # Its entry in `Expiries` while it is invisible, and otherwise 0.
+        self.copied_to = 0  # The log offset of the timer that retention has copied it to, if any.
+
+    def clone(self) -> "TrackedMessage":
+        """One that nothing tracks, for describing a change before the log has taken it."""
+        clone = TrackedMessage(self.offset, self.key, self.attempts)
+        clone.state, clone.pop_id, clone.until_ms = self.state, self.pop_id, self.until_ms
+        clone.copied_to = self.copied_to
+        return clone
 
 
-def rows_of(leases: list[TrackedMessage], set_back_ms: int) -> list[InFlightRow]:
+def rows_of(messages: list[TrackedMessage], set_back_ms: int) -> list[InFlightRow]:
     return [
-        (each.offset, each.key, each.attempts, each.state, each.ticket, each.until - set_back_ms)
-        for each in leases
+        (each.offset, each.key, each.attempts, each.state, each.pop_id, each.until_ms - set_back_ms)
+        for each in messages
     ]
 
 
-def voided_of(leases: list[TrackedMessage]) -> list[int]:
-    for lease in leases:
-        if lease.voided > 0:
-            return [each.voided for each in leases]
-    return []
+def voided_of(messages: list[TrackedMessage]) -> list[int]:
+    """Empty in the usual case, in which none has a voided delivery."""
+    return [each.voided for each in messages] if any(each.voided > 0 for each in messages) else []
 
 
-def lease_from(row: InFlightRow, set_back_ms: int) -> TrackedMessage:
-    offset, key, attempts, state, ticket, until = row
-    lease = TrackedMessage(offset, key, attempts)
-    lease.state, lease.ticket, lease.until = state, ticket, until + set_back_ms
-    return lease
+def message_from(row: InFlightRow, set_back_ms: int) -> TrackedMessage:
+    offset, key, attempts, state, pop_id, until_ms = row
+    message = TrackedMessage(offset, key, attempts)
+    message.state, message.pop_id, message.until_ms = state, pop_id, until_ms + set_back_ms
+    return message
 
 
 class PopUsage:
     """How much of the broker's bounds is taken, by one group or by all."""
 
     def __init__(self) -> None:
-        self.leases = 0
+        self.messages = 0
         self.pop_queues = 0
 
 
 class Expiries:
-    """When each of a broker's leases runs out.
+    """A heap of the times at which invisible messages become visible again, for the whole broker.
 
-    Entries of settled and moved leases stay until they far outnumber the leases. The heap is then set aside,
-    and each new entry brings over a few that still hold, so no call goes through them all.
+    An ack or a renewal leaves the old entry in place, and `expiry_id` tells that it no longer applies. Once
+    such entries far outnumber the messages, the heap is set aside. Each new entry then brings over a few that
+    still apply, so no call goes through them all.
     """
 
-    def __init__(self, total: PopUsage) -> None:
-        self.size = 0  # How many leases the entries name.
-        self.freed: dict[PopTopic, None] = {}  # Where a waiting receive may now find something.
-        self.lapsed: dict[TrackedMessage, PopQueue] = {}  # Leases on copies that have run out.
+    def __init__(self, total: PopUsage, wakeups: Wakeups) -> None:
+        self.size = 0  # How many messages the entries name.
+        self.wakeups = wakeups
+        self.expired_copies: dict[TrackedMessage, PopQueue] = {}  # `Redelivery` leaves these to their timers.
         self._total = total
         self._heap: list[tuple[int, int, PopQueue, list[TrackedMessage]]] = []
         self._aside: list[tuple[int, int, PopQueue, list[TrackedMessage]]] = []
-        self._last_number = 0
+        self._last_id = 0
 
-    def add(self, pop_queue: "PopQueue", leases: list[TrackedMessage], until: int) -> None:
-        if len(leases) == 0:
+    def add(self, pop_queue: "PopQueue", messages: list[TrackedMessage], until_ms: int) -> None:
+        if len(messages) == 0:
             return
-        self._last_number += 1
-        for lease in leases:
-            lease.watch = self._last_number
-        heapq.heappush(self._heap, (until, self._last_number, pop_queue, leases))
-        self.size += len(leases)
-        if len(self._aside) == 0 and self.size > 3 * self._total.leases + 64:
+        self._last_id += 1
+        for message in messages:
+            message.expiry_id = self._last_id
+        heapq.heappush(self._heap, (until_ms, self._last_id, pop_queue, messages))
+        self.size += len(messages)
+        if len(self._aside) == 0 and self.size > 3 * self._total.messages + 64:
             self._aside, self._heap = self._heap, []
         if len(self._aside) > 0:
-            self._bring_over(4 * len(leases))
+            self._bring_over(4 * len(messages))
 
     def _bring_over(self, quota: int) -> None:
         while quota > 0 and len(self._aside) > 0:
-            until, number, pop_queue, leases = (
-                self._aside.pop()
-            )  # A heap without its last entry is still one.
-            kept = [each for each in leases if each.watch == number and not pop_queue.is_closed]
-            quota -= len(leases)
-            self.size -= len(leases) - len(kept)
+            # A heap without its last entry is still a heap.
+            until_ms, expiry_id, pop_queue, messages = self._aside.pop()
+            kept = [each for each in messages if each.expiry_id == expiry_id and not pop_queue.is_closed]
+            quota -= len(messages)
+            self.size -= len(messages) - len(kept)
             if len(kept) > 0:
-                heapq.heappush(self._heap, (until, number, pop_queue, kept))
+                heapq.heappush(self._heap, (until_ms, expiry_id, pop_queue, kept))
 
-    def collect(self, now: int) -> bool:
-        """Make due some of what has run out. True if there is more."""
+    def collect(self, now_ms: int) -> bool:
+        """Make due some of the messages whose invisible time is over. True if there are more."""
         quota = STEP
         for heap in (self._aside, self._heap):
-            while len(heap) > 0 and heap[0][0] <= now:
+            while len(heap) > 0 and heap[0][0] <= now_ms:
                 if quota <= 0:
                     return True
-                _, number, pop_queue, leases = heapq.heappop(heap)
-                quota -= len(leases) + 1
-                self.size -= len(leases)
-                for lease in leases:
-                    if lease.watch == number and not pop_queue.is_closed:
-                        self._run_out(pop_queue, lease)
+                _, expiry_id, pop_queue, messages = heapq.heappop(heap)
+                quota -= len(messages) + 1
+                self.size -= len(messages)
+                for message in messages:
+                    if message.expiry_id == expiry_id and not pop_queue.is_closed:
+                        self._expire(pop_queue, message)
         return False
 
-    def _run_out(self, pop_queue: "PopQueue", lease: TrackedMessage) -> None:
-        if lease.copy != 0:
-            lease.watch = 0
-            self.lapsed[lease] = pop_queue
+    def _expire(self, pop_queue: "PopQueue", message: TrackedMessage) -> None:
+        if message.copied_to != 0:
+            message.expiry_id = 0
+            self.expired_copies[message] = pop_queue
         else:
-            pop_queue.make_due(lease)
-            self.freed[pop_queue.pop_topic] = None
+            pop_queue.make_due(message)
+            pop_queue.wake_held_pops()
 
 
 class PopTopic:
-    """A group's books in one topic, by the queue id that receipts carry."""
+    """One group's pop queues in one topic, and what they take of the bounds."""
 
     def __init__(self, group: str, topic: str, share: PopUsage, total: PopUsage, expiries: Expiries) -> None:
         self.group = group
@@ -142,28 +165,30 @@ class PopTopic:
         self.share = share  # The group's, over all its topics.
         self.total = total
         self.expiries = expiries
-        self.pop_queues: dict[int, PopQueue] = {}
-        self.size = 0
+        self.pop_queues: dict[int, PopQueue] = {}  # By the queue id that receipt handles carry.
+        self.size = 0  # Tracked messages, copies included.
         self.copy_count = 0
         self.is_closed = False
         self.is_deleted = False  # It was closed along with its topic or group.
-        self.turn = 0
-        self.opened = 0  # The topic's queues before this id have had their books opened.
-        # While a group that is new to the topic opens them: its start setting, and the stable log's end then.
+        self.rotation = 0  # Each pop begins one queue further on, so that none is starved.
+        self.opened = 0  # The topic's queues before this id have been opened.
+        # While a group that is new to the topic opens them: its start setting, and the high watermark then.
         self.arrival: tuple[int, int] | None = None
 
-    def count(self, added: int) -> None:
-        self.size += added
-        self.share.leases += added
-        self.total.leases += added
-
-    def count_books(self, added: int) -> None:
-        self.share.pop_queues += added
-        self.total.pop_queues += added
+    def count(self, messages: int, pop_queues: int = 0) -> None:
+        self.size += messages
+        self.share.messages += messages
+        self.total.messages += messages
+        self.share.pop_queues += pop_queues
+        self.total.pop_queues += pop_queues
 
 
 class PopQueue:
-    """Each offset before `next` is in `leases`, is in `copies`, or is done with."""
+    """Each offset before `next_offset` is in `messages`, is in `copies`, or is finished.
+
+    The group's consumer offset follows `first_unfinished`, so that lag shows and the group can go back to
+    pulling. If anything else moves that offset, this state is out of date, and the next pop starts afresh.
+    """
 
     def __init__(
         self,
@@ -172,31 +197,35 @@ class PopQueue:
         queue: ConsumeQueue,
         cursor: Cursor | None,
         start: int,
-        after_ticket: int,
+        after_pop_id: int,
     ) -> None:
         self.pop_topic = pop_topic
-        self.queue_id = queue_id
+        self.group = pop_topic.group
+        self.queue_id = queue_id  # Below -1 if `queue` is in the group's retry topic.
         self.queue = queue
         self.cursor = cursor  # None in the retry topic, whose queues the group's topics share.
-        self.after_ticket = after_ticket  # Receipts up to this one are from before a reset or a deletion.
-        self.next = start
-        self.scanned_offset = (
-            start  # The filter has ruled out all from `next` to here, which the log has yet to say.
-        )
+        self.after_pop_id = after_pop_id  # Handles up to this id are from before a reset or a deletion.
         self.first_unfinished = start
-        self.seen = ServedRange()
-        self.leases: dict[int, TrackedMessage] = {}  # In order of offset.
-        # By key. Those that have been handed out come first.
-        self.lines: dict[int, deque[TrackedMessage]] = {}
-        # Offsets that may be ready to hand out. Of a line, only the first is ever here.
+        self.next_offset = start
+        self.scanned_offset = start  # Ahead of the log: see `Pops.save_skipped`.
+        self.served = ServedRange()
+        self.messages: dict[int, TrackedMessage] = {}  # By offset, and in that order.
+        # By key, oldest first. Those that have been handed out are at the front.
+        self.message_groups: dict[int, deque[TrackedMessage]] = {}
+        # Offsets that may be ready to hand out. Of a message group, only the first is ever here.
         self.due: dict[int, None] = {}
-        self.copies: dict[int, TrackedMessage] = {}  # Those whose messages retention has parked as timers.
-        self.copied_keys: dict[int, int] = {}  # How many of them each key has.
-        self.copied_before = 0
-        # Of `leases`: those that are ACKED, those that are not and have had attempts, and those still OUT.
+        self.copies: dict[int, TrackedMessage] = {}  # Those that retention has copied to timers.
+        self.copied_keys: dict[int, int] = {}  # How many of them each message group has.
+        self.copied_before = 0  # No message from this offset on has been copied.
+        # Of `messages`: the ACKED, the others that have had an attempt, and the IN_FLIGHT still invisible.
         self.acked = 0
         self.tried = 0
         self.in_flight = 0
+
+    @property
+    def row_key(self) -> tuple[str, str, int]:
+        """The group, topic and queue id with which its journal changes begin."""
+        return self.group, self.pop_topic.topic, self.queue_id
 
     @property
     def is_current(self) -> bool:
@@ -207,201 +236,210 @@ class PopQueue:
     def is_closed(self) -> bool:
         return self.pop_topic.is_closed or self.pop_topic.pop_queues.get(self.queue_id) is not self
 
-    def _count(self, lease: TrackedMessage, sign: int) -> None:
-        if lease.state == ACKED:
+    @property
+    def may_have_more(self) -> bool:
+        """False if a pop would certainly find nothing here."""
+        return len(self.due) > 0 or self.scanned_offset < self.queue.visible
+
+    def find(self, offset: int) -> TrackedMessage | None:
+        return self.messages.get(offset) or self.copies.get(offset)
+
+    def wake_held_pops(self) -> None:
+        self.pop_topic.expiries.wakeups.wake_pops(self.pop_topic.topic, self.group)
+
+    def _count(self, message: TrackedMessage, sign: int) -> None:
+        if message.state == ACKED:
             self.acked += sign
-        elif lease.attempts > 0:
+        elif message.attempts > 0:
             self.tried += sign
 
-    def _unwatch(self, lease: TrackedMessage) -> None:
-        """Call it before the lease's state changes."""
-        if lease.watch != 0:
-            lease.watch = 0
-            if lease.state == IN_FLIGHT:
-                self.in_flight -= 1
-
-    def _watch(self, leases: list[TrackedMessage], until: int) -> None:
-        for lease in leases:
-            if lease.state == IN_FLIGHT:
+    def _hide(self, messages: list[TrackedMessage], until_ms: int) -> None:
+        for message in messages:
+            if message.state == IN_FLIGHT:
                 self.in_flight += 1
-        self.pop_topic.expiries.add(self, leases, until)
+        self.pop_topic.expiries.add(self, messages, until_ms)
+
+    def _unhide(self, message: TrackedMessage) -> None:
+        """Call it before the message's state changes."""
+        if message.expiry_id != 0:
+            message.expiry_id = 0
+            if message.state == IN_FLIGHT:
+                self.in_flight -= 1
 
     def add_found(self, end: int, offsets: list[int], keys: list[int], attempts: list[int]) -> None:
         for index, offset in enumerate(offsets):
-            self._add(
-                TrackedMessage(offset, keys[index] if keys else UNORDERED, attempts[index] if attempts else 0)
-            )
+            key = keys[index] if keys else UNORDERED
+            self._add(TrackedMessage(offset, key, attempts[index] if attempts else 0))
         self.pop_topic.count(len(offsets))
-        self._move_to(end)
+        self._advance(end)
 
-    def _add(self, lease: TrackedMessage) -> None:
-        self.leases[lease.offset] = lease
-        self._count(lease, 1)
-        if lease.key == UNORDERED:
-            if lease.state == WAITING:
-                self.due[lease.offset] = None
+    def _add(self, message: TrackedMessage) -> None:
+        self.messages[message.offset] = message
+        self._count(message, 1)
+        if message.key == UNORDERED:
+            if message.state == WAITING:
+                self.due[message.offset] = None
             return
-        line = self.lines.get(lease.key)
-        if line is None:
-            line = self.lines[lease.key] = deque()
-            self.due[lease.offset] = None
-        line.append(lease)
+        message_group = self.message_groups.get(message.key)
+        if message_group is None:
+            message_group = self.message_groups[message.key] = deque()
+            self.due[message.offset] = None
+        message_group.append(message)
 
-    def hand_out(self, offsets: list[int], ticket: int, until: int) -> None:
+    def hand_out(self, offsets: list[int], pop_id: int, until_ms: int) -> None:
         given: list[TrackedMessage] = []
         for offset in offsets:
-            lease = self.leases.get(offset)
-            if lease is not None:
-                if lease.key != UNORDERED and self.lines[lease.key][0] is lease:
-                    self._start_line_again(lease)
+            message = self.messages.get(offset)
+            if message is not None:
+                if message.key != UNORDERED and self.message_groups[message.key][0] is message:
+                    self._restart_group(message.key)
                 self.due.pop(offset, None)
-                self._unwatch(lease)
-                self._count(lease, -1)
-                lease.attempts += 1
-                lease.state, lease.ticket, lease.until = IN_FLIGHT, ticket, until
-                self._count(lease, 1)
-                given.append(lease)
-        self._watch(given, until)
+                self._unhide(message)
+                self._count(message, -1)
+                message.attempts += 1
+                message.state, message.pop_id, message.until_ms = IN_FLIGHT, pop_id, until_ms
+                self._count(message, 1)
+                given.append(message)
+        self._hide(given, until_ms)
 
-    def _start_line_again(self, first: TrackedMessage) -> None:
-        """Those behind it have not failed, so they are as new, and follow it once more."""
-        for lease in self.handed_out_of(first.key)[1:]:
-            self._unwatch(lease)
-            self._count(lease, -1)
-            lease.voided += lease.attempts
-            lease.state, lease.ticket, lease.until, lease.attempts = WAITING, 0, 0, 0
+    def _restart_group(self, key: int) -> None:
+        """Its first message goes out again. Those behind it have not failed, so they are as new."""
+        for message in self.handed_out_of(key)[1:]:
+            self._unhide(message)
+            self._count(message, -1)
+            message.voided += message.attempts
+            message.state, message.pop_id, message.until_ms, message.attempts = WAITING, 0, 0, 0
 
-    def is_line_hidden(self, key: int) -> bool:
-        for lease in self.lines[key]:
-            if lease.state == WAITING:
+    def is_group_invisible(self, key: int) -> bool:
+        """While any message of a message group is invisible, none of it may be handed out."""
+        for message in self.message_groups[key]:
+            if message.state == WAITING:
                 break
-            if lease.watch != 0:
+            if message.expiry_id != 0:
                 return True
         return key in self.copied_keys
 
     def handed_out_of(self, key: int) -> list[TrackedMessage]:
         found: list[TrackedMessage] = []
-        for lease in self.lines[key]:
-            if lease.state == WAITING:
+        for message in self.message_groups[key]:
+            if message.state == WAITING:
                 break
-            found.append(lease)
+            found.append(message)
         return found
 
-    def move(self, offsets: list[int], until: int, is_returned: bool, is_counted: bool) -> None:
-        moved: list[TrackedMessage] = []
+    def set_invisible(self, offsets: list[int], until_ms: int, is_returned: bool, is_counted: bool) -> None:
+        changed: list[TrackedMessage] = []
         for offset in dict.fromkeys(offsets):
-            lease = self.leases.get(offset)
-            if lease is not None and lease.state in (IN_FLIGHT, RETURNED):
-                self._unwatch(lease)
-                self._count(lease, -1)
-                if not is_counted and lease.state == IN_FLIGHT:
-                    lease.attempts -= 1
+            message = self.messages.get(offset)
+            if message is not None and message.state in (IN_FLIGHT, RETURNED):
+                self._unhide(message)
+                self._count(message, -1)
+                if not is_counted and message.state == IN_FLIGHT:
+                    message.attempts -= 1
                 if is_returned:
-                    lease.state = RETURNED
-                if lease.key == UNORDERED:
+                    message.state = RETURNED
+                if message.key == UNORDERED:
                     self.due.pop(offset, None)
-                lease.until = until
-                self._count(lease, 1)
-                moved.append(lease)
-        self._watch(moved, until)
+                message.until_ms = until_ms
+                self._count(message, 1)
+                changed.append(message)
+        self._hide(changed, until_ms)
 
-    def make_due(self, lease: TrackedMessage) -> None:
-        self._unwatch(lease)
-        self.due[lease.offset if lease.key == UNORDERED else self.lines[lease.key][0].offset] = None
+    def make_due(self, message: TrackedMessage) -> None:
+        self._unhide(message)
+        first = message if message.key == UNORDERED else self.message_groups[message.key][0]
+        self.due[first.offset] = None
 
-    def settle(self, offsets: list[int]) -> None:
-        before = len(self.leases)
+    def finish(self, offsets: list[int]) -> None:
+        before = len(self.messages)
         for offset in offsets:
-            lease = self.leases.get(offset)
-            if lease is None:
+            message = self.messages.get(offset)
+            if message is None:
                 self._remove_copy(offset)
                 continue
-            self._unwatch(lease)
-            if lease.key == UNORDERED:
-                self._remove(lease)
+            self._unhide(message)
+            if message.key == UNORDERED:
+                self._remove(message)
                 continue
-            self._count(lease, -1)
-            lease.state = ACKED
-            self._count(lease, 1)
-            line = self.lines[lease.key]
-            while len(line) > 0 and line[0].state == ACKED:
-                self._remove(line.popleft())
-            if len(line) > 0:
-                self.due[line[0].offset] = None
+            self._count(message, -1)
+            message.state = ACKED
+            self._count(message, 1)
+            message_group = self.message_groups[message.key]
+            while len(message_group) > 0 and message_group[0].state == ACKED:
+                self._remove(message_group.popleft())
+            if len(message_group) > 0:
+                self.due[message_group[0].offset] = None
             else:
-                del self.lines[lease.key]
-        self.pop_topic.count(len(self.leases) - before)
-        self._move_to(self.next)
+                del self.message_groups[message.key]
+        self.pop_topic.count(len(self.messages) - before)
+        self._advance(self.next_offset)
 
-    def _remove(self, lease: TrackedMessage) -> None:
-        del self.leases[lease.offset]
-        self._count(lease, -1)
-        self.due.pop(lease.offset, None)
+    def _remove(self, message: TrackedMessage) -> None:
+        del self.messages[message.offset]
+        self._count(message, -1)
+        self.due.pop(message.offset, None)
 
-    def add_copy(self, lease: TrackedMessage) -> None:
-        """A book that has followed the log has a restated one already."""
-        if lease.offset in self.copies:
+    def add_copy(self, message: TrackedMessage) -> None:
+        if message.offset in self.copies:  # The record is a rewrite of what is already known.
             return
-        self.copies[lease.offset] = lease
-        self.copied_before = max(self.copied_before, lease.offset + 1)
-        if lease.key != UNORDERED:
-            self.copied_keys[lease.key] = self.copied_keys.get(lease.key, 0) + 1
+        self.copies[message.offset] = message
+        self.copied_before = max(self.copied_before, message.offset + 1)
+        if message.key != UNORDERED:
+            self.copied_keys[message.key] = self.copied_keys.get(message.key, 0) + 1
         self.pop_topic.count(1)
         self.pop_topic.copy_count += 1
-        self.pop_topic.expiries.add(self, [lease], lease.until)
+        self.pop_topic.expiries.add(self, [message], message.until_ms)
 
     def _remove_copy(self, offset: int) -> None:
-        lease = self.copies.pop(offset, None)
-        if lease is None:
+        message = self.copies.pop(offset, None)
+        if message is None:
             return
-        lease.watch = 0
-        self.pop_topic.expiries.lapsed.pop(lease, None)
+        message.expiry_id = 0
+        self.pop_topic.expiries.expired_copies.pop(message, None)
         self.pop_topic.count(-1)
         self.pop_topic.copy_count -= 1
-        if lease.key != UNORDERED:
-            self.copied_keys[lease.key] -= 1
-            if self.copied_keys[lease.key] == 0:
-                del self.copied_keys[lease.key]
-            if lease.key in self.lines:
-                self.due[self.lines[lease.key][0].offset] = None
+        if message.key != UNORDERED:
+            self.copied_keys[message.key] -= 1
+            if self.copied_keys[message.key] == 0:
+                del self.copied_keys[message.key]
+            if message.key in self.message_groups:
+                self.due[self.message_groups[message.key][0].offset] = None
 
-    def leases_before(self, offset: int, limit: int) -> list[TrackedMessage]:
-        found: list[TrackedMessage] = []
-        for lease in self.leases.values():
-            if lease.offset >= offset or len(found) >= limit:
+    def offsets_before(self, end: int, limit: int) -> list[int]:
+        found: list[int] = []
+        for offset in self.messages:
+            if offset >= end or len(found) >= limit:
                 break
-            found.append(lease)
+            found.append(offset)
         return found
 
     def cut(self, first: int) -> None:
-        self.settle([each.offset for each in self.leases_before(first, len(self.leases))])
-        self._move_to(max(first, self.next))
+        """Retention has removed the messages before `first`."""
+        self.finish(self.offsets_before(first, len(self.messages)))
+        self._advance(max(first, self.next_offset))
 
-    def _move_to(self, end: int) -> None:
-        self.next = end
+    def _advance(self, end: int) -> None:
+        self.next_offset = end
         self.scanned_offset = max(self.scanned_offset, end)
-        if self.first_unfinished not in self.leases:
-            first_unfinished = (
-                self.first_unfinished + 1
-                if self.first_unfinished + 1 in self.leases
-                else next(iter(self.leases), end)
-            )
-            if self.cursor is not None and self.cursor.committed == self.first_unfinished:
-                self.cursor.committed = first_unfinished
-            self.first_unfinished = first_unfinished
+        old = self.first_unfinished
+        if old not in self.messages:
+            # Finding a dict's first key is slow after many deletions, so try the usual answer first.
+            self.first_unfinished = old + 1 if old + 1 in self.messages else next(iter(self.messages), end)
+            if self.cursor is not None and self.cursor.committed == old:
+                self.cursor.committed = self.first_unfinished
 
     def restore(self, rows: list[InFlightRow], voided: list[int], set_back_ms: int) -> None:
-        """A book that has followed the log has them already."""
-        last = next(reversed(self.leases), -1)
-        hidden: dict[int, list[TrackedMessage]] = {}
+        """Add rows from a snapshot or a rewrite. A queue that has followed the log has them already."""
+        last = next(reversed(self.messages), -1)
+        invisible: dict[int, list[TrackedMessage]] = {}
         for index, row in enumerate(rows):
             if row[0] > last:
-                lease = lease_from(row, set_back_ms)
-                lease.voided = voided[index] if voided else 0
-                self._add(lease)
+                message = message_from(row, set_back_ms)
+                message.voided = voided[index] if voided else 0
+                self._add(message)
                 self.pop_topic.count(1)
-                self.first_unfinished = min(self.first_unfinished, lease.offset)
-                if lease.state in (IN_FLIGHT, RETURNED):
-                    hidden.setdefault(lease.until, []).append(lease)
-        for until, leases in hidden.items():
-            self._watch(leases, until)
+                self.first_unfinished = min(self.first_unfinished, message.offset)
+                if message.state in (IN_FLIGHT, RETURNED):
+                    invisible.setdefault(message.until_ms, []).append(message)
+        for until_ms, messages in invisible.items():
+            self._hide(messages, until_ms)
