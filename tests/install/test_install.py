@@ -13,7 +13,7 @@ from tests.install.support import NO_COMPILER, ROOT, pip
 def install_and_serve(what, kind, **environment):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
     python = Path("env/bin/python").absolute()
-    result = pip("--python", python, "install", "--verbose", what, **environment)
+    result = pip("--python", python, "install", "--verbose", "--no-compile", what, **environment)
     assert result.returncode == 0, result.stdout
     for script in ("liftmq", "mqnamesrv", "mqbroker", "mqproxy", "mqshutdown"):
         assert subprocess.check_output([f"env/bin/{script}", "--version"], text=True).endswith(f"({kind})\n")
@@ -37,23 +37,35 @@ def test_the_wheel_holds_every_source_file_and_no_stale_one():
 
 
 def test_from_a_git_url():
-    install_and_serve(f"git+{ROOT.as_uri()}", "compiled")
+    # Optimising takes most of a build's time, and the wheel in dist/ has had that. The last -O counts.
+    compiler = Path("quick-cc").absolute()
+    compiler.write_text('#!/bin/sh\nexec cc "$@" -O0 -U_FORTIFY_SOURCE\n')
+    compiler.chmod(0o755)
+    install_and_serve(f"git+{ROOT.as_uri()}", "compiled", CC=str(compiler))
 
 
 def test_with_no_compiler_it_installs_uncompiled_and_says_so(source):
     assert "this build is uncompiled" in install_and_serve(source, "uncompiled", **NO_COMPILER)
 
 
-def test_a_type_error_in_a_compiled_module_fails_the_build(source):
+def compile_only(source, name, text):
+    """Make a new module the only compiled one, so that the build soon comes to its fault."""
     project = source / "pyproject.toml"
-    project.write_text(project.read_text().replace("\ncompiled = [", '\ncompiled = ["liftmq.broken",'))
-    (source / "src/liftmq/broken.py").write_text('NUMBER: int = "one"\n')
+    tables, count = re.subn(r"\ncompiled = \[[^]]*]", f'\ncompiled = ["liftmq.{name}"]', project.read_text())
+    assert count == 1
+    project.write_text(tables)
+    (source / f"src/liftmq/{name}.py").write_text(text)
+
+
+def test_a_type_error_in_a_compiled_module_fails_the_build(source):
+    compile_only(source, "broken", 'NUMBER: int = "one"\n')
     result = pip("wheel", "--no-deps", source)
     assert result.returncode != 0
     assert "broken.py:1: error: Incompatible types" in result.stdout
 
 
 def test_a_c_error_with_a_working_compiler_fails_the_build(source):
+    compile_only(source, "sound", "NUMBER: int = 1\n")
     # This spoils a name in mypyc's runtime, which the test for a compiler does not use.
     result = pip("wheel", "--no-deps", source, CFLAGS="-DCPyTagged=@ -Wfatal-errors")
     assert result.returncode != 0
