@@ -9,7 +9,7 @@ COMPILED := build/venv/bin
 PIP := -m pip --disable-pip-version-check
 # More workers than cores, since many tests wait for a server.
 WORKERS ?= 4
-PYTEST_FAST := -m pytest -n $(WORKERS) --dist loadfile --ignore=tests/interop --ignore=tests/install
+PYTEST_FAST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --ignore=tests/interop --ignore=tests/install
 # Two makes in one checkout take turns at the set-up, where flock exists.
 SET_UP := mkdir -p build && $(if $(shell command -v flock),flock build/lock) $(MAKE) -s --no-print-directory
 

@@ -1,4 +1,5 @@
 import gc
+import logging
 import signal
 
 import pytest
@@ -21,9 +22,46 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 compile_sql92("TRUE")
 
 
+# These have the long tests and those that wait. Begun last, one would keep the run going on a single worker.
+_FIRST = ("faults", "examples", "cli", "client", "store")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {f"tests/{folder}": rank for rank, folder in enumerate(_FIRST)}
+    items.sort(key=lambda item: ranks.get("/".join(item.nodeid.split("/")[:2]), len(ranks)))
+
+
 def pytest_collection_finish():
     """A full search of all that is imported stops every thread for longer than some tests' timeouts."""
     gc.freeze()
+
+
+class Strays(logging.Handler):
+    """What an event loop reports when a callback raises, or a task fails and nobody awaits it."""
+
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.reports = []
+
+    def emit(self, record):
+        self.reports.append(self.format(record))
+
+
+_strays = Strays()
+logging.getLogger("asyncio").addHandler(_strays)  # uvloop reports there too.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """No test may leave a stray exception in any event loop of this process, nor may its fixtures.
+
+    A failed task is reported when it is collected, so its cause may be an earlier test.
+    """
+    result = yield
+    reports, _strays.reports = _strays.reports, []
+    assert not reports, "an event loop had a stray exception:\n" + "\n".join(reports)
+    return result
 
 
 @pytest.fixture

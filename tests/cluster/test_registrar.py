@@ -112,13 +112,16 @@ async def test_topics_made_one_by_one_are_sent_once_each_and_a_burst_together(tm
 
 
 @on_a_loop
-async def test_routes_return_after_a_restart_and_each_outage_is_logged_once(tmp_path, caplog):
+async def test_routes_return_after_a_restart_and_each_outage_is_logged_once(tmp_path, caplog, monkeypatch):
+    failures, cause_of = [], module.cause_of
+    monkeypatch.setattr(module, "cause_of", lambda error: failures.append(error) or cause_of(error))
     port = free_port()
     async with registered(f"127.0.0.1:{port}") as registrar:
         for outage in (1, 2):
             registrar.put(f"while-down-{outage}")
             await registrar.settled()
-            await asyncio.sleep(10 * module.RETRY_INTERVAL_S)
+            failures.clear()
+            await until(lambda: len(failures) >= 10)
             async with name_server(tmp_path, port) as namesrv:
                 await until(lambda: any(r.code == Request.QUERY_DATA_VERSION for r in namesrv.seen))
                 assert namesrv.routes.topics() == sorted(registrar.topics)

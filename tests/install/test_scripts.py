@@ -19,7 +19,9 @@ SCRIPTS = ("mqnamesrv", "mqbroker", "mqproxy", "mqshutdown")
 def test_sh_runs_them_from_an_environment_whose_path_has_a_space(how, source, tmp_path, monkeypatch):
     folder = tmp_path / "my env/bin"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder.parent], check=True)
-    result = pip("--python", folder / "python", "install", "--no-deps", "--no-compile", *how, source, **NO_COMPILER)
+    result = pip(
+        "--python", folder / "python", "install", "--no-deps", "--no-compile", *how, source, **NO_COMPILER
+    )
     assert result.returncode == 0, result.stdout
     (packages,) = folder.parent.glob("lib/*/site-packages")
     (packages / "the-libraries.pth").write_text(sysconfig.get_path("purelib"))  # Quicker than pip.

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,12 +27,13 @@ def cluster(liftmq_server):
 
 @pytest.fixture
 def draining(monkeypatch):
-    """Set once a closing consumer has looked for unfinished messages."""
+    """Set at a closing consumer's third look for unfinished messages. One that did not wait takes two."""
     event, is_busy = threading.Event(), ConsumerCore._is_busy
+    looks = itertools.count(1)
 
     def watched(core, reader):
         busy = is_busy(core, reader)
-        if reader.queue.topic == "t":
+        if reader.queue.topic == "t" and next(looks) == 3:
             event.set()
         return busy
 
@@ -93,14 +95,9 @@ def test_closing_waits_for_a_message_that_was_passed_to_a_thread(cluster, draini
             else:
                 with ThreadPoolExecutor() as brief:
                     message = brief.submit(consumer.receive, PATIENCE).result()
-            work = pool.submit(lambda: (draining.wait(PATIENCE), wait_a_turn(), message.ack()))
+            work = pool.submit(lambda: (draining.wait(PATIENCE), message.ack()))
         work.result()
     assert texts(take(cluster.consumer("t", group="g", orderly=True), 1)) == ["paid"]
-
-
-def wait_a_turn():
-    """Long enough for a close that does not wait to have ended."""
-    threading.Event().wait(0.1)
 
 
 def test_closing_waits_for_a_message_that_was_passed_to_a_task(cluster, draining):

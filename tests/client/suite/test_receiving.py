@@ -249,14 +249,21 @@ def test_an_operator_resets_a_running_group(cluster):
 
 
 DRAINING = """
-import asyncio, sys
+import asyncio, sys, time
 import liftmq.aio
 
 address, topic, group, style = sys.argv[1:]
 options = dict(group=group, topics=topic, start="earliest", orderly=True, timeout=20)
 
+stops = []
+for kind in (liftmq.Consumer, liftmq.aio.Consumer):
+    kind.stop = lambda consumer, stop=kind.stop: stops.append(stop(consumer))
+
 def handle(message):
     print("working on", message.text)
+    while not stops:
+        time.sleep(0.01)
+    print("stopping")
     input()
 
 async def main():
@@ -281,8 +288,7 @@ def test_sigterm_lets_the_handler_finish_then_commits_and_unlocks(cluster, style
     with program(DRAINING, cluster.address, topic, group, style) as process:
         assert process.stdout.readline() == "working on 00000\n"
         process.send_signal(signal.SIGTERM)
-        # Python runs a signal handler on the main thread, which may have to be scheduled first.
-        time.sleep(0.1)
+        assert process.stdout.readline() == "stopping\n"
         assert process.communicate("\n", PATIENCE)[0] == "drained\n"
         assert process.returncode == 0
     assert texts(take(cluster.consumer(topic, group=group, orderly=True), 2)) == numbers(2, 1)

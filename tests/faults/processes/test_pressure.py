@@ -4,6 +4,7 @@ import contextlib
 import re
 import select
 import shutil
+import socket
 import struct
 import threading
 from pathlib import Path
@@ -114,7 +115,9 @@ def flood(connection, frame, good):
 def test_a_flood_of_sends_waits_in_its_socket_until_the_replies_are_read(server, good, cleanup):
     assert_served(good)
     flooder = cleanup.enter_context(dial(server.broker_address))
-    # A reply repeats the id, so a long one fills the sockets' buffers sooner.
+    # Small buffers fill sooner. So they do with a long id, which each reply repeats.
+    for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        flooder.setsockopt(socket.SOL_SOCKET, buffer, 128 * 1024)
     frame = encode_frame(send_request("flood", b"x", properties={"UNIQ_KEY": "0" * 128}))
 
     with growing_at_most(BOUND_FOR_ONE, server):
