@@ -35,17 +35,13 @@ if TYPE_CHECKING:
     from liftmq.net.tls_client import tls_context
     from liftmq.protocol.bodies.common import MessageQueue
 
+# The module that defines each name. Those that are not listed are in liftmq.client.errors.
 _HOMES = {
     "liftmq.client.admin.blocking": ["Admin"],
     "liftmq.net.channel": ["Credentials"],
     "liftmq.client.consuming.blocking": ["Consumer"],
     "liftmq.client.consuming.settings": ["Sql"],
     "liftmq.client.deduplication": ["Deduplicator"],
-    "liftmq.client.errors": [
-        *("AlreadyExistsError", "AlreadySettledError", "ClientError", "NoReplyError", "NotFoundError"),
-        *("SendError", "SendRefusedError", "SendUnconfirmedError", "ServerError", "UnreachableError"),
-        *("MissedBrokersError", "UsageError"),
-    ],
     "liftmq.client.messages.message": ["Message", "Reply"],
     "liftmq.client.producing.blocking": ["Producer"],
     "liftmq.client.producing.options": ["BatchEntry", "Batching", "Receipt"],
@@ -89,11 +85,11 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names:
-                value = globals()[name] = getattr(import_module(home), name)
-                return value
-        raise AttributeError(f"module 'liftmq' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'liftmq' has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "liftmq.client.errors")
+        value = globals()[name] = getattr(import_module(home), name)
+        return value
 
 
 def __dir__() -> list[str]:

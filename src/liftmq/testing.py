@@ -26,7 +26,7 @@ from liftmq.server import RunningNode, start_all
 
 T = TypeVar("T")
 
-_VERDICTS_TIMEOUT_S = 30
+_RETRIES_TIMEOUT_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -63,16 +63,17 @@ class EmbeddedServer:
 
     @property
     def address(self) -> str:
-        """The name server's, which is what clients are given."""
+        """The name server's address, which is what clients are given."""
         return self._running.namesrv.address
 
     @property
     def broker_address(self) -> str:
+        """The broker's Remoting address."""
         return self._running.broker.address
 
     @property
     def grpc_address(self) -> str:
-        """The proxy's, which is what RocketMQ's 5.x SDKs are given."""
+        """The proxy's address, which is what RocketMQ's 5.x SDKs are given."""
         address = self._running.broker.grpc_address
         if address is None:
             raise LiftmqError("the server was started with enable_proxy=False")
@@ -80,7 +81,7 @@ class EmbeddedServer:
 
     @property
     def console_url(self) -> str:
-        """The web console's, for a look at what a test has left. It costs nothing until it is opened."""
+        """The web console's URL, for a look at what a test has left. It costs nothing until it is opened."""
         return str(self._running.broker.console_url)
 
     @property
@@ -90,6 +91,7 @@ class EmbeddedServer:
         return self._node
 
     def start(self) -> Self:
+        """Start serving, and return this server once clients can connect. `with` does the same."""
         if self._node is not None:
             raise LiftmqError("the server is already running")
         self._folder = tempfile.TemporaryDirectory(prefix="liftmq-")
@@ -131,7 +133,7 @@ class EmbeddedServer:
         if seconds < 0:
             raise ValueError("time only moves forward")
         wired = self._running.broker.wired
-        self._await_verdicts()
+        self._await_retries()
 
         async def advance() -> None:
             self._clock.advance(math.ceil(seconds * 1000) + 1)
@@ -142,7 +144,7 @@ class EmbeddedServer:
 
         self._call(advance())
 
-    def _await_verdicts(self) -> None:
+    def _await_retries(self) -> None:
         """`retry()` returns before the broker has heard of it, and its delay counts from then."""
         own_loop = None
         with contextlib.suppress(RuntimeError):
@@ -153,11 +155,11 @@ class EmbeddedServer:
             if not any(address.endswith(port) for address in core.name_servers):
                 continue
             if loop is not own_loop and loop.is_running():
-                telling = asyncio.run_coroutine_threadsafe(core.tell_verdicts(), loop)
+                flushing = asyncio.run_coroutine_threadsafe(core.flush_acks(), loop)
                 # The consumer reports its own failures, and may be closing.
                 with contextlib.suppress(ClientError, concurrent.futures.CancelledError):
-                    telling.result(_VERDICTS_TIMEOUT_S)
-            elif core.has_untold_failures:
+                    flushing.result(_RETRIES_TIMEOUT_S)
+            elif core.has_unsent_failures:
                 raise UsageError(
                     "a consumer on this event loop has a retry that the broker has not heard of, and its "
                     "delay would begin after the advance: `await consumer.commit()` first"

@@ -47,13 +47,16 @@ import liftmq.aio
 for name in liftmq.__all__:
     getattr(liftmq, name)
 layers = {name.split(".")[1] for name in sys.modules if name.startswith("liftmq.")}
+of_net = {name.split(".")[2] for name in sys.modules if name.startswith("liftmq.net.")}
+assert of_net == {"channel", "errors", "forks", "routes", "tls_client"}, of_net
 print(sorted(layers - {"_hot__mypyc"}), threading.active_count())
 """
 
 
 def test_importing_loads_no_server_code_and_needs_nothing_from_unix():
     with program(IMPORTING) as process:
-        assert process.communicate(timeout=PATIENCE)[0] == "['aio', 'client', 'errors', 'protocol'] 1\n"
+        printed = process.communicate(timeout=PATIENCE)[0]
+        assert printed == "['aio', 'client', 'clock', 'errors', 'net', 'protocol'] 1\n"
 
 
 @pytest.mark.parametrize("name", ["Producer", "Consumer"])

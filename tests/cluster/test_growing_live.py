@@ -36,7 +36,7 @@ def queue_count(producer, topic):
 
 @pytest.mark.parametrize("options", [{}, {"lease": 30}], ids=["pull", "lease"])
 def test_keys_stay_in_order_with_both_routes_in_use(masters, sdk, options, monkeypatch):
-    monkeypatch.setattr("liftmq.client.consuming.pull.rebalance._REBALANCE_EVERY", 0.5)
+    monkeypatch.setattr("liftmq.client.waiting._REFRESH_EVERY_S", 0.5)
     topic, is_pinned = unique("topic"), bool(options)
     sdk.admin.create_topic(topic, 2, ordered=is_pinned)
     operator = sdk.cleanup.enter_context(Admin(masters.name_servers[0].address))

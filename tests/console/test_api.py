@@ -88,7 +88,7 @@ def test_a_receive_delivers_though_it_cannot_give_the_rest_back(api, topic, grou
         raise UnreachableError("the name server is away")
 
     monkeypatch.setattr("liftmq.console.popping.MAX_UNPACKED", 1)
-    monkeypatch.setattr("liftmq.console.popping.ReceivingAdmin.settle", fail)
+    monkeypatch.setattr("liftmq.console.popping.PoppingAdmin.ack", fail)
     for _ in range(2):
         api.send(topic)
     assert len(api.post(f"groups/{group}/receive", topic=topic, max_count=2, wait=30)) == 1

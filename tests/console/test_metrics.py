@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.accounts import PLAIN_ACL
 from liftmq.config.load import Sources, load_broker
 from liftmq.console.metrics import metrics_response
 from liftmq.protocol.insight import Figures, TopicFigures
@@ -82,7 +83,7 @@ def test_a_label_cannot_forge_a_series():
 
 
 def test_under_access_control_a_broker_s_metrics_need_an_admin(caplog):
-    with EmbeddedServer(**EXPORTER, acl_enable=True, acl_file=ROOT / "tests/acl/plain_acl.yml") as server:
+    with EmbeddedServer(**EXPORTER, acl_enable=True, acl_file=PLAIN_ACL) as server:
         url = server._running.broker.metrics_url
         for login in (None, ("shop", "00123456"), ("operator", "wrong")):
             assert Http(url, login).ask("GET", "/metrics").status == 401

@@ -163,7 +163,7 @@ def test_a_session_ends_at_logout_and_when_its_account_goes(guarded, monkeypatch
     first, second = log_in(), log_in()
     first.call("DELETE", "session")
     assert (first.refusal("GET", "topics")[0], second.get("session")["user"]) == (401, "reports")
-    monkeypatch.setattr(logins, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(logins, "_RECHECK_S", 0)
     guarded.rules.write_text(guarded.rules.read_text().replace(REPORTS[1], "another_secret"))
     wait_until(lambda: second.ask("GET", "/api/topics").status == 401)
 
@@ -181,7 +181,7 @@ def test_a_password_over_https_and_the_limit_on_guesses(server, tmp_path, monkey
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     authority.configure_trust(trust)
     monkeypatch.setattr(basic, "MAX_FAILURES", 3)
-    monkeypatch.setattr(basic, "WINDOW", 10**9)
+    monkeypatch.setattr(basic, "WINDOW_S", 10**9)
     with console(server.address, "consolePassword=hush", f"consoleCertFile={tmp_path}/both.pem") as url:
         assert url.startswith("https://")
         answer = Http(url, tls=trust).ask("POST", "/api/session", {"name": "admin", "password": "hush"})
@@ -194,7 +194,7 @@ def test_a_password_over_https_and_the_limit_on_guesses(server, tmp_path, monkey
 
 def test_guesses_at_the_password_are_limited_while_the_cluster_is_down_too(monkeypatch):
     monkeypatch.setattr(basic, "MAX_FAILURES", 3)
-    monkeypatch.setattr(basic, "WINDOW", 10**9)
+    monkeypatch.setattr(basic, "WINDOW_S", 10**9)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with console(f"127.0.0.1:{deaf.getsockname()[1]}", "consolePassword=hush") as url:

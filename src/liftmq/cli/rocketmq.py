@@ -158,10 +158,10 @@ def _shutdown(role: Literal["broker", "namesrv", "proxy"], /, *, timeout: float 
     for pid in servers:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-    deadline = time.monotonic() + timeout
+    deadline_s = time.monotonic() + timeout
     for pid, path in servers.items():
         while pidfiles.holder(path) == pid:
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline_s:
                 raise LiftmqError(f"The {role} with pid {pid} is still stopping after {timeout:g} s.")
             time.sleep(0.02)
         print(f"Stopped the {role} with pid {pid}.")

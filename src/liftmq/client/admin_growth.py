@@ -23,4 +23,5 @@ class TopicGrowth:
 
     @property
     def is_done(self) -> bool:
+        """Whether the new queues are open on every broker that answered. Groups may still be held."""
         return self.phase == "done"

@@ -12,7 +12,10 @@ Position = Literal["earliest", "latest"] | datetime | int
 
 @dataclass(frozen=True)
 class BrokerInfo:
-    """`stats` holds what `mqadmin brokerStatus` prints. If the broker did not answer, `error` says why."""
+    """One master or slave. If it did not answer, `error` says why.
+
+    `stats` holds what `mqadmin brokerStatus` prints. The rates are in messages a second.
+    """
 
     cluster: str
     name: str
@@ -29,6 +32,7 @@ class BrokerInfo:
 
     @property
     def role(self) -> Literal["master", "slave"]:
+        """What its `broker_id` means: 0 is the master."""
         return "master" if self.broker_id == 0 else "slave"
 
     @property
@@ -38,6 +42,7 @@ class BrokerInfo:
 
     @property
     def replication_problem(self) -> str | None:
+        """What is wrong with its replication, in words, or None. Only liftmq's brokers tell."""
         return self.stats.get("replicationProblem")
 
 
@@ -63,6 +68,8 @@ class TopicSettings:
 
 @dataclass(frozen=True)
 class QueueStatus:
+    """The offsets that one queue holds."""
+
     queue: MessageQueue
     min_offset: int
     max_offset: int  # the next to be written
@@ -71,6 +78,8 @@ class QueueStatus:
 
 @dataclass(frozen=True)
 class TopicStatus:
+    """Where a topic is, what its queues hold, and which groups read it."""
+
     name: str
     messages: int  # that are still kept
     placements: list[TopicPlacement]
@@ -80,19 +89,23 @@ class TopicStatus:
 
 @dataclass(frozen=True)
 class QueueLag:
+    """How far a group is behind in one queue, in messages."""
+
     queue: MessageQueue
     max_offset: int
     committed_offset: int
     lag: int
     last_consumed_at: datetime | None  # when the last message that was consumed had been stored
     oldest_stored_at: datetime | None = None  # of the first message that is unfinished
-    # Parts of the lag, for a group that receives on lease.
+    # Parts of the lag, for a group that pops (`lease=`).
     in_flight: int | None = None
     retrying: int | None = None
 
 
 @dataclass(frozen=True)
 class GroupLag:
+    """How far a group is behind, in all and in each queue."""
+
     group: str
     lag: int
     consume_rate: float  # messages a second
@@ -101,6 +114,8 @@ class GroupLag:
 
 @dataclass(frozen=True)
 class GroupMember:
+    """A consumer that is online."""
+
     client_id: str
     address: str
     language: str
@@ -121,6 +136,8 @@ class GroupMembers:
 
 @dataclass(frozen=True)
 class OffsetChange:
+    """How `reset_offsets` moves a group in one queue."""
+
     queue: MessageQueue
     old_offset: int | None  # None if the group had none
     new_offset: int
@@ -128,6 +145,8 @@ class OffsetChange:
 
 @dataclass(frozen=True)
 class StoredMessage:
+    """A message that the admin client has looked up. Reading it moves no group."""
+
     id: str
     offset_id: str
     topic: str

@@ -37,7 +37,11 @@ class Connection(Protocol):
 
 
 class Deduplicator:
-    """`scope` keeps handlers apart that each act on the same messages. The group's name is a good one."""
+    """Makes a handler's effect on a database happen once, however often its message is delivered.
+
+    `scope` keeps handlers apart that each act on the same messages. The group's name is a good one. `table`
+    is where the ids are kept: see `create_table`.
+    """
 
     def __init__(self, scope: str, *, table: str = "liftmq_processed") -> None:
         if _TABLE_NAME.fullmatch(table) is None:
@@ -105,9 +109,9 @@ class Deduplicator:
 
     def prune(self, connection: Connection, older_than: float | timedelta) -> int:
         """Delete old ids, commit, and return how many. Keep them for as long as a message can come again."""
-        cutoff = int(time.time() - seconds("older_than", older_than))
+        cutoff_s = int(time.time() - seconds("older_than", older_than))
         statement = f"DELETE FROM {self._table} WHERE scope = ? AND processed_at < ?"
-        count = _execute(connection, statement, (self._scope, cutoff))
+        count = _execute(connection, statement, (self._scope, cutoff_s))
         connection.commit()
         return count
 

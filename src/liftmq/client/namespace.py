@@ -20,6 +20,8 @@ _SYSTEM: Final = (AUTO_CREATE_TOPIC, ABANDONED_TOPIC)
 
 
 class Namespace:
+    """Puts the prefix on names and takes it off. System topics have none."""
+
     def __init__(self, name: str | None = None) -> None:
         self._prefix = name + "%" if name else ""
 

@@ -48,7 +48,7 @@ class _DaemonExecutor(concurrent.futures.Executor):
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """`set_default_executor` wants the standard pool, which cannot even be imported that late."""
+    """Uses `_DaemonExecutor` by default. `set_default_executor` would accept only the standard pool."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,7 +59,10 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class Runner:
-    """Any thread may call it. It does not survive a fork: check `inherited` and make a new one."""
+    """Owns an event loop and its thread. Any thread may call it.
+
+    It does not survive a fork: check `inherited`, and make a new one.
+    """
 
     def __init__(self, name: str = "liftmq") -> None:
         self.loop: asyncio.AbstractEventLoop = _Loop()

@@ -21,7 +21,7 @@ _NEEDS = {
 
 
 def check_demands(jvm: JvmProperties, keys: list[Key], values: Values) -> None:
-    """Letting either win unseen could serve plaintext to somebody who asked for TLS in the other."""
+    """A file may not contradict a -D property: either could be the one that asked for TLS."""
     by_name = {key.name: key for key in keys}
     for demand in jvm.demands:
         origin = values.origins.get(demand.key, COMMAND_LINE)

@@ -13,6 +13,8 @@ DEFAULT_PORT = 8080
 
 @dataclass(frozen=True, kw_only=True)
 class ConsoleSettings:
+    """The keys of `liftmq console`, which `liftmq serve` takes too."""
+
     enable: Annotated[bool, Key("consoleEnable", BOOLEAN)] = True
     port: Annotated[int, Key("consolePort", PORT)] = DEFAULT_PORT
     bind_address: Annotated[str, Key("consoleBindAddress", HOST)] = LOOPBACK

@@ -17,6 +17,8 @@ class ConfigError(LiftmqError):
 
 @dataclass(frozen=True)
 class Entry:
+    """One setting as text. `origin` is where it was written, such as `broker.conf:12`."""
+
     key: str
     value: str = field(repr=False)  # may be a secret
     origin: str

@@ -69,6 +69,8 @@ _NOT_FROM_TLS_FILE = ("tls.server.mode", "tls.enable", "tls.config.file")
 
 @dataclass(frozen=True, kw_only=True)
 class JvmProperties:
+    """What the -D properties ask for, in liftmq's terms."""
+
     defaults: list[Entry] = field(default_factory=list)  # Under liftmq's keys. A file overrides them.
     demands: list[Entry] = field(default_factory=list)  # Likewise, but a file may not contradict them.
     home: Path | None = None  # In place of ROCKETMQ_HOME.
@@ -139,7 +141,7 @@ def read_jvm_properties(stands_in: bool = True) -> JvmProperties:
         dials_with_tls=take(given, "tls.enable", BOOLEAN),
         needs_certificate=is_test_mode is False,
     )
-    return replace(properties, warnings=warnings + _judge_the_rest(given))
+    return replace(properties, warnings=warnings + _check_the_rest(given))
 
 
 def _add_tls_file(given: dict[str, Entry], has_default: bool) -> list[str]:
@@ -170,7 +172,7 @@ def _renamed(given: dict[str, Entry], keys: dict[str, str]) -> list[Entry]:
     return [Entry(keys[each.key], each.value, _place(each)) for each in entries if each.value]
 
 
-def _judge_the_rest(given: dict[str, Entry]) -> list[str]:
+def _check_the_rest(given: dict[str, Entry]) -> list[str]:
     """Raises for all that are refused. Returns the warning that names the others."""
     problems, idle = [], []
     for name, entry in given.items():

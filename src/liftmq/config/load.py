@@ -35,6 +35,7 @@ _KV_CONFIG = Path("namesrv", "kvConfig.json")
 
 T = TypeVar("T", covariant=True)
 Role = TypeVar("Role", bound=RoleSettings)
+Shown = TypeVar("Shown", bound=RoleSettings | ConsoleSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class Sources:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of `liftmq config`."""
+
     key: str
     value: str  # secrets are masked
     origin: str
@@ -57,6 +60,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Loaded(Generic[T]):
+    """A command's checked settings, with the rows and warnings to show for them."""
+
     settings: T
     rows: list[Row]
     warnings: list[str]
@@ -72,7 +77,7 @@ def load_namesrv(sources: Sources) -> Loaded[NamesrvSettings]:
     _default_under_user_home(values, jvm, "kvConfigPath", _KV_CONFIG, _KV_CONFIG)
     settings = _build(NamesrvSettings, values, sources, jvm)
     checks.check_access(settings, values)
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
+    return _loaded(settings, values, jvm.time_zone)
 
 
 def load_broker(sources: Sources) -> Loaded[BrokerSettings]:
@@ -90,7 +95,7 @@ def load_broker(sources: Sources) -> Loaded[BrokerSettings]:
         values.warnings.append(
             "No name server is set, so clients cannot find this broker. Use -n, namesrvAddr or NAMESRV_ADDR."
         )
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
+    return _loaded(settings, values, jvm.time_zone)
 
 
 def proxy_sources(file: Path | None, namesrv: str | None, assignments: Sequence[str]) -> Sources:
@@ -114,7 +119,7 @@ def load_proxy(sources: Sources) -> Loaded[ProxySettings]:
             "an admin's rights on the brokers. Set aclEnable=true."
         )
     checks.check_access(settings, values)
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, jvm.time_zone)
+    return _loaded(settings, values, jvm.time_zone)
 
 
 def load_node(sources: Sources) -> Loaded[tuple[NamesrvSettings, BrokerSettings]]:
@@ -143,7 +148,7 @@ def load_console(sources: Sources) -> Loaded[ConsoleSettings]:
     keys = [key for name, key in keys_of(ConsoleSettings).items() if name != "enable"]
     values = _read(sources, JvmProperties(), keys)
     settings = _build_console(values)
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
+    return _loaded(settings, values)
 
 
 def load_keywords(keywords: Mapping[str, object], origin: str) -> Loaded[BrokerSettings]:
@@ -159,7 +164,7 @@ def load_keywords(keywords: Mapping[str, object], origin: str) -> Loaded[BrokerS
         entries.append(Entry(keys[name].name, _spelt(value, keys[name]), f"{origin}({name}=...)"))
     values = parse_values([entries], keys.values())
     settings = _build_broker(values, Sources(), JvmProperties())
-    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings)
+    return _loaded(settings, values)
 
 
 def _spelt(value: object, key: Key) -> str:
@@ -219,7 +224,10 @@ def _read(
 
 
 def _default_under_user_home(values: Values, jvm: JvmProperties, key: str, below: Path, sign: Path) -> None:
-    """`sign` is what lies below a home folder once liftmq has kept this there."""
+    """Default `key` to the path `below` -Duser.home, unless that would leave existing data behind.
+
+    `sign` is a path that exists below a home folder once liftmq has kept this data there.
+    """
     if jvm.user_home is None or key in values.parsed:
         return
     if os.path.exists(Path.home() / sign) and not os.path.exists(jvm.user_home / sign):
@@ -306,6 +314,10 @@ def _with_free_space_floor(settings: BrokerSettings, values: Values) -> BrokerSe
         return settings
     values.origins["diskMinFreeBytes"] = "diskSpaceWarningLevelRatio"
     return replace(settings, disk_min_free_bytes=floor)
+
+
+def _loaded(settings: Shown, values: Values, time_zone: str | None = None) -> Loaded[Shown]:
+    return Loaded(settings, _rows(effective_settings(settings), values), values.warnings, None, time_zone)
 
 
 def _rows(shown: dict[str, str], values: Values) -> list[Row]:

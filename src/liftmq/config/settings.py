@@ -93,6 +93,8 @@ class RoleSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class NamesrvSettings(RoleSettings):
+    """A name server's keys."""
+
     listen_port: Annotated[int, Key("listenPort", PORT)] = 9876
     kv_config_path: Annotated[Path, Key("kvConfigPath", PATH)] = field(
         default_factory=lambda: Path.home() / "namesrv" / "kvConfig.json"
@@ -102,7 +104,7 @@ class NamesrvSettings(RoleSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ProxySettings(RoleSettings):
-    """A broker has these too, for itself and for the proxy in its process."""
+    """A proxy's keys. A broker has these too, for itself and for the proxy in its process."""
 
     namesrv_addr: Annotated[tuple[str, ...], Key("namesrvAddr", ADDRESSES)] = ()
     grpc_server_port: Annotated[int, Key("grpcServerPort", PORT)] = 8081
@@ -111,6 +113,8 @@ class ProxySettings(RoleSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class BrokerSettings(ProxySettings):
+    """A broker's keys. The attributes are public, as `EmbeddedServer`'s keywords, so none gains a unit."""
+
     broker_cluster_name: Annotated[str, Key("brokerClusterName", NAME)] = "DefaultCluster"
     broker_name: Annotated[str, Key("brokerName", NAME)] = field(default_factory=socket.gethostname)
     broker_id: Annotated[int, Key("brokerId", integer(0))] = 0

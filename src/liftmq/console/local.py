@@ -1,4 +1,4 @@
-"""A broker in this process, as the HTTP thread may ask it: only ever on the broker's own loop."""
+"""A broker in this process, as the HTTP thread sees it."""
 
 import asyncio
 import hmac
@@ -15,13 +15,16 @@ from liftmq.protocol.insight import Figures
 
 T = TypeVar("T")
 
-_READY_TIMEOUT: Final = 2
-_FIGURES_TIMEOUT: Final = 30
+_READY_TIMEOUT_S: Final = 2
+_FIGURES_TIMEOUT_S: Final = 30
 _NOT_OPEN: Final = "the store is being opened or closed"
 
 
 class LocalBroker:
-    """Make it on the broker's loop. `insight` is None while the store is not open."""
+    """Lets the HTTP thread ask a broker in this process, by running each question on the broker's loop.
+
+    Make it on that loop. `insight` is None while the store is not open.
+    """
 
     def __init__(self, access: AccessControl | None) -> None:
         self.insight: Insight | None = None
@@ -38,16 +41,16 @@ class LocalBroker:
 
     async def readiness(self) -> str | None:
         try:
-            return await self._ask(self._readiness, _READY_TIMEOUT)
+            return await self._ask(self._readiness, _READY_TIMEOUT_S)
         except Refusal as refusal:
             return refusal.remark
 
     async def figures(self, ip: str, access_key: str, secret: str) -> Figures:
         return await self._ask(
-            lambda insight: self._figures(insight, ip, access_key, secret), _FIGURES_TIMEOUT
+            lambda insight: self._figures(insight, ip, access_key, secret), _FIGURES_TIMEOUT_S
         )
 
-    async def _ask(self, question: Callable[[Insight], Coroutine[Any, Any, T]], timeout: float) -> T:
+    async def _ask(self, question: Callable[[Insight], Coroutine[Any, Any, T]], timeout_s: float) -> T:
         async def ask() -> T:
             if self.insight is None:
                 raise Refusal(Status.SERVICE_NOT_AVAILABLE, _NOT_OPEN)
@@ -56,10 +59,11 @@ class LocalBroker:
         if self.insight is None:  # Recovery keeps the loop busy, so do not wait to be told.
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, _NOT_OPEN)
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout_s):
                 return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ask(), self._loop))
         except TimeoutError:
-            raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the broker did not answer in {timeout} s") from None
+            remark = f"the broker did not answer in {timeout_s} s"
+            raise Refusal(Status.SERVICE_NOT_AVAILABLE, remark) from None
 
     async def _readiness(self, insight: Insight) -> str | None:
         return insight.unreadiness()

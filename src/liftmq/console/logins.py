@@ -20,10 +20,10 @@ from liftmq.protocol.codes import Status
 from liftmq.protocol.remoting.signature import RELAYED
 
 PASSWORD_USER: Final = "admin"
-SESSION_SECONDS: Final = 12 * 3600
+SESSION_S: Final = 12 * 3600
 MAX_SESSIONS_PER_USER: Final = 64
 MAX_USERS: Final = 256
-_RECHECK_SECONDS: Final = 10
+_RECHECK_S: Final = 10
 _FORWARDING: Final = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 _WRONG: Final = "the name or the password is wrong"
 
@@ -35,22 +35,22 @@ class Cluster:
     addresses: list[str]
     credentials: Credentials | None = None
     tls: ssl.SSLContext | bool = False
-    timeout: float = 5.0
+    timeout_s: float = 5.0
 
 
 class User:
-    """`name` is None for one who has not logged in."""
+    """One account's clients, which sign as that account. `name` is None for one who has not logged in."""
 
     def __init__(self, name: str | None, cluster: Cluster, credentials: Credentials | None) -> None:
         self.name = name
-        self.checked_at = self.used_at = time.monotonic()
+        self.checked_at_s = self.used_at_s = time.monotonic()
         self.admin = PoppingAdmin(
-            cluster.addresses, timeout=cluster.timeout, credentials=credentials, tls=cluster.tls
+            cluster.addresses, timeout=cluster.timeout_s, credentials=credentials, tls=cluster.tls
         )
         self.producer = Producer(
             cluster.addresses,
             group="liftmq-console",
-            timeout=cluster.timeout,
+            timeout=cluster.timeout_s,
             credentials=credentials,
             tls=cluster.tls,
         )
@@ -64,6 +64,12 @@ Login = tuple[str, str]  # A name and its secret.
 
 
 class Logins:
+    """Owns the sessions, and a `User` for each account that has logged in.
+
+    The brokers decide whether an account's login is right. They are asked again every few seconds, so an
+    account that is removed loses its sessions.
+    """
+
     def __init__(self, cluster: Cluster, password: str, is_required: bool, port: int) -> None:
         self.is_required = is_required or bool(password)
         # Cookies pay no heed to ports, and one machine may have several consoles.
@@ -84,8 +90,8 @@ class Logins:
             with self._attempts.attempt(request, is_known=login in self._users or self._is_operator(login)):
                 return await self._user(login)
         token = request.cookies.get(self.cookie, "")
-        login, ends = self._sessions.get(token, (None, 0))
-        if login is not None and ends > time.monotonic():
+        login, ends_at_s = self._sessions.get(token, (None, 0))
+        if login is not None and ends_at_s > time.monotonic():
             return await self._user(login)
         if self.is_required:
             raise HttpError(401, "log in first")
@@ -97,13 +103,13 @@ class Logins:
         """Also returns the session's token."""
         with self._attempts.attempt(request, is_known=False):
             user = await self._user(login)
-        now = time.monotonic()
+        now_s = time.monotonic()
         own = [token for token, (whose, _) in self._sessions.items() if whose == login]
         for token in own[: 1 - MAX_SESSIONS_PER_USER]:
             del self._sessions[token]
-        self._sessions = {token: each for token, each in self._sessions.items() if each[1] > now}
+        self._sessions = {token: each for token, each in self._sessions.items() if each[1] > now_s}
         token = secrets.token_urlsafe()
-        self._sessions[token] = (login, now + SESSION_SECONDS)
+        self._sessions[token] = (login, now_s + SESSION_S)
         return user, token
 
     def log_out(self, request: web.Request) -> None:
@@ -118,19 +124,19 @@ class Logins:
             return self._operator
         if not all(login):
             raise HttpError(401, _WRONG)
-        user, now = self._users.get(login), time.monotonic()
+        user, now_s = self._users.get(login), time.monotonic()
         if user is None:
             user = await self._admit(login)
-        elif now - user.checked_at > _RECHECK_SECONDS:
-            user.checked_at = now
+        elif now_s - user.checked_at_s > _RECHECK_S:
+            user.checked_at_s = now_s
             try:
                 await self._check(user)
             except HttpError:
                 await self._dismiss(login)
                 raise
-            except ClientError:  # An outage is just when the console is wanted.
+            except ClientError:  # Keep the login: the console is needed most during an outage.
                 pass
-        user.used_at = now
+        user.used_at_s = now_s
         return user
 
     async def _admit(self, login: Login) -> User:
@@ -147,7 +153,7 @@ class Logins:
         if known is not user:
             await user.close()
         elif len(self._users) > MAX_USERS:
-            await self._dismiss(min(self._users, key=lambda each: self._users[each].used_at))
+            await self._dismiss(min(self._users, key=lambda each: self._users[each].used_at_s))
         return known
 
     async def _dismiss(self, login: Login) -> None:

@@ -12,7 +12,7 @@ from liftmq.config.settings import BrokerSettings
 from liftmq.console.http.host import Host
 from liftmq.console.local import LocalBroker
 from liftmq.errors import StartError
-from liftmq.net.dialing import unverified_tls_context
+from liftmq.net.dialing import cluster_tls
 from liftmq.net.listener import bind
 from liftmq.net.tls_server import load_certificate
 
@@ -53,9 +53,7 @@ def open_local_console(
     def cluster() -> "Cluster":
         from liftmq.console.logins import Cluster
 
-        return Cluster(
-            [broker.namesrv_addr[0]], tls=broker.tls_mode == "enforcing" and unverified_tls_context()
-        )
+        return Cluster([broker.namesrv_addr[0]], tls=cluster_tls(broker) or False)
 
     return open_console(undo, settings, cluster, local)
 
@@ -77,7 +75,7 @@ def _console_socket(settings: ConsoleSettings) -> socket.socket:
     except StartError:
         if settings.port_is_given:
             raise
-    # Half of all development servers are on 8080, and that is no reason to have no broker.
+    # Many development servers use 8080, and that should not stop the broker from starting.
     listening = bind(settings.bind_address, 0, remedy)
     log.warning("Port %d is taken, so the console has another. consolePort chooses one.", settings.port)
     return listening

@@ -62,7 +62,7 @@ def test_reset_previews_asks_and_then_moves(behind, admin, topic, group):
     assert "say where to" in liftmq(*reset, "-y", status=2).err
 
 
-def test_an_ordered_group_and_its_lag_on_lease(server, producer, topic, group):
+def test_an_ordered_group_and_its_lag_when_it_pops(server, producer, topic, group):
     liftmq("group", "create", group, "--ordered")
     producer.send_batch(topic, list("abc"))
     with Consumer(server.address, group=group, topics=topic, start="earliest", lease=60) as consumer:

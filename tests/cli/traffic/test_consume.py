@@ -13,7 +13,7 @@ from tests.cli.client_support import HOSTILE, HOSTILE_SHOWN, liftmq
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(consume, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(consume, "_FIRST_WAIT_S", 0)
 
 
 def test_looking_reads_oldest_first_and_leaves_no_trace(admin, producer, topic):

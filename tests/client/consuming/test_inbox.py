@@ -27,44 +27,44 @@ def pulled(offsets):
 
 async def play(steps, orderly):
     inbox = Inbox(8, orderly, lambda *_: None, 7200.0)
-    holding = inbox.hold(MessageQueue("broker", 0, "t"), False)
-    inbox.move(holding, 0)
+    buffer = inbox.hold(MessageQueue("broker", 0, "t"), False)
+    inbox.move(buffer, 0)
     model = SimpleNamespace(unfinished=set(), end=0, out=[], stale=[], dropped=False)
     for action, number in steps:
-        if action == "put" and holding.is_open:
+        if action == "put" and buffer.is_open:
             # Every other offset is filtered out.
             offsets = range(model.end + 1, model.end + 2 * number, 2)
             model.unfinished.update(offsets)
             model.end += 2 * number
-            inbox.put(holding, pulled(offsets), model.end)
+            inbox.put(buffer, pulled(offsets), model.end)
         elif action == "take":
             taken = inbox.take(number, None, time.monotonic())
             if taken and orderly:
                 assert model.out == []
                 assert [it.offset for it in taken] == sorted(model.unfinished)[: len(taken)]
-            assert holding.is_open or taken == []
+            assert buffer.is_open or taken == []
             model.out += taken
             assert len(model.out) <= 8
         elif action in ("ack", "send back", "rest") and model.out:
             message = model.out.pop(number % len(model.out))
             if action == "rest":
-                inbox.rest(holding, message, 0)
+                inbox.rest(buffer, message, 0)
             else:
-                message.ack() if action == "ack" else inbox.finish(holding, message)
+                message.ack() if action == "ack" else inbox.finish(buffer, message)
                 if message not in model.stale and not model.dropped:
                     model.unfinished.remove(message.offset)
         elif action == "wait":
             await asyncio.sleep(0)
             await asyncio.sleep(0)
-        elif action == "seek" and holding.is_open:
+        elif action == "seek" and buffer.is_open:
             model.unfinished, model.end, model.stale = set(), number, list(model.out)
-            inbox.move(holding, number)
+            inbox.move(buffer, number)
         elif action == "shut":
-            inbox.shut(holding)
+            inbox.shut(buffer)
         elif action == "drop":
             model.dropped = True
-            inbox.drop(holding)
-        assert inbox.position(holding) == min(model.unfinished, default=model.end)
+            inbox.drop(buffer)
+        assert inbox.position(buffer) == min(model.unfinished, default=model.end)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)

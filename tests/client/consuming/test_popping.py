@@ -1,4 +1,4 @@
-"""Consumer(lease=...)."""
+"""The consumer that pops: Consumer(lease=...)."""
 
 import asyncio
 import contextlib
@@ -75,7 +75,7 @@ def test_what_was_fetched_ahead_of_a_slow_message_goes_to_another_member(cluster
     assert {each.retries for each in others} == {0}
 
 
-def test_a_lease_is_renewed_while_the_handler_runs(cluster, server, line, group, join):
+def test_the_invisible_time_is_renewed_while_the_handler_runs(cluster, server, line, group, join):
     fill(cluster, line, ["slow"])
     started, done = threading.Event(), threading.Event()
     cluster.running(join(lease=2), lambda message: (started.set(), done.wait(PATIENCE)))
@@ -87,7 +87,7 @@ def test_a_lease_is_renewed_while_the_handler_runs(cluster, server, line, group,
     wait_until(lambda: cluster.committed(group, line) == [1])
 
 
-def test_the_message_of_a_killed_member_returns_when_its_lease_runs_out(cluster, server, line, group, join):
+def test_the_message_of_a_killed_member_returns_after_its_invisible_time(cluster, server, line, group, join):
     fill(cluster, line, ["job"])
     source = """if 1:
         import sys, liftmq

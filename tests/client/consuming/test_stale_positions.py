@@ -89,7 +89,7 @@ def test_after_a_reset_only_what_is_already_in_a_handler_is_handled(cluster, pre
     [held] = take(consumer, 1, ack=False)
     cluster.admin.reset_offsets(group, topic, "latest")
     [reader] = [reader for core in open_consumers() for reader in core._own_readers()]
-    wait_until(lambda: not reader.holding.waiting)
+    wait_until(lambda: not reader.buffer.waiting)
     held.ack()
     send(cluster, topic, ["after"])
     assert texts(take(consumer, 1)) == ["after"]
@@ -106,12 +106,12 @@ def test_a_seek_after_a_reset_holds(cluster):
 
 
 @pytest.fixture
-def slow_verdicts(monkeypatch):
-    """A verdict takes some turns of the consumer's loop, and a round trip, before it leaves."""
+def slow_acks(monkeypatch):
+    """An ack or a retry takes some turns of the consumer's loop, and a round trip, before it leaves."""
 
     def delayed(original):
         async def late(self, *arguments):
-            session = self._session if isinstance(self, BrokerRequests) else self._shared.session
+            session = self._session if isinstance(self, BrokerRequests) else self._context.session
             for _ in range(20):
                 await session.name_servers.cluster(PATIENCE)
             return await original(self, *arguments)
@@ -119,11 +119,11 @@ def slow_verdicts(monkeypatch):
         return late
 
     monkeypatch.setattr(BrokerRequests, "send_back", delayed(BrokerRequests.send_back))
-    monkeypatch.setattr(PopSource, "_settle", delayed(PopSource._settle))
+    monkeypatch.setattr(PopSource, "_send_acks", delayed(PopSource._send_acks))
 
 
 @pytest.mark.parametrize("kind", [{}, {"lease": 30}], ids=str)
-def test_a_retry_is_due_once_the_server_has_advanced(server, cluster, slow_verdicts, kind):
+def test_a_retry_is_due_once_the_server_has_advanced(server, cluster, slow_acks, kind):
     topic = cluster.topic(1)
     consumer = cluster.consumer(topic, **kind)
     send(cluster, topic, ["again"])

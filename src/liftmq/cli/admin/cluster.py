@@ -12,6 +12,9 @@ from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import UsageError
 from liftmq.protocol.bodies.routes import MASTER_ID
 
+_REPLICATION = ("Epoch", "In sync", "Lag, bytes")
+_HEADINGS = ("Cluster", "Broker", "Role", "Address", *_REPLICATION, "Version", "In/s", "Out/s")
+
 app = App(name="cluster")
 app.command(up)
 
@@ -27,27 +30,15 @@ def show(*, json: Json = False, connection: Connection = DEFAULTS) -> int:
     if json:
         print_json([_as_json(each) for each in brokers])
     elif brokers:
-        headings = (
-            "Cluster",
-            "Broker",
-            "Role",
-            "Address",
-            "Epoch",
-            "In sync",
-            "Lag, bytes",
-            "Version",
-            "In/s",
-            "Out/s",
-        )
-        print_table(headings, map(_as_row, brokers), whole=("Address",))
+        print_table(_HEADINGS, map(_as_row, brokers), whole=("Address",))
     problems = [f"{each.name} did not answer: {each.error}" for each in brokers if each.error is not None]
     problems += [
         f"{each.name} at {each.address}: {each.replication_problem}"
         for each in brokers
         if each.replication_problem
     ]
-    leaderless = {each.name for each in brokers} - {each.name for each in brokers if each.role == "master"}
-    problems += [f"{name} has no master" for name in sorted(leaderless)]
+    masterless = {each.name for each in brokers} - {each.name for each in brokers if each.role == "master"}
+    problems += [f"{name} has no master" for name in sorted(masterless)]
     problems += [f"{name} is away: start it, or run `liftmq cluster forget {name}`" for name in away]
     if not brokers:
         problems.append("no broker is registered with the name server")
@@ -118,8 +109,8 @@ def forget(
 def _as_row(broker: BrokerInfo) -> tuple[object, ...]:
     role = "master" if broker.broker_id == MASTER_ID else f"slave {broker.broker_id}"
     rates = (None if rate is None else round(rate) for rate in (broker.send_rate, broker.consume_rate))
-    standing = (broker.epoch, broker.in_sync, broker.lag_bytes)
-    return broker.cluster, broker.name, role, broker.address, *standing, broker.version, *rates
+    replication = (broker.epoch, broker.in_sync, broker.lag_bytes)
+    return broker.cluster, broker.name, role, broker.address, *replication, broker.version, *rates
 
 
 def _as_json(broker: BrokerInfo) -> dict[str, object]:

@@ -53,7 +53,7 @@ def create(
     Args:
         group: The group's name.
         max_retries: Retries before a message is dead-lettered, unless a client states its own limit.
-        ordered: Give gRPC consumers, and others on lease, each message group in order.
+        ordered: Give gRPC consumers, and others that pop, each message group in order.
         if_not_exists: Succeed, and change nothing, if the group is there already.
     """
     created = True

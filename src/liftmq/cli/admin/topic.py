@@ -90,7 +90,7 @@ def create(
             queues,
             message_type=kind,
             ordered=ordered,
-            dedup_window=_seconds(dedup_window),
+            dedup_window=_window_s(dedup_window),
             cluster=cluster,
             broker=broker,
             if_not_exists=if_not_exists,
@@ -156,7 +156,7 @@ def update(
             readable=readable,
             writable=writable,
             ordered=ordered,
-            dedup_window=_seconds(dedup_window),
+            dedup_window=_window_s(dedup_window),
             broker=broker,
             move_keys=move_keys,
         )
@@ -278,5 +278,5 @@ def _placement_json(placement: TopicPlacement, settings: TopicSettings | None = 
     }
 
 
-def _seconds(dedup_window: str | None) -> float | None:
+def _window_s(dedup_window: str | None) -> float | None:
     return None if dedup_window is None else parse_duration("--dedup-window", dedup_window)

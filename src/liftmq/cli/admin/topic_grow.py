@@ -16,10 +16,10 @@ from liftmq.client.errors import ClientError, UsageError
 
 Flag = Annotated[bool, Parameter(show_default=False)]
 
-_POLL: Final = 0.2
+_POLL_S: Final = 0.2
 # A trouble that passes sooner, as brokers catch up with each other, is not worth showing.
-_TROUBLE_AFTER: Final = 2.0
-_SILENCE_LIMIT: Final = 120.0
+_TROUBLE_AFTER_S: Final = 2.0
+_SILENCE_LIMIT_S: Final = 120.0
 _PHASES: Final = {
     "planned": "The brokers are taking the plan.",
     "funnelling": "The brokers are gathering each key's messages in one queue.",
@@ -70,8 +70,8 @@ def grow(
         elif status:
             growth = admin.topic_growth(name)
         else:
-            seconds = parse_duration("--settle", settle)
-            growth = admin.grow_topic(name, queues, settle=seconds, any_selector=any_selector)
+            settle_s = parse_duration("--settle", settle)
+            growth = admin.grow_topic(name, queues, settle=settle_s, any_selector=any_selector)
             if growth.is_done and not json:
                 say(f"The topic {topic} has already grown to {growth.queues} queues on each broker.")
                 say(f"To double it again, pass --queues {2 * growth.queues}.")
@@ -89,25 +89,25 @@ def grow(
 def _follow(admin: Admin, growth: TopicGrowth) -> TopicGrowth:
     shown: set[str] = set()
     troubles: list[str] = []
-    seen_at: dict[str, float] = {}
+    seen_at_s: dict[str, float] = {}
     while not growth.is_done:
-        now = time.monotonic()
-        seen_at = {each: seen_at.get(each, now) for each in troubles}
+        now_s = time.monotonic()
+        seen_at_s = {each: seen_at_s.get(each, now_s) for each in troubles}
         lines = [_PHASES[growth.phase]]
         if growth.seconds_left is not None and "left" not in shown:
             shown.add("left")
             lines.append(f"They have {growth.seconds_left:.0f} s. Sends and consumers go on meanwhile.")
-        lines += [f"waiting: {each}" for each, at in seen_at.items() if now - at >= _TROUBLE_AFTER]
+        lines += [f"waiting: {each}" for each, at in seen_at_s.items() if now_s - at >= _TROUBLE_AFTER_S]
         for line in lines:
             if line not in shown:
                 shown.add(line)
                 note(line)
-        time.sleep(_POLL)
+        time.sleep(_POLL_S)
         try:
             latest = admin.topic_growth(growth.topic)
         except ClientError as error:  # As while the only broker restarts.
             troubles = [str(error)]
-            if now - seen_at.get(str(error), now) > _SILENCE_LIMIT:
+            if now_s - seen_at_s.get(str(error), now_s) > _SILENCE_LIMIT_S:
                 raise
             continue
         if latest is None:

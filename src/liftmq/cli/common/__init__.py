@@ -1,0 +1,1 @@
+"""What the commands share: options, output, and the way to a cluster. Read app.py first."""

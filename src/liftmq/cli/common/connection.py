@@ -49,6 +49,8 @@ class Troubles(logging.Handler):
 @Parameter(name="*", group=Group("Connection", sort_key=1), show_default=False)
 @dataclass(frozen=True, kw_only=True)
 class Connection:
+    """These options, and the SDK's arguments and clients that follow from them."""
+
     namesrv: Annotated[
         str | None,
         Parameter(
@@ -111,7 +113,7 @@ class Connection:
 
     @contextmanager
     def watched(self) -> Iterator[Troubles]:
-        """Put what the SDK has to say into a command's terms."""
+        """Show the SDK's warnings, and add a command-line remedy to a failure to connect."""
         troubles, level = Troubles(), log.level
         log.addHandler(troubles)
         log.setLevel(logging.INFO)

@@ -10,7 +10,7 @@ from liftmq.cli.common.output import escape
 from liftmq.client.errors import UsageError
 from liftmq.errors import LiftmqError
 
-_REDRAW_EVERY: Final = 0.05
+_REDRAW_EVERY_S: Final = 0.05
 
 
 def confirm(action: str, yes: bool) -> None:
@@ -44,12 +44,12 @@ def progress(title: str, total: int | None, *, shown: bool = True) -> Iterator[C
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(title, total=total)
-        due = 0.0
+        due_s = 0.0
 
         def update(done: int) -> None:
-            nonlocal due
-            if (now := time.monotonic()) >= due:
-                due = now + _REDRAW_EVERY
+            nonlocal due_s
+            if (now_s := time.monotonic()) >= due_s:
+                due_s = now_s + _REDRAW_EVERY_S
                 bar.update(task, completed=done)
 
         yield update

@@ -7,7 +7,7 @@ from typing import Final, Literal
 from liftmq.client.errors import UsageError
 from liftmq.protocol.errors import quoted
 
-_UNITS: Final = {
+_UNIT_S: Final = {
     name: seconds
     for seconds, names in (
         (0.001, "ms msec millisecond milliseconds"),
@@ -19,7 +19,7 @@ _UNITS: Final = {
     )
     for name in names.split()
 }
-_LONGEST: Final = 3650 * 86_400
+_LONGEST_S: Final = 3650 * 86_400
 _PART: Final = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?([a-zA-Z]+) ?"
 _RELATIVE: Final = re.compile(rf"(?P<sign>in |\+|-)?(?P<span>(?:{_PART})+?)(?P<ago> ago)?")
 _DAYS: Final = {"yesterday": -1, "today": 0, "tomorrow": 1}
@@ -35,7 +35,7 @@ _TIME_FORMS: Final = "'2026-03-01 14:30', 2026-03-01T14:30+08:00, 'today 14:30',
 
 
 def parse_duration(option: str, text: str, *, may_be_zero: bool = True) -> float:
-    """In seconds."""
+    """Returns seconds. `option` is the flag to name in an error."""
     words = " ".join(text.split())
     if words != "0" and re.fullmatch(r"[0-9.]{1,15}", words):
         raise UsageError(f"{option} {words} needs a unit, such as {words}s, {words}ms or {words}m")
@@ -44,7 +44,7 @@ def parse_duration(option: str, text: str, *, may_be_zero: bool = True) -> float
         raise UsageError(
             f"{option} {quoted(text)} is not a duration: write it like 500ms, 30s, 5m, 1h30m or 2d"
         )
-    if seconds > _LONGEST:
+    if seconds > _LONGEST_S:
         raise UsageError(f"{option} {quoted(text)} is over the limit of 10 years")
     if not seconds and not may_be_zero:
         raise UsageError(f"{option} must be more than 0")
@@ -84,9 +84,9 @@ def _seconds(words: str) -> float | None:
         return None
     total = 0.0
     for number, unit in re.findall(_PART, words):
-        if unit == "M" or unit.lower() not in _UNITS:  # M is months in many tools
+        if unit == "M" or unit.lower() not in _UNIT_S:  # M is months in many tools
             return None
-        total += float(number) * _UNITS[unit.lower()]
+        total += float(number) * _UNIT_S[unit.lower()]
     return total
 
 

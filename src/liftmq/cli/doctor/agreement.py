@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Final, TypeVar
 
 from liftmq.broker.metadata import attributes
-from liftmq.cli.doctor.findings import Hop, Verdict
+from liftmq.cli.doctor.findings import Hop, Outcome
 from liftmq.cli.doctor.routes import RouteDoctor
 from liftmq.client.admin.base import reader
 from liftmq.client.errors import ClientError
@@ -25,14 +25,14 @@ _TOPIC_REMEDY: Final = (
 _GROUP_REMEDY: Final = "Set it on every broker with `mqadmin updateSubGroup -c CLUSTER`."
 
 # Queue counts and access may differ on purpose, as while a broker is drained.
-_TOPIC_SETTINGS: Final[dict[str, tuple[Verdict, Callable[[TopicConfig], object]]]] = {
+_TOPIC_SETTINGS: Final[dict[str, tuple[Outcome, Callable[[TopicConfig], object]]]] = {
     "ordered": ("failed", lambda it: it.order),
     "type": ("failed", lambda it: it.attributes.get(MESSAGE_TYPE, "none")),
     "resend window": ("failed", lambda it: it.attributes.get(RESEND_WINDOW, "0")),
     "queues": ("warning", lambda it: it.write_queue_nums),
     "perm": ("warning", lambda it: it.perm),
 }
-_GROUP_SETTINGS: Final[dict[str, tuple[Verdict, Callable[[GroupConfig], object]]]] = {
+_GROUP_SETTINGS: Final[dict[str, tuple[Outcome, Callable[[GroupConfig], object]]]] = {
     "ordered": ("failed", lambda it: it.consume_message_orderly),
     "max retries": ("failed", lambda it: it.retry_max_times),
     "consumeEnable": ("warning", lambda it: it.consume_enable),
@@ -40,6 +40,8 @@ _GROUP_SETTINGS: Final[dict[str, tuple[Verdict, Callable[[GroupConfig], object]]
 
 
 class AgreementDoctor(RouteDoctor):
+    """Finds brokers that are away, and settings that differ between brokers."""
+
     _reported = 0
 
     async def check_away(self) -> None:
@@ -50,7 +52,7 @@ class AgreementDoctor(RouteDoctor):
         for name in away:
             remedy = f"Start it. If it is gone for good, run `liftmq cluster forget {name}`."
             detail = "it is away, so its messages wait, and topics and groups cannot be changed"
-            self.chart.add("broker", name, "failed", detail, remedy)
+            self.chart.fail("broker", name, detail, remedy)
 
     async def check_agreement(self, brokers: list[BrokerData], topic: str | None, liftmq: set[str]) -> None:
         """Of one topic, or of all topics and groups. `liftmq` names the brokers that are not Apache's."""
@@ -87,15 +89,15 @@ class AgreementDoctor(RouteDoctor):
         hop: Hop,
         name: str,
         configs: Mapping[str, C],
-        settings: Mapping[str, tuple[Verdict, Callable[[C], object]]],
+        settings: Mapping[str, tuple[Outcome, Callable[[C], object]]],
         remedy: str,
         liftmq: set[str],
     ) -> None:
-        for setting, (verdict, value_of) in settings.items():
+        for setting, (outcome, value_of) in settings.items():
             values = {broker: str(value_of(config)) for broker, config in configs.items()}
             if len(set(values.values())) > 1:
                 sides = ", ".join(f"{value} on {broker}" for broker, value in values.items())
-                self._note(hop, name, verdict, f"the brokers disagree on {setting}: {sides}", remedy)
+                self._note(hop, name, outcome, f"the brokers disagree on {setting}: {sides}", remedy)
         ignored = {each for at in liftmq & configs.keys() for each in attributes.unsupported(configs[at])}
         for problem in sorted(ignored):
             removal = (
@@ -103,10 +105,10 @@ class AgreementDoctor(RouteDoctor):
             )
             self._note(hop, name, "warning", f"a setting has no effect: {problem}", removal)
 
-    def _note(self, hop: Hop, name: str, verdict: Verdict, detail: str, remedy: str) -> None:
+    def _note(self, hop: Hop, name: str, outcome: Outcome, detail: str, remedy: str) -> None:
         """Warnings are cut short, so that they do not bury what has failed."""
-        self._reported += verdict == "warning"
-        if verdict == "failed" or self._reported <= _MAX_REPORTED:
-            self.chart.add(hop, name, verdict, detail, remedy)
+        self._reported += outcome == "warning"
+        if outcome == "failed" or self._reported <= _MAX_REPORTED:
+            self.chart.add(hop, name, outcome, detail, remedy)
         elif self._reported == _MAX_REPORTED + 1:
-            self.chart.add(hop, name, verdict, "further warnings on settings are left out", "Try --topic.")
+            self.chart.add(hop, name, outcome, "further warnings on settings are left out", "Try --topic.")

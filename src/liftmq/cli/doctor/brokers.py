@@ -6,9 +6,10 @@ import time
 
 from liftmq.cli.common.connection import tls_remedy
 from liftmq.cli.doctor.agreement import AgreementDoctor
-from liftmq.client.admin.base import reader
+from liftmq.client.admin.base import command_of, reader
 from liftmq.client.admin.messages import decode_reply
 from liftmq.client.errors import ClientError, NoReplyError, ServerError
+from liftmq.client.messages.message import EMPTY_PULLS
 from liftmq.config.network import is_loopback, is_wildcard
 from liftmq.net.routes import read_body, read_number
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
@@ -21,7 +22,6 @@ from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import is_topic_name
 from liftmq.protocol.remoting.command import Command
 
-_PULL_ANSWERS = (Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED)
 _NO_SLAVE = "This SYNC_MASTER has no slave that keeps up. Start it, and see `liftmq cluster`."
 _SEND_REMEDIES = {
     Status.SLAVE_NOT_AVAILABLE: _NO_SLAVE,
@@ -32,11 +32,13 @@ _SEND_REMEDIES = {
 
 
 def is_denial(error: ClientError) -> bool:
-    """By access control, as against a setting of the broker or the topic."""
+    """Whether access control refused it, and not a setting of the broker or the topic."""
     return error.refusal_reason is Reason.ACCESS_DENIED
 
 
 class BrokerDoctor(AgreementDoctor):
+    """Dials each broker at the address that it gives out, and sends a message there and back."""
+
     async def examine(self, topic: str | None) -> list[BrokerData]:
         """Returns the brokers that can be asked about a group."""
         brokers = await self.check_name_servers()
@@ -46,7 +48,7 @@ class BrokerDoctor(AgreementDoctor):
         try:
             route = None if topic is None else await self.check_route(topic)
         except ClientError as error:
-            self.chart.add("route", str(topic), "failed", str(error), "Read the name server's log.")
+            self.chart.fail("route", str(topic), str(error), "Read the name server's log.")
             route = None
         if route is not None:
             brokers = sorted(route.broker_datas, key=lambda each: each.broker_name)
@@ -56,8 +58,8 @@ class BrokerDoctor(AgreementDoctor):
         for broker in brokers:
             if broker.master is None:
                 remedy = "Start its master. Under failover, check etcd and see `liftmq cluster`."
-                self.chart.add(
-                    "broker", broker.broker_name, "failed", "it has no master, so it takes no sends", remedy
+                self.chart.fail(
+                    "broker", broker.broker_name, "it has no master, so it takes no sends", remedy
                 )
             reached = [
                 broker_id
@@ -78,12 +80,11 @@ class BrokerDoctor(AgreementDoctor):
         return usable
 
     async def _send(self, address: str, code: int, body: bytes = b"", /, **fields: object) -> Command:
-        """To that very address, whatever becomes of it."""
-        command = Command(code, {name: str(value) for name, value in fields.items()}, body)
-        return await self._pool.call(address, command, self._timeout)
+        """Unlike `_call`, this follows no failover: it is this address that is being checked."""
+        return await self._pool.call(address, command_of(code, body, fields), self._timeout_s)
 
     async def _greet(self, address: str) -> Command | ClientError:
-        """With a request that needs a good key, and no right."""
+        """Sends a request that needs a valid key, but no right."""
         try:
             return await self._send(address, Request.GET_SYSTEM_TOPIC_LIST_FROM_BROKER)
         except ClientError as error:
@@ -100,11 +101,11 @@ class BrokerDoctor(AgreementDoctor):
                 "Check that the two are not swapped."
             )
             self.chart.add("broker", subject, "ok", "it answers")
-            self.chart.add("key", subject, "failed", str(greeting), remedy)
+            self.chart.fail("key", subject, str(greeting), remedy)
             return False
         if isinstance(greeting, ClientError):
             detail = f"it is registered, but is not reached at the address that it gives out: {greeting}"
-            self.chart.add("broker", subject, "failed", detail, self._address_remedy(address, greeting))
+            self.chart.fail("broker", subject, detail, self._address_remedy(address, greeting))
             return False
         try:
             config = await self._config_at(address)
@@ -113,12 +114,10 @@ class BrokerDoctor(AgreementDoctor):
             config, stats = {}, {}
         if (name := config.get("brokerName", broker.broker_name)) != broker.broker_name:
             remedy = f"Set brokerIP1 on {broker.broker_name} to its own machine's address, and restart it."
-            self.chart.add("broker", subject, "failed", f"the broker at that address is {name}", remedy)
+            self.chart.fail("broker", subject, f"the broker at that address is {name}", remedy)
             return False
         if problem := stats.get("replicationProblem"):
-            self.chart.add(
-                "broker", subject, "failed", problem, "See `liftmq cluster`, and the broker's log."
-            )
+            self.chart.fail("broker", subject, problem, "See `liftmq cluster`, and the broker's log.")
         else:
             self.chart.add("broker", subject, "ok", "it answers")
         return True
@@ -157,7 +156,7 @@ class BrokerDoctor(AgreementDoctor):
         allowed = []
         for right, probe in probes.items():
             try:
-                await self._pool.call(address, probe, self._timeout)
+                await self._pool.call(address, probe, self._timeout_s)
             except ServerError as error:
                 if is_denial(error):
                     continue
@@ -171,14 +170,14 @@ class BrokerDoctor(AgreementDoctor):
         elif allowed:
             self.chart.add("key", f"on {name}", "warning", f"it may only {allowed[0]} {topic}", remedy)
         else:
-            self.chart.add("key", f"on {name}", "failed", f"it may neither send to nor read {topic}", remedy)
+            self.chart.fail("key", f"on {name}", f"it may neither send to nor read {topic}", remedy)
 
     async def _check_round_trip(self, broker: BrokerData, address: str) -> None:
         """Through a topic that every broker keeps for tools, so that no consumer sees the message."""
         name, body = broker.broker_name, b"liftmq doctor " + os.urandom(8).hex().encode()
         queue = MessageQueue(name, 0, name if is_topic_name(name) else broker.cluster)
         fields = {"a": TOOLS_GROUP, "b": queue.topic, "c": queue.topic, "d": 1, "e": 0, "f": 0, "h": 0}
-        started = time.monotonic()
+        started_s = time.monotonic()
         try:
             sent = await self._send(
                 address, Request.SEND_MESSAGE_V2, body, **fields, g=time.time_ns() // 10**6
@@ -197,22 +196,18 @@ class BrokerDoctor(AgreementDoctor):
                 )
             else:
                 remedy = _SEND_REMEDIES.get(status, "Read the broker's log, and check its disk.")
-                self.chart.add("round trip", name, "failed", str(error), remedy)
+                self.chart.fail("round trip", name, str(error), remedy)
             return
         if found is None or found.body != body:
-            self.chart.add(
-                "round trip", name, "failed", "a stored message did not come back", "Read the broker's log."
+            self.chart.fail(
+                "round trip", name, "a stored message did not come back", "Read the broker's log."
             )
         else:
-            self.chart.add(
-                "round trip",
-                name,
-                "ok",
-                f"sent and read back in {(time.monotonic() - started) * 1000:.0f} ms",
-            )
+            took_ms = (time.monotonic() - started_s) * 1000
+            self.chart.add("round trip", name, "ok", f"sent and read back in {took_ms:.0f} ms")
 
     async def peek(
-        self, address: str, queue: MessageQueue, offset: int, wanted: Subscription, hold: int = 0
+        self, address: str, queue: MessageQueue, offset: int, wanted: Subscription, hold_ms: int = 0
     ) -> Record | None:
         """The next message that a subscription takes, with no effect on any group."""
         try:
@@ -223,15 +218,15 @@ class BrokerDoctor(AgreementDoctor):
                 queueId=queue.queue_id,
                 queueOffset=offset,
                 maxMsgNums=1,
-                sysFlag=PullFlag.SUBSCRIPTION | (PullFlag.SUSPEND if hold else 0),
+                sysFlag=PullFlag.SUBSCRIPTION | (PullFlag.SUSPEND if hold_ms else 0),
                 commitOffset=0,
-                suspendTimeoutMillis=hold,
+                suspendTimeoutMillis=hold_ms,
                 subscription=wanted.sub_string or "*",
                 expressionType=wanted.expression_type or "TAG",
                 subVersion=0,
             )
         except ServerError as error:
-            if error.status in _PULL_ANSWERS:
+            if error.status in EMPTY_PULLS:
                 return None
             raise
         return next(iter(decode_reply(reply)), None)

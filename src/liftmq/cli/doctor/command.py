@@ -13,7 +13,6 @@ from liftmq.cli.common.output import counted, print_json, say
 from liftmq.cli.common.times import parse_duration
 from liftmq.cli.doctor.findings import Chart, Finding
 from liftmq.cli.doctor.group import GroupDoctor
-from liftmq.client.admin.base import check_names
 
 
 def doctor(
@@ -37,8 +36,7 @@ def doctor(
     """
     topic = None if topic is None else connection.names.topic(topic)
     group = None if group is None else connection.names.group(group)
-    check_names(topic, group)
-    patience = parse_duration("--watch", watch)
+    patience_s = parse_duration("--watch", watch)
     settings = connection.settings
 
     chart = Chart(None if json else _show)
@@ -47,7 +45,7 @@ def doctor(
         async with GroupDoctor(chart, settings) as examiner:
             brokers = await examiner.examine(topic)
             if group is not None:
-                await examiner.examine_group(group, topic, brokers, patience)
+                await examiner.examine_group(group, topic, brokers, patience_s)
 
     asyncio.run(examine())
     findings = chart.findings
@@ -57,13 +55,13 @@ def doctor(
         print_json({"ok": not failed, "failed_hop": failed[0].hop if failed else None, "findings": rows})
     else:
         skipped = sum(each.status == "skipped" for each in findings)
-        verdict = (
+        summary = (
             f"{counted(len(failed), 'check')} failed, first at the {failed[0].hop}"
             if failed
             else "Nothing failed"
         )
         print()
-        say(verdict + (f", and {counted(skipped, 'check')} could not be made." if skipped else "."))
+        say(summary + (f", and {counted(skipped, 'check')} could not be made." if skipped else "."))
     return FAILED if failed else 0
 
 

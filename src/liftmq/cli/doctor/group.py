@@ -17,13 +17,15 @@ from liftmq.protocol.bodies.routes import BrokerData
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.names import RETRY_PREFIX
 
-_POLL: Final = 0.5
+_POLL_S: Final = 0.5
 _MAX_SHOWN: Final = 8
 
 
 class GroupDoctor(BrokerDoctor):
+    """Checks a group's members, and watches its queues for one that stands still."""
+
     async def examine_group(
-        self, group: str, topic: str | None, brokers: list[BrokerData], patience: float
+        self, group: str, topic: str | None, brokers: list[BrokerData], patience_s: float
     ) -> None:
         if not brokers:
             self.chart.add("group", group, "skipped", "no broker can be asked")
@@ -32,27 +34,21 @@ class GroupDoctor(BrokerDoctor):
         try:
             views = await self._check_members(group, topic, addresses)
             if views:
-                await self._check_progress(group, topic, addresses, views, patience)
+                await self._check_progress(group, topic, addresses, views, patience_s)
         except ClientError as error:
             if is_denial(error):
                 remedy = (
                     f"Add {group}=SUB to the account's groupPerms in plain_acl.yml, and SUB for its topics."
                 )
-                self.chart.add("key", f"for the group {group}", "failed", str(error), remedy)
+                self.chart.fail("key", f"for the group {group}", str(error), remedy)
             else:
-                self.chart.add("group", group, "failed", str(error), "Mend what failed above, and try again.")
+                self.chart.fail("group", group, str(error), "Fix what failed above, and try again.")
 
     async def _check_members(
         self, group: str, topic: str | None, addresses: dict[str, str]
     ) -> dict[str, ConsumerConnections]:
         """What each broker knows of the group, if there is any point in watching it."""
-        views: dict[str, ConsumerConnections] = {}
-        for name, address in addresses.items():
-            offline = (Status.CONSUMER_NOT_ONLINE,)
-            if reply := await self._try(
-                offline, address, Request.GET_CONSUMER_CONNECTION_LIST, consumerGroup=group
-            ):
-                views[name] = read_body(reply, ConsumerConnections)
+        views = await self._connections(group, addresses)
         if not views:
             await self._explain_absence(group, topic)
             return {}
@@ -64,18 +60,18 @@ class GroupDoctor(BrokerDoctor):
             conflicts = dict.fromkeys((await self.members(group)).conflicts)
         for conflict in list(conflicts)[:_MAX_SHOWN]:
             remedy = "Members must subscribe alike, under ids of their own. Give each use its own group."
-            self.chart.add("group", group, "failed", f"its members disagree: {conflict}", remedy)
+            self.chart.fail("group", group, f"its members disagree: {conflict}", remedy)
         if topic is not None and topic not in topics:
             detail = f"it does not subscribe to {topic}, but to {', '.join(topics) or 'nothing'}"
-            self.chart.add("group", group, "failed", detail, "Check the consumer's topic and namespace.")
+            self.chart.fail("group", group, detail, "Check the consumer's topic and namespace.")
         for name in topics if topic is None else ():
-            if await self._name_servers.route(name, self._timeout) is None:
+            if await self._name_servers.route(name, self._timeout_s) is None:
                 detail = f"it subscribes to {name}, which has no route"
-                self.chart.add("group", group, "failed", detail, f"Run `liftmq doctor --topic {name}`.")
+                self.chart.fail("group", group, detail, f"Run `liftmq doctor --topic {name}`.")
         for name in views:
             if not await self._may_consume(addresses[name], group):
                 remedy = f"Run `mqadmin updateSubGroup -b {addresses[name]} -g {group} -s true`."
-                self.chart.add("group", group, "failed", f"consumeEnable is off on {name}", remedy)
+                self.chart.fail("group", group, f"consumeEnable is off on {name}", remedy)
         if len(self.chart.findings) > found:
             return {}
         detail = f"{counted(len(view.connection_set), 'member')}, subscribed to {', '.join(topics)}"
@@ -104,7 +100,7 @@ class GroupDoctor(BrokerDoctor):
             remedy += f" With autoCreateSubscriptionGroup=false, run `liftmq group create {group}`."
         except ClientError:
             pass  # The rest needs more rights.
-        self.chart.add("group", group, "failed", detail, remedy)
+        self.chart.fail("group", group, detail, remedy)
 
     async def _check_progress(
         self,
@@ -112,7 +108,7 @@ class GroupDoctor(BrokerDoctor):
         topic: str | None,
         addresses: dict[str, str],
         views: dict[str, ConsumerConnections],
-        patience: float,
+        patience_s: float,
     ) -> None:
         subscriptions = {name: it for view in views.values() for name, it in view.subscription_table.items()}
         topics = [topic] if topic else [name for name in subscriptions if not name.startswith(RETRY_PREFIX)]
@@ -122,9 +118,9 @@ class GroupDoctor(BrokerDoctor):
 
         queues = await sample()
         still = {each.queue: each for each in queues if each.lag > 0}
-        deadline = time.monotonic() + patience
-        while still and time.monotonic() < deadline:
-            await asyncio.sleep(min(_POLL, patience))
+        deadline_s = time.monotonic() + patience_s
+        while still and time.monotonic() < deadline_s:
+            await asyncio.sleep(min(_POLL_S, patience_s))
             queues = await sample()
             for each in queues:
                 if each.queue in still and _finished(each) != _finished(still[each.queue]):
@@ -135,10 +131,10 @@ class GroupDoctor(BrokerDoctor):
             if await self._awaits_a_message(addresses, each, subscriptions[each.queue.topic])
         ]
         for each in stalled[:_MAX_SHOWN]:
-            await self._explain_stall(group, each, each.queue.broker_name in views, patience)
+            await self._explain_stall(group, each, each.queue.broker_name in views, patience_s)
         if len(stalled) > _MAX_SHOWN:
             detail = f"{counted(len(stalled) - _MAX_SHOWN, 'more queue')} stood still"
-            self.chart.add("group", group, "failed", detail, f"`liftmq group lag {group}` lists them.")
+            self.chart.fail("group", group, detail, f"`liftmq group lag {group}` lists them.")
         if not stalled:
             lag = sum(each.lag for each in queues)
             self.chart.add("group", group, "ok", f"no queue is stalled, and the lag is {lag:,}")
@@ -152,11 +148,11 @@ class GroupDoctor(BrokerDoctor):
                 return found is not None and found.queue_offset < lag.max_offset
         return True
 
-    async def _explain_stall(self, group: str, lag: QueueLag, is_connected: bool, patience: float) -> None:
+    async def _explain_stall(self, group: str, lag: QueueLag, is_connected: bool, patience_s: float) -> None:
         topic, broker, queue_id = lag.queue.topic, lag.queue.broker_name, lag.queue.queue_id
         detail = (
             f"queue {queue_id} of {topic} on {broker} is stalled: it stood at offset {lag.committed_offset} "
-            f"for {patience:g} s, with {counted(lag.lag, 'message')} waiting"
+            f"for {patience_s:g} s, with {counted(lag.lag, 'message')} waiting"
         )
         place = f"{topic} --broker {broker} --queue {queue_id} --offset"
         remedy = (
@@ -177,9 +173,9 @@ class GroupDoctor(BrokerDoctor):
                     f"Skip nothing that a handler has not failed on. `liftmq topic grow {topic} --status` "
                     f"names any broker that it waits for, and `liftmq group lag {group}` the queues."
                 )
-        self.chart.add("group", group, "failed", detail, remedy)
+        self.chart.fail("group", group, detail, remedy)
 
 
 def _finished(lag: QueueLag) -> tuple[int, int]:
-    """With leases, later messages finish while the first stays."""
+    """In a group that pops, later messages finish while the first stays."""
     return lag.committed_offset, lag.max_offset - lag.lag

@@ -18,26 +18,28 @@ _REGISTER = "Check the broker's namesrvAddr, which must list every name server, 
 
 
 class RouteDoctor(Admin):
+    """An admin client that notes each fault in `chart`, with its remedy, and goes on."""
+
     def __init__(self, chart: Chart, settings: Settings) -> None:
         super().__init__(**settings)
         self.chart = chart
         self._is_signed = settings["credentials"] is not None
 
     async def check_name_servers(self) -> list[BrokerData] | None:
-        """The brokers that any of them knows, or None if there is none. Later steps skip the silent."""
+        """The brokers that any of them knows, or None. Later steps ask only those that have answered."""
         addresses = list(dict.fromkeys(self._name_servers.addresses))
         answers = dict(zip(addresses, await asyncio.gather(*map(self._cluster_at, addresses)), strict=True))
         tables = {at: it.broker_addr_table for at, it in answers.items() if isinstance(it, ClusterInfo)}
         brokers = {name: broker for table in tables.values() for name, broker in table.items()}
         for address, answer in answers.items():
             if isinstance(answer, ClientError):
-                self.chart.add("name server", address, "failed", str(answer), _name_server_remedy(answer))
+                self.chart.fail("name server", address, str(answer), _name_server_remedy(answer))
             elif missing := sorted(brokers.keys() - tables[address].keys()):
                 detail = f"it does not know {', '.join(missing)}, which other name servers do"
-                self.chart.add("name server", address, "failed", detail, _REGISTER)
+                self.chart.fail("name server", address, detail, _REGISTER)
             elif not brokers:
                 remedy = f"Start a broker with -n {address}. If one is running, read its log."
-                self.chart.add("name server", address, "failed", "no broker is registered", remedy)
+                self.chart.fail("name server", address, "no broker is registered", remedy)
             else:
                 self.chart.add("name server", address, "ok", f"it knows {', '.join(sorted(brokers))}")
         if not brokers:
@@ -53,7 +55,7 @@ class RouteDoctor(Admin):
 
     async def check_route(self, topic: str) -> TopicRoute | None:
         routes = {
-            address: await NameServers([address], self._pool).route(topic, self._timeout)
+            address: await NameServers([address], self._pool).route(topic, self._timeout_s)
             for address in self._name_servers.addresses
         }
         route = next(filter(None, routes.values()), None)
@@ -64,7 +66,7 @@ class RouteDoctor(Admin):
         if len({_outline(each) for each in routes.values()}) > 1:
             detail = "; ".join(f"{address} has {_outline(each)}" for address, each in routes.items())
             remedy = f"{_REGISTER} For a pin, run `liftmq topic update {topic} --ordered`."
-            self.chart.add("route", topic, "failed", f"the name servers disagree: {detail}", remedy)
+            self.chart.fail("route", topic, f"the name servers disagree: {detail}", remedy)
         self._check_queues(topic, route)
         if len(self.chart.findings) == found:
             self.chart.add("route", topic, "ok", _outline(route))
@@ -75,21 +77,17 @@ class RouteDoctor(Admin):
         writable = {it.broker_name: it.write_queue_nums for it in queues if it.perm & Perm.WRITE}
         if not any(writable.values()):
             remedy = f"Run `{update} --access read-write`, and check brokerPermission and wipeWritePerm."
-            self.chart.add(
-                "route", topic, "failed", "no queue is writable, so producers find no route", remedy
-            )
+            self.chart.fail("route", topic, "no queue is writable, so producers find no route", remedy)
         if not any(each.read_queue_nums for each in queues if each.perm & Perm.READ):
             remedy = f"Run `{update} --access read-write`."
-            self.chart.add("route", topic, "failed", "no queue is readable", remedy)
+            self.chart.fail("route", topic, "no queue is readable", remedy)
         for each in queues:
             if each.write_queue_nums > each.read_queue_nums:
                 detail = (
                     f"{each.broker_name} has {each.write_queue_nums} queues to write and only "
                     f"{each.read_queue_nums} to read, so some messages reach no consumer"
                 )
-                self.chart.add(
-                    "route", topic, "failed", detail, f"Run `{update} --queues {each.write_queue_nums}`."
-                )
+                self.chart.fail("route", topic, detail, f"Run `{update} --queues {each.write_queue_nums}`.")
         pin = {name: count for name, count in pinned_counts(route.order_topic_conf).items() if count}
         if pin and pin != writable:
             detail = f"it is pinned to {pin_text(pin)}, but has {pin_text(writable) or 'nothing'} to write to"
@@ -97,7 +95,7 @@ class RouteDoctor(Admin):
                 "Bring back the missing broker, or make it writable. To pin the queues that there are now, "
                 f"which moves keys, run `{update} --ordered --move-keys`."
             )
-            self.chart.add("route", topic, "failed", detail, remedy)
+            self.chart.fail("route", topic, detail, remedy)
 
     async def _explain_no_route(self, topic: str) -> None:
         detail = "no route: no live broker has this topic"
@@ -106,9 +104,9 @@ class RouteDoctor(Admin):
         similar = [name for name in names if topic.lower() in (name.lower(), name.rpartition("%")[2].lower())]
         if similar := similar or difflib.get_close_matches(topic, names, n=1, cutoff=0.8):
             remedy = f"Did you mean {similar[0]}? Case and the namespace count. Otherwise: {remedy}"
-        if await self._name_servers.route(AUTO_CREATE_TOPIC, self._timeout) is not None:
+        if await self._name_servers.route(AUTO_CREATE_TOPIC, self._timeout_s) is not None:
             detail += ". A first send would create it, and until then consumers wait"
-        self.chart.add("route", topic, "failed", detail, remedy)
+        self.chart.fail("route", topic, detail, remedy)
 
 
 def _outline(route: TopicRoute | None) -> str:

@@ -1,0 +1,1 @@
+"""Commands that run servers, or look at their settings and stores. Read serve.py first."""

@@ -26,10 +26,10 @@ Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65_500))]
 
 _BROKER_NAMES: Final = ("broker-a", "broker-b")
 _PORT_STEP: Final = 10
-_STOP_TIMEOUT: Final = 60.0
-_POLL: Final = 0.02
-_JOIN_TIMEOUT: Final = 20.0
-_JOIN_POLL: Final = 0.1
+_STOP_TIMEOUT_S: Final = 60.0
+_POLL_S: Final = 0.02
+_JOIN_TIMEOUT_S: Final = 20.0
+_JOIN_POLL_S: Final = 0.1
 
 
 class _Server:
@@ -65,7 +65,7 @@ class _Server:
                 if has_ended:
                     reason = printed.strip().rpartition("\n")[2].removeprefix("liftmq: ")
                     raise StartError(f"{self.name} did not start: {reason}\nIts log is {self.log}.")
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(_POLL_S)
         self.address = found[1]
         self._settings["listenPort"] = self.address.rpartition(":")[2]
         self._write_conf()  # So that whoever starts it again gets the same port.
@@ -85,7 +85,7 @@ class _Server:
         process.send_signal(signal.SIGCONT)
         process.terminate()
         try:
-            status = await asyncio.wait_for(process.wait(), _STOP_TIMEOUT)
+            status = await asyncio.wait_for(process.wait(), _STOP_TIMEOUT_S)
         except TimeoutError:
             process.kill()
             status = await process.wait()
@@ -169,12 +169,12 @@ async def _run(
 async def _wait_for_slaves(servers: list[_Server]) -> None:
     """Until a slave has joined, its SYNC_MASTER acknowledges nothing."""
     async with Admin(servers[0].address) as admin:
-        for _ in range(int(_JOIN_TIMEOUT / _JOIN_POLL)):
+        for _ in range(int(_JOIN_TIMEOUT_S / _JOIN_POLL_S)):
             brokers = await admin.cluster()
             is_behind = any(it.replication_problem or it.lag_bytes or it.in_sync is False for it in brokers)
             if len(brokers) == len(servers) - 1 and not is_behind:
                 return
-            await asyncio.sleep(_JOIN_POLL)
+            await asyncio.sleep(_JOIN_POLL_S)
     note("warning: a slave has not caught up yet. `liftmq cluster` says why.")
 
 

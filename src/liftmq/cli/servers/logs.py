@@ -11,6 +11,8 @@ from liftmq.errors import StartError
 
 
 class LineFormatter(logging.Formatter):
+    """Escapes control characters, so that no text can forge a line."""
+
     def __init__(self, *, tracebacks: bool) -> None:
         super().__init__()
         self._tracebacks = tracebacks

@@ -42,7 +42,7 @@ def pid_file(role: str) -> Iterator[None]:
             os.write(descriptor, b"%d\n" % os.getpid())
             cleanup.callback(Path(draft).rename(f"{draft}.pid").unlink, missing_ok=True)
         except (OSError, LiftmqError) as error:
-            log.warning("mqshutdown will not find this server; set LIFTMQ_RUN_DIR to mend that: %s", error)
+            log.warning("mqshutdown will not find this server; set LIFTMQ_RUN_DIR to fix that: %s", error)
         yield
 
 

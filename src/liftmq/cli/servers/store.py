@@ -35,6 +35,7 @@ For example:
 )
 
 
+# The options that name a store.
 @Parameter(name="*")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
@@ -53,13 +54,14 @@ _NOWHERE = Place()
 
 @contextmanager
 def _reading(shown: bool = True) -> Iterator[ProgressCallback]:
+    """A progress bar for a pass over the commit log."""
     with progress("Reading the log, %", 100, shown=shown) as update:
         yield lambda done, total: update(100 * done // max(total, 1))
 
 
 @app.command(sort_key=0)
 def inspect(*, place: Place = _NOWHERE, json: Json = False) -> None:
-    """Show what a store holds. For one of Apache RocketMQ's, that is what moving in would take over.
+    """Show what a store holds. For one of Apache RocketMQ's, that is what an import would take over.
 
     Nothing is written.
 

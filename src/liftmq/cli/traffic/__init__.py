@@ -1,0 +1,1 @@
+"""Commands that send and consume messages. Read send.py first."""

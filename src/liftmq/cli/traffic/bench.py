@@ -57,7 +57,7 @@ def bench(
     """
     if count * size > _MAX_BYTES:
         raise UsageError(f"--count times --size is {count * size:,} bytes, over the limit of 1 GiB")
-    limit = parse_duration("--timeout", timeout, may_be_zero=False)
+    limit_s = parse_duration("--timeout", timeout, may_be_zero=False)
     name = connection.names.topic(f"liftmq-bench-{os.urandom(6).hex()}")
     run = _Run(connection, name, count, os.urandom(size - _NUMBER))
     with connection.admin() as admin, _on_sigterm(run.terminate):
@@ -67,7 +67,7 @@ def bench(
             with _removed("group", name, admin.delete_group):
                 admin.create_group(name)
                 try:
-                    asyncio.run(run.measure(limit))
+                    asyncio.run(run.measure(limit_s))
                 except asyncio.CancelledError:
                     return 128 + signal.SIGTERM
                 _report(run, size, queues, json)
@@ -109,9 +109,9 @@ class _Run:
     sent: int = 0
     consumed: int = 0
     duplicates: int = 0
-    send_seconds: float = 0.0
-    consume_seconds: float = 0.0
-    latencies: list[float] = field(default_factory=list)
+    send_s: float = 0.0
+    consume_s: float = 0.0
+    latencies_ms: list[float] = field(default_factory=list)
     _terminated: bool = False
     _task: asyncio.Task[object] | None = None
 
@@ -121,21 +121,21 @@ class _Run:
         if self._task is not None and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
-    async def measure(self, limit: float) -> None:
+    async def measure(self, limit_s: float) -> None:
         self._task = asyncio.current_task()
         if self._terminated:
             raise asyncio.CancelledError
         settings = self.connection.settings
         try:
             async with (
-                asyncio.timeout(limit) as deadline,
+                asyncio.timeout(limit_s) as time_limit,
                 Producer(**settings, namespace="", compression=None) as producer,
             ):
                 await self._send(producer)
                 await self._consume()
                 await self._time_single_sends(producer)
         except TimeoutError:
-            if not deadline.expired():
+            if not time_limit.expired():
                 raise
             raise LiftmqError(
                 f"the time was up with {self.sent:,} of {counted(self.count, 'message')} sent and "
@@ -145,7 +145,7 @@ class _Run:
     async def _send(self, producer: Producer) -> None:
         pending: deque[asyncio.Future[Receipt]] = deque()
         with progress("Sending", self.count) as show:
-            began = time.perf_counter()
+            began_s = time.perf_counter()
             try:
                 for number in range(self.count):
                     pending.append(await producer.submit(self.name, number.to_bytes(_NUMBER) + self.filler))
@@ -159,7 +159,7 @@ class _Run:
                 for future in pending:
                     if not future.cancel() and not future.cancelled():
                         future.exception()
-            self.send_seconds = time.perf_counter() - began
+            self.send_s = time.perf_counter() - began_s
 
     async def _consume(self) -> None:
         seen = bytearray(self.count)
@@ -167,7 +167,7 @@ class _Run:
             **self.connection.settings, namespace="", group=self.name, topics=self.name, start="earliest"
         )
         with progress("Consuming", self.count) as show:
-            began = time.perf_counter()
+            began_s = time.perf_counter()
             async with consumer:
                 while self.consumed < self.count:
                     for message in await consumer.receive_batch(1024):
@@ -179,18 +179,18 @@ class _Run:
                         seen[number] = 1
                         message.ack()
                     show(self.consumed)
-                self.consume_seconds = time.perf_counter() - began
+                self.consume_s = time.perf_counter() - began_s
 
     async def _time_single_sends(self, producer: Producer) -> None:
         for _ in range(min(self.count, _TIMED_SENDS)):
-            began = time.perf_counter()
+            began_s = time.perf_counter()
             await producer.send(self.name, bytes(_NUMBER) + self.filler)
-            self.latencies.append((time.perf_counter() - began) * 1000)
+            self.latencies_ms.append((time.perf_counter() - began_s) * 1000)
 
 
 def _report(run: _Run, size: int, queues: int, json: bool) -> None:
-    phases = {"send": run.send_seconds, "consume": run.consume_seconds}
-    timed = sorted(run.latencies)
+    phases = {"send": run.send_s, "consume": run.consume_s}
+    timed = sorted(run.latencies_ms)
     median, p99 = statistics.median(timed), timed[(len(timed) * 99 - 1) // 100]
     if json:
         print_json(

@@ -31,8 +31,8 @@ from liftmq.protocol.names import RETRY_PREFIX
 
 _BATCH: Final = 256
 # Joining a group and the first pull take a moment, which a short --timeout must not mistake for silence.
-_FIRST_WAIT: Final = 1.0
-_GATHERING: Final = 0.1
+_FIRST_WAIT_S: Final = 1.0
+_GATHERING_S: Final = 0.1
 
 
 def consume(
@@ -71,7 +71,7 @@ def consume(
     if tags and sql is not None:
         raise UsageError("give --tag or --sql, not both: a SQL filter can test TAGS = 'paid'")
     style = choose_format(format, json)
-    patience = None if timeout is None else parse_duration("--timeout", timeout, may_be_zero=False)
+    patience_s = None if timeout is None else parse_duration("--timeout", timeout, may_be_zero=False)
     name = connection.names.topic(topic)
     wanted = " || ".join(tags) if sql is None else sql
     consumer = (Consumer if name.startswith(RETRY_PREFIX) else _TopicConsumer)(
@@ -91,9 +91,9 @@ def consume(
     with connection.watched() as troubles, consumer, stop_on_sigterm(consumer.stop, True):
         if group is not None:
             _check_joined(connection, group, name)
-        if patience is None and count is None and sys.stdout.isatty():
+        if patience_s is None and count is None and sys.stdout.isatty():
             note(f"Reading {topic}. Ctrl-C stops.")
-        printer.run(consumer, count, patience)
+        printer.run(consumer, count, patience_s)
     if troubles.open > 0:
         raise LiftmqError(f"stopped after {counted(printer.done, 'message')}, because of the trouble above")
     if not printer.done:
@@ -159,16 +159,16 @@ class _Printer:
         self._names = names
         self._is_member = is_member
 
-    def run(self, consumer: Consumer, count: int | None, patience: float | None) -> None:
-        wait = None if patience is None else max(patience, _FIRST_WAIT)
+    def run(self, consumer: Consumer, count: int | None, patience_s: float | None) -> None:
+        wait_s = None if patience_s is None else max(patience_s, _FIRST_WAIT_S)
         with progress("Consuming", count, shown=is_file(sys.stdout)) as show:
             while count is None or self.done < count:
                 wanted = _BATCH if count is None else min(_BATCH, count - self.done)
-                if not (batch := consumer.receive_batch(wanted, wait)):
+                if not (batch := consumer.receive_batch(wanted, wait_s)):
                     return
                 if not self._is_member and not self.done:
                     # Let the other queues answer too, so that a short topic reads in the order it was sent.
-                    time.sleep(_GATHERING)
+                    time.sleep(_GATHERING_S)
                     batch += consumer.receive_batch(_BATCH, 0)
                 most = None if count is None else count - self.done
                 ordered = iter(_oldest_first(batch))
@@ -183,7 +183,7 @@ class _Printer:
                         message.ack()
                 self.done += len(printed)
                 show(self.done)
-                wait = patience
+                wait_s = patience_s
 
     def _print(self, message: Message) -> bool:
         try:

@@ -30,7 +30,10 @@ _UNREPORTED_LINES: Final = 2048
 
 
 class _HaltingProducer(Producer):
-    """A line may be submitted just as an earlier one fails, so only the producer can hold it back."""
+    """Refuses every later ordered message once one has failed.
+
+    A line may be submitted just as an earlier one fails, so only the producer can hold it back.
+    """
 
     _halts = True
 

@@ -6,7 +6,8 @@ from liftmq.client.admin.insight import InsightAdmin
 class Admin(InsightAdmin):
     """Looks at and changes a cluster: its brokers, topics, groups, messages and dead letters.
 
-    async with Admin("127.0.0.1:9876") as admin:
-        await admin.create_topic("orders", queues=8)
-        print((await admin.lag("billing")).lag)
+    For example:
+        async with Admin("127.0.0.1:9876") as admin:
+            await admin.create_topic("orders", queues=8)
+            print((await admin.lag("billing")).lag)
     """

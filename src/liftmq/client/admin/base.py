@@ -1,11 +1,10 @@
 """The admin client's connections, and what it knows of the cluster."""
 
-import asyncio
 import dataclasses
 import ssl
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Final, Self, TypeVar
+from typing import Final, Self
 
 import javaproperties
 
@@ -13,6 +12,7 @@ from liftmq.client.admin_types import BrokerInfo
 from liftmq.client.errors import ClientError, NotFoundError, ServerError, UnreachableError, UsageError
 from liftmq.client.failover import FailoverWait, Retry
 from liftmq.client.session import ConnectionSettings
+from liftmq.client.waiting import together
 from liftmq.clock import Clock
 from liftmq.net.channel import ChannelPool, Credentials
 from liftmq.net.errors import server_error
@@ -24,8 +24,6 @@ from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.names import check_group_name, check_topic_name
 from liftmq.protocol.remoting.command import Command
 
-T = TypeVar("T")
-
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _SWITCH_S: Final = 15
 _SWITCH_POLL_MS: Final = 100
@@ -34,6 +32,8 @@ _MILLISECOND: Final = timedelta(milliseconds=1)
 
 
 class AdminBase:
+    """Owns the admin client's connections. It keeps no routes: each call asks the name servers afresh."""
+
     def __init__(
         self,
         address: str | Sequence[str] | None = None,
@@ -43,10 +43,10 @@ class AdminBase:
         tls: bool | ssl.SSLContext = False,
     ) -> None:
         """`address` names the name servers, and `timeout` is the seconds allowed for each request."""
-        target = ConnectionSettings.of(address, timeout, credentials, tls, namespace=None)
-        self._timeout = target.timeout
-        self._pool = ChannelPool(credentials=target.credentials, tls=target.tls)
-        self._name_servers = NameServers(target.addresses, self._pool)
+        connection = ConnectionSettings.of(address, timeout, credentials, tls, namespace=None)
+        self._timeout_s = connection.timeout_s
+        self._pool = ChannelPool(credentials=connection.credentials, tls=connection.tls)
+        self._name_servers = NameServers(connection.addresses, self._pool)
         self._replicated: dict[str, str] = {}  # The names of masters that have slaves, by address.
 
     async def __aenter__(self) -> Self:
@@ -56,6 +56,7 @@ class AdminBase:
         await self.close()
 
     async def close(self) -> None:
+        """Disconnect from every server."""
         await self._pool.close()
 
     async def cluster(self) -> list[BrokerInfo]:
@@ -73,14 +74,14 @@ class AdminBase:
         `force` is for a broker name that has no master and no replica fit to be one: it promotes `to` as it
         is, which can lose acknowledged messages. Returns the new master.
         """
-        (before,) = await self._brokers(broker=broker)
+        before = await self._broker(broker)
         asked = to if force else before.master
         if asked is None:
             raise UsageError("forcing needs an address" if force else f"the broker {broker} has no master")
         if asked not in before.broker_addrs.values():
             raise NotFoundError(f"the broker {broker} has no replica at {quoted(asked)}")
         fields = {"brokerAddr": to or "", "force": "true" if force else "false"}
-        await self._pool.call(asked, Command(Request.SWITCH_MASTER, fields), self._timeout + _SWITCH_S)
+        await self._pool.call(asked, Command(Request.SWITCH_MASTER, fields), self._timeout_s + _SWITCH_S)
         after = await self._new_master(broker, None if force else asked, _SWITCH_S, _SWITCH_POLL_MS)
         if after is None:
             raise UnreachableError(
@@ -90,8 +91,7 @@ class AdminBase:
 
     async def broker_config(self, broker: str) -> dict[str, str]:
         """A broker's settings, by their keys in broker.conf."""
-        (found,) = await self._brokers(broker=broker)
-        return await self._config_at(reader(found))
+        return await self._config_at(reader(await self._broker(broker)))
 
     async def _config_at(self, address: str) -> dict[str, str]:
         reply = await self._call(address, Request.GET_BROKER_CONFIG)
@@ -101,7 +101,7 @@ class AdminBase:
         identity = (broker.cluster, broker.broker_name, broker_id, broker.broker_addrs[broker_id])
         try:
             reply = await self._pool.call(
-                identity[3], Command(Request.GET_BROKER_RUNTIME_INFO), self._timeout
+                identity[3], Command(Request.GET_BROKER_RUNTIME_INFO), self._timeout_s
             )
             stats = read_body(reply, KeyValues).table
         except ClientError as error:
@@ -112,7 +112,7 @@ class AdminBase:
         )
 
     async def _call(self, address: str, code: int, body: bytes = b"", /, **fields: object) -> Command:
-        reply = await self._request(address, _command(code, body, fields))
+        reply = await self._request(address, command_of(code, body, fields))
         if reply.code != Status.SUCCESS:
             raise server_error(address, reply)
         return reply
@@ -120,19 +120,19 @@ class AdminBase:
     async def _request(self, address: str, command: Command) -> Command:
         """A request that a master did not carry out goes to its successor, if one appears in time."""
         try:
-            reply = await self._pool.request(address, command, self._timeout)
+            reply = await self._pool.request(address, command, self._timeout_s)
             is_refused = reply.code == Status.SERVICE_NOT_AVAILABLE
             if not is_refused or (successor := await self._successor(address)) is None:
                 return reply
         except UnreachableError:
             if (successor := await self._successor(address)) is None:
                 raise
-        return await self._pool.request(successor, command, self._timeout)
+        return await self._pool.request(successor, command, self._timeout_s)
 
     async def _successor(self, address: str) -> str | None:
         """Only a master that has slaves is worth waiting for."""
         name = self._replicated.get(address)
-        broker = name and await self._new_master(name, address, self._timeout, _SUCCESSOR_POLL_MS)
+        broker = name and await self._new_master(name, address, self._timeout_s, _SUCCESSOR_POLL_MS)
         return broker.master if broker else None
 
     async def _new_master(
@@ -143,7 +143,7 @@ class AdminBase:
 
         async def has_new_master() -> bool:
             nonlocal broker
-            broker = (await self._name_servers.cluster(self._timeout)).broker_addr_table.get(name)
+            broker = (await self._name_servers.cluster(self._timeout_s)).broker_addr_table.get(name)
             return broker is not None and broker.master not in (None, old)
 
         wait = FailoverWait(Clock(), within_s * 1000, poll_ms)
@@ -166,18 +166,21 @@ class AdminBase:
                 return None
             raise
 
-    async def _brokers(self, cluster: str | None = None, broker: str | None = None) -> list[BrokerData]:
-        table = (await self._name_servers.cluster(self._timeout)).broker_addr_table
+    async def _brokers(self, cluster: str | None = None) -> list[BrokerData]:
+        table = (await self._name_servers.cluster(self._timeout_s)).broker_addr_table
         brokers = [table[name] for name in sorted(table)]
         self._note_masters(brokers)
         if cluster is not None:
             brokers = [each for each in brokers if each.cluster == cluster]
             if not brokers:
                 raise NotFoundError(f"there is no cluster {quoted(cluster)}")
-        return named(brokers, broker, "is registered")
+        return brokers
+
+    async def _broker(self, name: str) -> BrokerData:
+        return _named(await self._brokers(), name, "is registered")[0]
 
     async def _route(self, topic: str) -> TopicRoute:
-        route = await self._name_servers.route(topic, self._timeout)
+        route = await self._name_servers.route(topic, self._timeout_s)
         if route is None:
             raise NotFoundError(f"there is no topic {quoted(topic)}")
         self._note_masters(route.broker_datas)
@@ -190,7 +193,7 @@ class AdminBase:
         counts = {each.broker_name: each.read_queue_nums for each in route.queue_datas}
         return {
             MessageQueue(each.broker_name, queue_id, topic): each
-            for each in named(route.broker_datas, broker, f"has the topic {quoted(topic)}")
+            for each in _named(route.broker_datas, broker, f"has the topic {quoted(topic)}")
             for queue_id in range(counts.get(each.broker_name, 0))
         }
 
@@ -209,7 +212,7 @@ class AdminBase:
 
     async def _offset_at(self, address: str, queue: MessageQueue, time: datetime) -> int:
         """The first message stored at or after `time`, or else the end of the queue."""
-        return await self._offset(address, Request.SEARCH_OFFSET_BY_TIMESTAMP, queue, timestamp=millis(time))
+        return await self._offset(address, Request.SEARCH_OFFSET_BY_TIMESTAMP, queue, timestamp=ms_of(time))
 
     async def _committed(self, address: str, group: str, queue: MessageQueue) -> int | None:
         reply = await self._try(
@@ -227,7 +230,8 @@ class AdminBase:
         await self._call(address, Request.UPDATE_CONSUMER_OFFSET, **fields, commitOffset=offset)
 
 
-def _command(code: int, body: bytes, fields: dict[str, object]) -> Command:
+def command_of(code: int, body: bytes, fields: dict[str, object]) -> Command:
+    """A request with each field as RocketMQ spells it. A field that is None is left out."""
     given = {name: value for name, value in fields.items() if value is not None}
     texts = {
         name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in given.items()
@@ -243,17 +247,7 @@ def _rate(text: str | None) -> float | None:
         return None
 
 
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Lets every call finish before it raises the first failure, so that none runs on unseen."""
-    results = []
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
-
-
-def named(brokers: list[BrokerData], name: str | None, predicate: str) -> list[BrokerData]:
+def _named(brokers: list[BrokerData], name: str | None, predicate: str) -> list[BrokerData]:
     found = [each for each in brokers if name in (None, each.broker_name)]
     if name is not None and not found:
         raise NotFoundError(f"no broker named {quoted(name)} {predicate}")
@@ -261,12 +255,14 @@ def named(brokers: list[BrokerData], name: str | None, predicate: str) -> list[B
 
 
 def master(broker: BrokerData) -> str:
+    """The address for a request that writes."""
     if broker.master is None:
         raise UnreachableError(f"the broker {quoted(broker.broker_name)} has no master at present")
     return broker.master
 
 
 def reader(broker: BrokerData) -> str:
+    """The address for a request that only reads: the master, or else a slave."""
     return reading_address(broker) or master(broker)
 
 
@@ -280,13 +276,14 @@ def check_names(topic: str | None = None, group: str | None = None) -> None:
         raise UsageError(refusal.remark) from None
 
 
-def millis(time: datetime) -> int:
+def ms_of(time: datetime) -> int:
     if time.utcoffset() is None:
         raise UsageError("a time needs its time zone: try datetime.astimezone()")
     return max((time - _EPOCH) // _MILLISECOND, 0)
 
 
 def _beside_master(broker: BrokerInfo, master: BrokerInfo | None) -> BrokerInfo:
+    """A slave's description, with how far it is behind its master."""
     if master is None or broker is master:
         return broker
     ends = [each.stats.get("commitLogMaxOffset", "") for each in (master, broker)]

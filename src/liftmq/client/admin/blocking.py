@@ -46,9 +46,10 @@ def _iterating(
 class Admin:
     """Looks at and changes a cluster. Any thread may use it, and so may a forked child.
 
-    with Admin("127.0.0.1:9876") as admin:
-        admin.create_topic("orders", queues=8)
-        print(admin.lag("billing").lag)
+    For example:
+        with Admin("127.0.0.1:9876") as admin:
+            admin.create_topic("orders", queues=8)
+            print(admin.lag("billing").lag)
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Admin:
         credentials: Credentials | None = None,
         tls: bool | ssl.SSLContext = False,
     ) -> None:
+        """`address` names the name servers, and `timeout` is the seconds allowed for each request."""
         self._make = functools.partial(aio.Admin, address, timeout=timeout, credentials=credentials, tls=tls)
         self._admin = self._make()
         self._runner: Runner | None = None
@@ -72,6 +74,7 @@ class Admin:
         self.close()
 
     def close(self) -> None:
+        """Disconnect, and end the client's thread."""
         with self._starting:
             runner, self._runner, self._closed = self._runner, None, True
         if runner is not None and runner.inherited:

@@ -6,11 +6,12 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from liftmq.client.admin.base import check_names, master, millis, reader, together
+from liftmq.client.admin.base import check_names, master, ms_of, reader
 from liftmq.client.admin.growth import GrowthAdmin
 from liftmq.client.admin.reach import ask_each, change_each
 from liftmq.client.admin_types import GroupLag, GroupMember, GroupMembers, OffsetChange, Position, QueueLag
 from liftmq.client.errors import AlreadyExistsError, ClientError, NotFoundError, UsageError
+from liftmq.client.waiting import together
 from liftmq.net.routes import read_body
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import (
@@ -37,8 +38,10 @@ _LATEST: Final = -1
 
 
 class GroupAdmin(GrowthAdmin):
+    """Lists, creates and deletes consumer groups, and shows and moves their offsets."""
+
     async def groups(self, *, system: bool = False) -> list[str]:
-        """Sorted. With `system`, also the groups that brokers and tools keep for themselves."""
+        """The groups' names, sorted. With `system`, also those that brokers and tools keep for themselves."""
         tables = await together(self._group_names(each) for each in await self._brokers())
         names = sorted({name for table in tables for name in table})
         return [n for n in names if system or not (n in _SYSTEM_GROUPS or n.startswith(_SYSTEM_PREFIXES))]
@@ -53,9 +56,9 @@ class GroupAdmin(GrowthAdmin):
         broker: str | None = None,
         may_spread: bool = True,
     ) -> None:
-        """On each master that lacks it. A client that states its own limit overrides `max_retries`.
+        """Create the group on each master that lacks it. A client's own limit overrides `max_retries`.
 
-        An `ordered` group gets each message group in order when it receives on lease, as gRPC clients do.
+        An `ordered` group gets each message group in order when it pops (`lease=`), as gRPC clients do.
         A group that exists spreads with the settings that it has, unless `may_spread` is false.
         """
         check_names(group=group)
@@ -120,13 +123,8 @@ class GroupAdmin(GrowthAdmin):
 
     async def members(self, group: str) -> GroupMembers:
         """Who is online, and where they disagree."""
-        views: dict[str, ConsumerConnections] = {}
-        for address in map(reader, await self._group_brokers(group)):
-            offline = (Status.CONSUMER_NOT_ONLINE,)
-            if reply := await self._try(
-                offline, address, Request.GET_CONSUMER_CONNECTION_LIST, consumerGroup=group
-            ):
-                views[address] = read_body(reply, ConsumerConnections)
+        addresses = map(reader, await self._group_brokers(group))
+        views = await self._connections(group, {address: address for address in addresses})
         if not views:
             return GroupMembers(group, [], {}, False, [])
         # A client connects to each broker, so one broker's list shows it once.
@@ -143,6 +141,15 @@ class GroupAdmin(GrowthAdmin):
         }
         subscriptions.pop(retry_topic(group), None)
         return GroupMembers(group, members, subscriptions, view.message_model == "BROADCASTING", conflicts)
+
+    async def _connections(self, group: str, addresses: dict[str, str]) -> dict[str, ConsumerConnections]:
+        """What each broker knows of the members, under its key in `addresses`, if it has any online."""
+        offline, code = (Status.CONSUMER_NOT_ONLINE,), Request.GET_CONSUMER_CONNECTION_LIST
+        return {
+            key: read_body(reply, ConsumerConnections)
+            for key, address in addresses.items()
+            if (reply := await self._try(offline, address, code, consumerGroup=group))
+        }
 
     async def _ask_for_conflicts(self, address: str, group: str, members: list[GroupMember]) -> list[str]:
         """Apache's broker keeps one subscription for a whole group, so ask the members themselves."""
@@ -233,7 +240,7 @@ class GroupAdmin(GrowthAdmin):
         if whole_topic_to is None:
             fields |= {"queueId": plan[0].queue.queue_id, "offset": plan[0].new_offset}
         elif isinstance(whole_topic_to, datetime):
-            fields["timestamp"] = millis(whole_topic_to)
+            fields["timestamp"] = ms_of(whole_topic_to)
         elif whole_topic_to == "latest":
             fields["timestamp"] = _LATEST
         offline = (Status.CONSUMER_NOT_ONLINE,)
@@ -259,8 +266,11 @@ class GroupAdmin(GrowthAdmin):
         )
 
     async def _group_brokers(self, group: str) -> list[BrokerData]:
-        """The retry topic's route tells, and needs no admin right. A group that never ran may have none."""
-        if route := await self._name_servers.route(retry_topic(group), self._timeout):
+        """The brokers that have the group. The retry topic's route tells that, and needs no admin right.
+
+        A group that never ran may have no retry topic, so then each broker is asked.
+        """
+        if route := await self._name_servers.route(retry_topic(group), self._timeout_s):
             return route.broker_datas
         brokers = [each for each in await self._brokers() if await self._group_config(each, group)]
         if not brokers:

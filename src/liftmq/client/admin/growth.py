@@ -22,11 +22,13 @@ from liftmq.protocol.extensions.ordering import pin_text
 from liftmq.protocol.insight import time_of
 
 # For this long, a call that names no number of queues is taken for a repeat of the last one.
-_REPEAT_WITHIN: Final = 3600_000
-_POLL: Final = 0.2
+_REPEAT_WITHIN_MS: Final = 3600_000
+_POLL_S: Final = 0.2
 
 
 class GrowthAdmin(TopicAdmin):
+    """Hands the brokers a plan for a growth, and reports how far they are."""
+
     async def grow_topic(
         self,
         topic: str,
@@ -43,7 +45,7 @@ class GrowthAdmin(TopicAdmin):
         """
         if queues is not None:
             check_count("queues", queues, 2)
-        settle_millis = math.ceil(seconds("settle", settle) * 1000)
+        settle_ms = math.ceil(seconds("settle", settle) * 1000)
         await self.require_brokers()
         route = await self._route(topic)
         masters = {each.broker_name: each for each in route.broker_datas}
@@ -54,7 +56,7 @@ class GrowthAdmin(TopicAdmin):
             if queues not in (None, plan.queues):
                 raise UsageError(f"the topic {quoted(topic)} is still growing to {plan.queues} queues")
         elif plan is None or not _is_repeat(plan, queues, route):
-            plan = await self._new_plan(topic, route, queues, settle_millis, any_selector, plan)
+            plan = await self._new_plan(topic, route, queues, settle_ms, any_selector, plan)
         else:
             is_over = True  # A broker without the plan has forgotten it.
         body = fastjson.encode(plan)
@@ -76,10 +78,13 @@ class GrowthAdmin(TopicAdmin):
                 raise ClientError(f"the growth of {quoted(topic)} has been abandoned")
             if growth.is_done or not wait:
                 return growth
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_S)
 
     async def topic_growth(self, topic: str) -> TopicGrowth | None:
-        """None if the topic never grew, or so long ago that the messages from before have expired."""
+        """How far the topic's latest growth is.
+
+        None if the topic never grew, or so long ago that the messages from before have expired.
+        """
         brokers = (await self._route(topic)).broker_datas
         answers = await asyncio.gather(*(self._try_report(each, topic) for each in brokers))
         named = {each.broker_name: answer for each, answer in zip(brokers, answers, strict=True)}
@@ -96,20 +101,20 @@ class GrowthAdmin(TopicAdmin):
         troubles = [f"{name}: {each.trouble}" for name, each in known.items() if each.trouble]
         for name in sorted(plan.before.keys() - reports.keys()):
             troubles.append(f"{name}: {failures.get(name, 'it is not registered')}")
-        left = [each.settle_left_ms for each in known.values() if each.settle_left_ms is not None]
+        left_ms = [each.settle_left_ms for each in known.values() if each.settle_left_ms is not None]
         return TopicGrowth(
             topic,
             phase.name.lower(),
             plan.before,
             plan.queues,
             time_of(plan.id),
-            min(left) / 1000 if left else None,
+            min(left_ms) / 1000 if left_ms else None,
             sorted({group for each in known.values() for group in each.held_groups}),
             troubles,
         )
 
     async def abandon_growth(self, topic: str) -> None:
-        """Funnel sends and hold groups back no more. Order is given up.
+        """Stop a growth and release every group that it holds. Keys may then be seen out of order.
 
         The masters that are there are told, even if the call then fails for one that is not.
         """
@@ -127,7 +132,7 @@ class GrowthAdmin(TopicAdmin):
         topic: str,
         route: TopicRoute,
         queues: int | None,
-        settle: int,
+        settle_ms: int,
         is_one_lane: bool,
         last: Plan | None,
     ) -> Plan:
@@ -147,7 +152,7 @@ class GrowthAdmin(TopicAdmin):
             )
         plan_id = max(time.time_ns() // 1_000_000, last.id + 1 if last else 0)
         lanes = 1 if is_one_lane else math.gcd(queues, *before.values())
-        return Plan(topic, plan_id, before, queues, lanes, settle, bool(pin))
+        return Plan(topic, plan_id, before, queues, lanes, settle_ms, bool(pin))
 
     async def _report(self, name: str, address: str, topic: str) -> Report:
         try:
@@ -178,4 +183,4 @@ def _write_counts(route: TopicRoute) -> dict[str, int]:
 def _is_repeat(plan: Plan, queues: int | None, route: TopicRoute) -> bool:
     if set(_write_counts(route).values()) != {plan.queues}:
         return False
-    return queues == plan.queues or (queues is None and time.time() * 1000 - plan.id < _REPEAT_WITHIN)
+    return queues == plan.queues or (queues is None and time.time() * 1000 - plan.id < _REPEAT_WITHIN_MS)

@@ -9,7 +9,7 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
-from liftmq.client.admin.base import master, millis, named, reader
+from liftmq.client.admin.base import master, ms_of, reader
 from liftmq.client.admin.messages import MessageAdmin, decode_reply, stored_message
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import (
@@ -45,7 +45,10 @@ _ABSENT: Final = (Status.TOPIC_NOT_EXIST, Status.SUBSCRIPTION_GROUP_NOT_EXIST, S
 
 
 class InsightAdmin(MessageAdmin):
-    """A page leaves out the brokers that do not answer, and names them. It fails only if none does."""
+    """The calls behind the console. A page merges the brokers' answers; pass its `next` as the `cursor`.
+
+    A page leaves out the brokers that do not answer, and names them. It fails only if none does.
+    """
 
     async def identity(self) -> Identity:
         """Who the brokers take this client for. If one of them has no access control, that is nobody."""
@@ -53,7 +56,7 @@ class InsightAdmin(MessageAdmin):
         return min(answers.values(), key=lambda each: (each.access_key is not None, each.admin))
 
     async def has_master(self) -> bool:
-        """Asks only the name servers, so it needs no rights."""
+        """Whether any master is registered. It asks only the name servers, so it needs no rights."""
         return any(each.master is not None for each in await self._brokers())
 
     async def pulse(self, address: str, since: int = 0) -> Pulse:
@@ -69,13 +72,17 @@ class InsightAdmin(MessageAdmin):
     async def topic_page(
         self, containing: str = "", *, system: bool = False, cursor: str | None = None, limit: int = 50
     ) -> Page[TopicSummary]:
-        """By name. Where brokers hold different topics, `total` is that of the one with most."""
+        """A page of topics, by name.
+
+        Where brokers hold different topics, `total` is that of the one with most.
+        """
         fields = {"containing": containing, "system": system}
         return await self._by_name(
             Request.LIST_TOPICS, Share[TopicSummary], _add_topic, cursor, limit, fields
         )
 
     async def topic_summary(self, topic: str) -> TopicSummary:
+        """One topic's figures, summed over its brokers."""
         fields = {"topic": topic, "system": True}
         page = await self._by_name(Request.LIST_TOPICS, Share[TopicSummary], _add_topic, None, 1, fields)
         return _only(page, f"there is no topic {quoted(topic)}")
@@ -83,13 +90,14 @@ class InsightAdmin(MessageAdmin):
     async def group_page(
         self, containing: str = "", *, with_dead: bool = False, cursor: str | None = None, limit: int = 50
     ) -> Page[GroupSummary]:
-        """By name. `with_dead` keeps to the groups that have ever had a dead letter."""
+        """A page of groups, by name. `with_dead` keeps to those that have ever had a dead letter."""
         fields = {"containing": containing, "withDead": with_dead}
         return await self._by_name(
             Request.LIST_GROUPS, Share[GroupSummary], _add_group, cursor, limit, fields
         )
 
     async def group_summary(self, group: str) -> GroupSummary:
+        """One group's figures, summed over its brokers."""
         fields: dict[str, object] = {"group": group}
         page = await self._by_name(Request.LIST_GROUPS, Share[GroupSummary], _add_group, None, 1, fields)
         return _only(page, f"there is no group {quoted(group)}")
@@ -97,6 +105,7 @@ class InsightAdmin(MessageAdmin):
     async def group_queues(
         self, group: str, *, cursor: str | None = None, limit: int = 50
     ) -> Page[QueueBacklog]:
+        """A page of a group's backlog, queue by queue."""
         return await self._merged_page(
             *(Request.LIST_GROUP_QUEUES, Share[QueueBacklog], cursor, limit, {"group": group}),
             order=lambda each: (each.topic, each.broker, each.queue),
@@ -111,7 +120,7 @@ class InsightAdmin(MessageAdmin):
         cursor: str | None = None,
         limit: int = 50,
     ) -> Page[MessageSummary]:
-        """A topic's messages, newest first."""
+        """A page of a topic's messages, newest first."""
         return await self._messages(Request.BROWSE_MESSAGES, cursor, limit, start, end, topic=topic)
 
     async def search(
@@ -124,14 +133,17 @@ class InsightAdmin(MessageAdmin):
         cursor: str | None = None,
         limit: int = 50,
     ) -> Page[MessageSummary]:
-        """Newest first, in one topic or in all, whether stored, scheduled or awaiting an outcome."""
+        """A page of the messages with this id or key, newest first, in one topic or in all.
+
+        Delayed messages and half messages are found too.
+        """
         code = Request.SEARCH_MESSAGES
         return await self._messages(code, cursor, limit, start, end, key=id_or_key, topic=topic)
 
     async def dead_letter_page(
         self, group: str, *, redriven: bool = False, cursor: str | None = None, limit: int = 50
     ) -> Page[MessageSummary]:
-        """Newest first. With `redriven`, also those that `redrive` has passed."""
+        """A page of dead letters, newest first. With `redriven`, also those that `redrive` has passed."""
         fields = {"topic": dlq_topic(group), "waiting": not redriven}
         try:
             return await self._messages(Request.BROWSE_MESSAGES, cursor, limit, None, None, **fields)
@@ -171,17 +183,17 @@ class InsightAdmin(MessageAdmin):
         return await self._ask(address, Request.GET_TIMELINE, Timeline, position=position)
 
     async def cancel_timer(self, broker: str, position: int, message_id: str) -> None:
-        """It is never delivered. That holds for a pending retry too."""
+        """Cancel a delayed message or a pending retry, so that it is never delivered."""
         address = master(await self._broker(broker))
         await self._call(address, Request.CANCEL_TIMER, position=position, id=message_id)
 
     async def resolve_half(self, broker: str, position: int, message_id: str, *, commit: bool) -> None:
-        """Decide in the producer's place. Its own outcome, should that still come, is refused."""
+        """Commit or roll back a half message in its producer's place.
+
+        The producer's own outcome, should that still come, is refused.
+        """
         address = master(await self._broker(broker))
         await self._call(address, Request.RESOLVE_HALF, position=position, id=message_id, commit=commit)
-
-    async def _broker(self, name: str) -> BrokerData:
-        return named(await self._brokers(), name, "is registered")[0]
 
     async def _ask(self, address: str, code: int, shape: type[T], /, **fields: object) -> T:
         try:
@@ -260,7 +272,7 @@ class InsightAdmin(MessageAdmin):
         end: datetime | None,
         **fields: object,
     ) -> Page[MessageSummary]:
-        fields |= {"begin": start and millis(start), "end": end and millis(end)}
+        fields |= {"begin": start and ms_of(start), "end": end and ms_of(end)}
         return await self._merged_page(
             code, Share[MessageSummary], cursor, limit, fields, order=lambda each: -each.stored_at.timestamp()
         )

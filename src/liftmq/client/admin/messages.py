@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Final
 
-from liftmq.client.admin.base import master, millis, reader, together
+from liftmq.client.admin.base import master, ms_of, reader
 from liftmq.client.admin.groups import GroupAdmin
 from liftmq.client.admin.reach import fail_if_missed
 from liftmq.client.admin_types import StoredMessage
 from liftmq.client.errors import ClientError, NotFoundError, UsageError
 from liftmq.client.messages.compression import decompress
+from liftmq.client.messages.message import EMPTY_PULLS
+from liftmq.client.waiting import together
 from liftmq.net.errors import bad_reply, server_error
 from liftmq.net.routes import read_number
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
@@ -29,9 +31,8 @@ from liftmq.protocol.names import AUTO_CREATE_TOPIC, dlq_topic, retry_topic
 from liftmq.protocol.remoting.command import Command
 
 _PAGE: Final = 32
-_END_OF_TIME: Final = 2**63 - 1
-_NO_MESSAGES: Final = (Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED)
-# What told a broker how to treat the message on its first way through.
+_END_OF_TIME_MS: Final = 2**63 - 1
+# These told the broker how to treat the message the first time, so a redrive leaves them out.
 _SPENT_PROPERTIES: Final = frozenset(
     {Property.DELAY_LEVEL, Property.ONS_DELIVER_AT, Property.REAL_TOPIC, Property.REAL_QUEUE_ID}
     | {Property.TRANSACTIONAL, Property.PRODUCER_GROUP, Property.POP_HANDLE, Property.WAIT}
@@ -43,7 +44,7 @@ _Letter = tuple[BrokerData, Record]
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Span:
     """The offsets from `start` up to `end` in one queue."""
 
     broker: BrokerData
@@ -53,8 +54,13 @@ class _Stretch:
 
 
 class MessageAdmin(GroupAdmin):
+    """Finds messages and redrives dead letters.
+
+    How far `redrive` has got is the tools' group's offset in the dead-letter queue.
+    """
+
     async def message(self, message_id: str, topic: str | None = None) -> StoredMessage:
-        """By offset id, or by the id that the producer made, which can be looked up only within its topic."""
+        """Find a message by its offset id, or by the id that the producer made, which needs its `topic`."""
         found = await self._by_offset_id(message_id)
         if found is not None and topic in (None, found.topic, found.original_topic):
             return found
@@ -62,7 +68,7 @@ class MessageAdmin(GroupAdmin):
             raise NotFoundError(
                 f"no message has the offset id {quoted(message_id)}: for another id, give its topic"
             )
-        for each in await self._query(topic, message_id, 0, _END_OF_TIME, _PAGE, unique=True):
+        for each in await self._query(topic, message_id, 0, _END_OF_TIME_MS, _PAGE, unique=True):
             if each.id == message_id:
                 return each
         raise NotFoundError(f"the topic {quoted(topic)} has no message with the id {quoted(message_id)}")
@@ -76,42 +82,46 @@ class MessageAdmin(GroupAdmin):
         end: datetime | None = None,
         limit: int = 64,
     ) -> list[StoredMessage]:
-        """The newest matches, oldest first. A broker gives at most 64: narrow the times to see more."""
+        """The newest messages with this key, oldest first.
+
+        A broker gives at most 64: narrow the times to see more.
+        """
         if limit < 1:
             raise UsageError("limit must be at least 1")
-        times = (millis(start) if start else 0, millis(end) if end else _END_OF_TIME)
-        # Apache's index goes by hash alone, so it returns strangers too.
+        times = (ms_of(start) if start else 0, ms_of(end) if end else _END_OF_TIME_MS)
+        # Apache's index goes by hash alone, so it returns messages with other keys too.
         return [each for each in await self._query(topic, key, *times, limit) if key in each.keys][-limit:]
 
     async def message_at(
         self, topic: str, queue_id: int, offset: int, *, broker: str | None = None
     ) -> StoredMessage:
+        """The message at an offset of a queue. Name the `broker` if several have that queue."""
         queue, at = await self._queue(topic, queue_id, broker)
         if offset >= 0:
-            async for record in self._records(_Stretch(at, queue, offset, offset + 1)):
+            async for record in self._records(_Span(at, queue, offset, offset + 1)):
                 return stored_message(record, queue.broker_name)
         raise NotFoundError(f"queue {queue_id} of {quoted(topic)} has no message at offset {offset}")
 
     async def messages(
         self, topic: str, *, start: datetime | None = None, end: datetime | None = None
     ) -> AsyncIterator[StoredMessage]:
-        """Those stored from `start` until before `end`, oldest first, read as they are asked for."""
+        """The messages stored from `start` until before `end`, oldest first, read as they are asked for."""
         queues = await self._queues(topic)
-        stretches = await together(self._stretch(at, queue, start, end) for queue, at in queues.items())
-        async for message in self._merged(stretches):
-            if (start is None or message.stored_at >= time_of(millis(start))) and (
+        spans = await together(self._span(at, queue, start, end) for queue, at in queues.items())
+        async for message in self._merged(spans):
+            if (start is None or message.stored_at >= time_of(ms_of(start))) and (
                 end is None or message.stored_at < end
             ):
                 yield message
 
     async def dead_letters(self, group: str, *, redriven: bool = False) -> AsyncIterator[StoredMessage]:
-        """Oldest first. With `redriven`, also those that `redrive` has passed."""
-        async for message in self._merged(await self._dead_stretches(group, redriven)):
+        """A group's dead letters, oldest first. With `redriven`, also those that `redrive` has passed."""
+        async for message in self._merged(await self._dead_spans(group, redriven)):
             yield message
 
     async def dead_letter_count(self, group: str) -> int:
-        """How many `redrive` has yet to pass."""
-        return sum(each.end - each.start for each in await self._dead_stretches(group, redriven=False))
+        """How many of the group's dead letters `redrive` has yet to pass."""
+        return sum(each.end - each.start for each in await self._dead_spans(group, redriven=False))
 
     async def redrive(
         self,
@@ -136,7 +146,7 @@ class MessageAdmin(GroupAdmin):
         missed, done = reach.missed(), 0
         by_id: dict[str, list[Record]] = {}
         try:
-            stretches = await self._dead_stretches(group, redriven=False)
+            spans = await self._dead_spans(group, redriven=False)
             for at, record in (await self._chosen_by_id(group, ids, again))[:limit] if ids else ():
                 by_id.setdefault(at.broker_name, []).append(record)
         except NotFoundError:  # What is missing may be on a broker that is missed.
@@ -150,46 +160,46 @@ class MessageAdmin(GroupAdmin):
                 progress(done)
 
         room = math.inf if limit is None else limit
-        for stretch in stretches:
-            name = stretch.queue.broker_name
+        for span in spans:
+            name = span.queue.broker_name
             try:
                 if name in missed:
                     continue
                 if ids is None:
-                    room -= await self._redrive_oldest(stretch, group, room, count)
+                    room -= await self._redrive_oldest(span, group, room, count)
                     continue
                 for record in by_id.pop(name, ()):
-                    await self._resend(master(stretch.broker), group, record)
+                    await self._resend(master(span.broker), group, record)
                     count(1)
-                await self._pass_redriven(stretch, group)
+                await self._pass_redriven(span, group)
             except ClientError as error:
                 missed[name] = error
         fail_if_missed(missed, f"{done} were redriven")
         return done
 
     async def _redrive_oldest(
-        self, stretch: _Stretch, group: str, room: float, count: Callable[[int], None]
+        self, span: _Span, group: str, room: float, count: Callable[[int], None]
     ) -> int:
         """Returns how many it has passed, which includes those that had been sent by id."""
-        address, passed = master(stretch.broker), 0
-        async for record in self._records(stretch):
+        address, passed = master(span.broker), 0
+        async for record in self._records(span):
             if passed >= room:
                 break
             is_waiting = not await self._is_redriven(address, group, record)
             if is_waiting:
                 await self._resend(address, group, record)
-            await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
+            await self._commit(address, TOOLS_GROUP, span.queue, record.queue_offset + 1)
             passed += 1
             count(is_waiting)
         return passed
 
-    async def _pass_redriven(self, stretch: _Stretch, group: str) -> None:
+    async def _pass_redriven(self, span: _Span, group: str) -> None:
         """Take the oldest off the list, as far as they have been redriven."""
-        address = master(stretch.broker)
-        async for record in self._records(stretch):
+        address = master(span.broker)
+        async for record in self._records(span):
             if not await self._is_redriven(address, group, record):
                 break
-            await self._commit(address, TOOLS_GROUP, stretch.queue, record.queue_offset + 1)
+            await self._commit(address, TOOLS_GROUP, span.queue, record.queue_offset + 1)
 
     async def _is_redriven(self, address: str, group: str, dead: Record) -> bool:
         message_id = dead.properties().get(Property.UNIQ_KEY)
@@ -198,13 +208,8 @@ class MessageAdmin(GroupAdmin):
 
     async def _with_id(self, address: str, topic: str, message_id: str) -> list[Record]:
         """Oldest first."""
-        fields = {"topic": topic, "key": message_id, "maxNum": _PAGE, "_UNIQUE_KEY_QUERY": True}
-        fields |= {"beginTimestamp": 0, "endTimestamp": _END_OF_TIME}
-        reply = await self._try((Status.QUERY_NOT_FOUND,), address, Request.QUERY_MESSAGE, **fields)
-        found = sorted(decode_reply(reply) if reply else [], key=lambda each: each.log_offset)
-        return [
-            it for it in found if it.topic == topic and it.properties().get(Property.UNIQ_KEY) == message_id
-        ]
+        found = await self._query_at(address, topic, message_id, 0, _END_OF_TIME_MS, _PAGE, True)
+        return [each for each in found if each.properties().get(Property.UNIQ_KEY) == message_id]
 
     async def _chosen_by_id(self, group: str, ids: Collection[str], again: bool) -> list[_Letter]:
         chosen: dict[str, _Letter] = {}
@@ -220,15 +225,15 @@ class MessageAdmin(GroupAdmin):
         """All are found before any is sent, so that a mistyped id changes nothing."""
         wanted = set(ids)
         found: dict[str, list[_Letter]] = {}
-        stretches = await self._dead_stretches(group, redriven=True)
-        for broker in {each.queue.broker_name: each.broker for each in stretches}.values():
+        spans = await self._dead_spans(group, redriven=True)
+        for broker in {each.queue.broker_name: each.broker for each in spans}.values():
             for id_ in wanted:
                 for record in await self._with_id(reader(broker), dlq_topic(group), id_):
                     found.setdefault(id_, []).append((broker, record))
-        for stretch in stretches if wanted - found.keys() else ():  # The index has no offset ids.
-            async for record in self._records(stretch):
+        for span in spans if wanted - found.keys() else ():  # The index has no offset ids.
+            async for record in self._records(span):
                 for id_ in wanted & {record.offset_id(), record.properties().get(Property.UNIQ_KEY, "")}:
-                    found.setdefault(id_, []).append((stretch.broker, record))
+                    found.setdefault(id_, []).append((span.broker, record))
         if missing := sorted(wanted - found.keys()):
             raise NotFoundError(
                 f"the group {quoted(group)} has no dead letter with the id {quoted(missing[0])}"
@@ -254,35 +259,35 @@ class MessageAdmin(GroupAdmin):
             maxReconsumeTimes=16,
         )
 
-    async def _dead_stretches(self, group: str, redriven: bool) -> list[_Stretch]:
+    async def _dead_spans(self, group: str, redriven: bool) -> list[_Span]:
         try:
             queues = await self._queues(dlq_topic(group))
         except NotFoundError:
             await self._group_brokers(group)
             return []
-        stretches = []
+        spans = []
         for queue, broker in queues.items():
-            whole = await self._stretch(broker, queue, None, None)
+            whole = await self._span(broker, queue, None, None)
             passed = None if redriven else await self._committed(reader(broker), TOOLS_GROUP, queue)
             # A mark beyond the end is left from a topic that was deleted and made again.
             start = max(passed, whole.start) if passed is not None and passed <= whole.end else whole.start
-            stretches.append(_Stretch(broker, queue, start, whole.end))
-        return stretches
+            spans.append(_Span(broker, queue, start, whole.end))
+        return spans
 
-    async def _stretch(
+    async def _span(
         self, broker: BrokerData, queue: MessageQueue, start: datetime | None, end: datetime | None
-    ) -> _Stretch:
+    ) -> _Span:
         address = reader(broker)
         last = await self._offset(address, Request.GET_MAX_OFFSET, queue)
         if end is not None:
             # Apache 4.x gives the nearest message, which may be the one before.
             last = min(last, await self._offset_at(address, queue, end) + 1)
         if start is None:
-            return _Stretch(broker, queue, await self._offset(address, Request.GET_MIN_OFFSET, queue), last)
-        return _Stretch(broker, queue, await self._offset_at(address, queue, start), last)
+            return _Span(broker, queue, await self._offset(address, Request.GET_MIN_OFFSET, queue), last)
+        return _Span(broker, queue, await self._offset_at(address, queue, start), last)
 
-    async def _merged(self, stretches: list[_Stretch]) -> AsyncIterator[StoredMessage]:
-        readers = [self._records(each) for each in stretches]
+    async def _merged(self, spans: list[_Span]) -> AsyncIterator[StoredMessage]:
+        readers = [self._records(each) for each in spans]
         heads: list[tuple[int, int, int, Record]] = []
 
         async def advance(index: int) -> None:
@@ -293,28 +298,28 @@ class MessageAdmin(GroupAdmin):
             await advance(index)
         while heads:
             _, _, index, record = heapq.heappop(heads)
-            yield stored_message(record, stretches[index].queue.broker_name)
+            yield stored_message(record, spans[index].queue.broker_name)
             await advance(index)
 
-    async def _records(self, stretch: _Stretch) -> AsyncIterator[Record]:
-        address, offset = reader(stretch.broker), stretch.start
-        while offset < stretch.end:
+    async def _records(self, span: _Span) -> AsyncIterator[Record]:
+        address, offset = reader(span.broker), span.start
+        while offset < span.end:
             fields = {
                 "consumerGroup": TOOLS_GROUP,
-                "topic": stretch.queue.topic,
-                "queueId": str(stretch.queue.queue_id),
+                "topic": span.queue.topic,
+                "queueId": str(span.queue.queue_id),
                 "queueOffset": str(offset),
-                "maxMsgNums": str(min(_PAGE, stretch.end - offset)),
+                "maxMsgNums": str(min(_PAGE, span.end - offset)),
                 "sysFlag": str(PullFlag.SUBSCRIPTION),
                 "subscription": "*",
                 "expressionType": "TAG",
                 **dict.fromkeys(("commitOffset", "suspendTimeoutMillis", "subVersion"), "0"),
             }
             reply = await self._request(address, Command(Request.PULL_MESSAGE, fields))
-            if reply.code != Status.SUCCESS and reply.code not in _NO_MESSAGES:
+            if reply.code != Status.SUCCESS and reply.code not in EMPTY_PULLS:
                 raise server_error(address, reply)
             for record in decode_reply(reply):
-                if record.queue_offset < stretch.end:
+                if record.queue_offset < span.end:
                     yield record
             before, offset = offset, read_number(reply, "nextBeginOffset")
             if offset <= before:
@@ -340,21 +345,23 @@ class MessageAdmin(GroupAdmin):
         return None
 
     async def _query(
-        self, topic: str, key: str, start: int, end: int, limit: int, unique: bool = False
+        self, topic: str, key: str, start_ms: int, end_ms: int, limit: int, unique: bool = False
     ) -> list[StoredMessage]:
-        fields = {"topic": topic, "key": key, "maxNum": limit, "beginTimestamp": start, "endTimestamp": end}
-        if unique:
-            fields["_UNIQUE_KEY_QUERY"] = True
         found = []
         for broker in (await self._route(topic)).broker_datas:
-            if reply := await self._try(
-                (Status.QUERY_NOT_FOUND,), reader(broker), Request.QUERY_MESSAGE, **fields
-            ):
-                records = sorted(decode_reply(reply), key=lambda record: record.log_offset)
-                found += [
-                    stored_message(record, broker.broker_name) for record in records if record.topic == topic
-                ]
+            records = await self._query_at(reader(broker), topic, key, start_ms, end_ms, limit, unique)
+            found += [stored_message(record, broker.broker_name) for record in records]
         return sorted(found, key=lambda each: each.stored_at)
+
+    async def _query_at(
+        self, address: str, topic: str, key: str, start_ms: int, end_ms: int, limit: int, unique: bool
+    ) -> list[Record]:
+        """One broker's matches in its key index, oldest first."""
+        fields = {"topic": topic, "key": key, "maxNum": limit, "_UNIQUE_KEY_QUERY": unique or None}
+        fields |= {"beginTimestamp": start_ms, "endTimestamp": end_ms}
+        reply = await self._try((Status.QUERY_NOT_FOUND,), address, Request.QUERY_MESSAGE, **fields)
+        records = [each for each in decode_reply(reply) if each.topic == topic] if reply else []
+        return sorted(records, key=lambda each: each.log_offset)
 
 
 def _age_order(letter: _Letter) -> tuple[int, int]:

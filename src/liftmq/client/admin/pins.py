@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Final
 
-from liftmq.client.admin.base import together
 from liftmq.client.admin.reach import ReachAdmin
 from liftmq.client.errors import NoReplyError, UnreachableError
+from liftmq.client.waiting import together
 from liftmq.protocol.bodies.routes import ORDER_NAMESPACE, QueueData
 from liftmq.protocol.codes import Perm, Request, Status
 from liftmq.protocol.extensions.membership import UNPINNED_NAMESPACE, holders_of
@@ -15,6 +15,8 @@ _PURPOSE: Final = "have an ordered topic's list of queues"
 
 
 class PinAdmin(ReachAdmin):
+    """Reads and writes pins. Producers choose from the pin, so no key moves while a broker is away."""
+
     async def _pin_of(self, topic: str) -> dict[str, int]:
         """As the first name server that has one says. Empty if the topic is not pinned."""
         pins = await together(self._pin_at(each, topic) for each in self._name_servers.addresses)

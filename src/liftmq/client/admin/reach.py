@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final, TypeVar
 
-from liftmq.client.admin.base import AdminBase, together
+from liftmq.client.admin.base import AdminBase
 from liftmq.client.errors import (
     ClientError,
     MissedBrokersError,
@@ -16,6 +16,7 @@ from liftmq.client.errors import (
     UnreachableError,
     UsageError,
 )
+from liftmq.client.waiting import together
 from liftmq.net.routes import read_body
 from liftmq.protocol.bodies.routes import BrokerData, KeyValues
 from liftmq.protocol.codes import Request, Status
@@ -25,18 +26,19 @@ from liftmq.protocol.extensions.membership import BROKER_NAMES_NAMESPACE, BROKER
 T = TypeVar("T")
 
 # Once one name server has answered, a silent one may hold up a command for this long.
-_STRAGGLER_SECONDS: Final = 1.0
+_STRAGGLER_S: Final = 1.0
 
 
 @dataclass(frozen=True)
 class Reach:
-    """The broker names that a change is meant for. Each is in exactly one of the three."""
+    """The broker names that a change is meant for. Each is in exactly one of the three lists."""
 
     mastered: list[BrokerData]
     masterless: list[str]
     away: list[str]
 
     def missed(self) -> dict[str, ClientError]:
+        """Those that the change cannot reach, each with the reason."""
         missed: dict[str, ClientError] = {
             name: UnreachableError("it has no master") for name in self.masterless
         }
@@ -62,7 +64,7 @@ class ReachAdmin(AdminBase):
     async def away_brokers(self) -> list[str]:
         """The broker names that the cluster remembers, and of which no broker is registered."""
         live = {each.broker_name for each in await self._brokers()}
-        return sorted({name for names in (await self._memories()).values() for name in names} - live)
+        return sorted({name for names in (await self._remembered()).values() for name in names} - live)
 
     async def require_brokers(self, *, cluster: str | None = None, broker: str | None = None) -> None:
         """Fail as a change would if a broker name is away or has no master."""
@@ -73,8 +75,8 @@ class ReachAdmin(AdminBase):
         addresses = self._name_servers.addresses
         if broker in {each.broker_name for each in await self._brokers()}:
             raise UsageError(f"the broker {quoted(broker)} is running: stop its master and slaves first")
-        memories = await self._memories()
-        if memories.keys() == set(addresses) and not any(broker in names for names in memories.values()):
+        remembered = await self._remembered()
+        if remembered.keys() == set(addresses) and not any(broker in names for names in remembered.values()):
             raise NotFoundError(f"the cluster remembers no broker named {quoted(broker)}")
         for namespace in BROKER_NAMESPACES:
             key = {"namespace": namespace, "key": broker}
@@ -89,7 +91,7 @@ class ReachAdmin(AdminBase):
     async def _reach(self, cluster: str | None = None, broker: str | None = None) -> Reach:
         live = {each.broker_name: each for each in await self._brokers()}
         clusters: dict[str, str] = {}
-        for address, names in (await self._memories()).items():
+        for address, names in (await self._remembered()).items():
             clusters |= names
             await self._remind(address, [each for name, each in live.items() if name not in names])
         clusters |= {name: each.cluster for name, each in live.items()}
@@ -106,23 +108,25 @@ class ReachAdmin(AdminBase):
             [name for name in meant if name not in live],
         )
 
-    async def _memories(self) -> dict[str, dict[str, str]]:
+    async def _remembered(self) -> dict[str, dict[str, str]]:
         """For each name server that answers, the broker names that it remembers and their clusters."""
-        asked = {at: asyncio.ensure_future(self._memory_of(at)) for at in set(self._name_servers.addresses)}
+        asked = {
+            at: asyncio.ensure_future(self._remembered_at(at)) for at in set(self._name_servers.addresses)
+        }
         try:
             for answer in asyncio.as_completed(asked.values()):
                 if await answer is not None:
-                    await asyncio.wait(asked.values(), timeout=_STRAGGLER_SECONDS)
+                    await asyncio.wait(asked.values(), timeout=_STRAGGLER_S)
                     break
             answers = {at: task.result() for at, task in asked.items() if task.done()}
         finally:
             for task in asked.values():
                 task.cancel()
-        if not (memories := {at: names for at, names in answers.items() if names is not None}):
+        if not (remembered := {at: names for at, names in answers.items() if names is not None}):
             raise UnreachableError("no name server tells which brokers the cluster has")
-        return memories
+        return remembered
 
-    async def _memory_of(self, address: str) -> dict[str, str] | None:
+    async def _remembered_at(self, address: str) -> dict[str, str] | None:
         table = await self._namespace_at(address, BROKER_NAMES_NAMESPACE)
         return table and {name: KnownBroker.parse(text).cluster for name, text in table.items()}
 
@@ -136,7 +140,7 @@ class ReachAdmin(AdminBase):
             return None
 
     async def _remind(self, address: str, brokers: list[BrokerData]) -> None:
-        """Between Apache's name server and Apache's brokers, nobody else notes a name."""
+        """Store the names on a name server that lacks them. Apache's servers never do that themselves."""
         # The caller may lack the right, and the change does not need it.
         with contextlib.suppress(ClientError):
             for each in brokers:
@@ -147,7 +151,7 @@ class ReachAdmin(AdminBase):
 
 
 async def ask_each(brokers: Iterable[BrokerData], ask: Callable[[BrokerData], Awaitable[T]]) -> dict[str, T]:
-    """What a change must know first, by broker name."""
+    """Ask every broker what a change must know first. Returns the answers by broker name."""
     answers, failures = await _try_each(brokers, ask)
     # A question that got no reply has changed nothing, so it is as safe to repeat as one that never left.
     certain = {
@@ -187,7 +191,7 @@ async def _try_each(
 
 
 def fail_if_missed(missed: Mapping[str, ClientError], outcome: str) -> None:
-    """The error's class is that of the cause which says most about what to do next."""
+    """Raise for the missed brokers, as the class of error that says most about what to do next."""
     if not missed:
         return
     causes = [

@@ -8,11 +8,12 @@ from typing import Final, Literal
 
 from msgspec.structs import replace
 
-from liftmq.client.admin.base import check_names, master, reader, together
+from liftmq.client.admin.base import check_names, master, reader
 from liftmq.client.admin.pins import PinAdmin, pin_for, used
 from liftmq.client.admin.reach import ask_each, change_each
 from liftmq.client.admin_types import QueueStatus, TopicPlacement, TopicSettings, TopicStatus
 from liftmq.client.errors import AlreadyExistsError, NotFoundError, ServerError, UnreachableError, UsageError
+from liftmq.client.waiting import together
 from liftmq.net.routes import read_body
 from liftmq.protocol.bodies.admin import GroupList, TopicStats, by_queue
 from liftmq.protocol.bodies.common import TopicConfig
@@ -38,13 +39,15 @@ _SYSTEM_TOPICS: Final = frozenset(
     {AUTO_CREATE_TOPIC, ABANDONED_TOPIC, "SCHEDULE_TOPIC_XXXX", "BenchmarkTest"}
     | {"SELF_TEST_TOPIC", "OFFSET_MOVED_EVENT", "CHECKPOINT_TOPIC"}
 )
-_ROUTE_POLL: Final = 0.05
+_ROUTE_POLL_S: Final = 0.05
 
 
 class TopicAdmin(PinAdmin):
+    """Lists, creates, changes and deletes topics. A topic's *share* is its part on one broker."""
+
     async def topics(self, *, system: bool = False) -> list[str]:
-        """Sorted. With `system`, also the brokers' own topics and the retry and dead-letter topics."""
-        reply = await self._name_servers.call(Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER, {}, self._timeout)
+        """The topics' names, sorted. With `system`, also the brokers' own, retry and dead-letter topics."""
+        reply = await self._name_servers.call(Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER, {}, self._timeout_s)
         names = sorted(read_body(reply, TopicList).topic_list)
         if system:
             return names
@@ -54,6 +57,7 @@ class TopicAdmin(PinAdmin):
         return [name for name in names if name not in hidden and not name.startswith(_SYSTEM_PREFIXES)]
 
     async def topic_status(self, topic: str) -> TopicStatus:
+        """Where the topic is, the offsets in each of its queues, and the groups that read it."""
         route = await self._route(topic)
         queues: list[QueueStatus] = []
         groups: set[str] = set()
@@ -71,7 +75,7 @@ class TopicAdmin(PinAdmin):
         return TopicStatus(topic, messages, placements, queues, sorted(groups))
 
     async def topic_settings(self, topic: str) -> dict[str, TopicSettings]:
-        """By broker name."""
+        """The topic's message type, order and resend window, by broker name."""
         brokers = (await self._route(topic)).broker_datas
         configs = await together(self._topic_config(reader(each), topic) for each in brokers)
         return {
@@ -116,7 +120,7 @@ class TopicAdmin(PinAdmin):
         self, config: TopicConfig, cluster: str | None, broker: str | None, may_spread: bool, move_keys: bool
     ) -> list[TopicPlacement]:
         topic, reach = config.topic_name, await self._reach(cluster, broker)
-        route = await self._name_servers.route(topic, self._timeout)
+        route = await self._name_servers.route(topic, self._timeout_s)
         asked = {each.broker_name: each for each in [*(route.broker_datas if route else ()), *reach.mastered]}
         present = await self._configs_on(list(asked.values()), topic)
         pin = await self._pin_of(topic)
@@ -227,7 +231,7 @@ class TopicAdmin(PinAdmin):
     async def _delete_topic(self, topic: str, brokers: list[BrokerData]) -> bool:
         """False if there was no trace of it."""
         present, pin = await self._configs_on(brokers, topic), await self._pin_of(topic)
-        if not (present or pin or await self._name_servers.route(topic, self._timeout)):
+        if not (present or pin or await self._name_servers.route(topic, self._timeout_s)):
             return False
         if pin:
             await self._require_name_servers()
@@ -290,11 +294,11 @@ class TopicAdmin(PinAdmin):
         """Apache's broker may answer before it registers, and the caller's next step needs the route."""
         # Under wipeWritePerm the route stays read-only, whatever the broker says.
         awaited = {placement, dataclasses.replace(placement, writable=opens_writes)}
-        for _ in range(int(self._timeout / _ROUTE_POLL)):
-            route = await self._name_servers.route(topic, self._timeout)
+        for _ in range(int(self._timeout_s / _ROUTE_POLL_S)):
+            route = await self._name_servers.route(topic, self._timeout_s)
             if route is not None and not awaited.isdisjoint(map(_placement, route.queue_datas)):
                 return
-            await asyncio.sleep(_ROUTE_POLL)
+            await asyncio.sleep(_ROUTE_POLL_S)
 
 
 def _placement(queues: QueueData) -> TopicPlacement:

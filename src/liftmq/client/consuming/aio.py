@@ -21,7 +21,7 @@ from liftmq.net import forks
 from liftmq.protocol.bodies.common import MessageQueue
 
 # Code that never awaits must still let the loop send heartbeats, renew locks and commit.
-_LONGEST_TURN: Final = 0.005
+_LONGEST_TURN_S: Final = 0.005
 
 
 class Consumer(ConsumerBase):
@@ -30,7 +30,7 @@ class Consumer(ConsumerBase):
     def _prepare(self) -> None:
         self._core: ConsumerCore | None = None
         self._starting = asyncio.Lock()
-        self._yield_at = 0.0
+        self._yield_at_s = 0.0
 
     async def start(self) -> None:
         """Join the group. With `start="latest"`, every message sent after this returns will arrive."""
@@ -65,8 +65,8 @@ class Consumer(ConsumerBase):
         inbox = (await self._started()).inbox
         with stop_on_sigterm(self.stop, self._settings.handle_sigterm):
             while True:
-                now = time.monotonic()
-                taken = inbox.take(1, asyncio.current_task(inbox.loop), now) if now < self._yield_at else None
+                now_s, task = time.monotonic(), asyncio.current_task(inbox.loop)
+                taken = inbox.take(1, task, now_s) if now_s < self._yield_at_s else None
                 if not taken and not (taken := await self._take(inbox, 1, None)):
                     return
                 yield taken[0]
@@ -125,20 +125,20 @@ class Consumer(ConsumerBase):
             )
         return self._core
 
-    async def _take(self, inbox: Inbox, limit: int, timeout: float | None) -> list[Message]:
-        now = time.monotonic()
-        deadline = math.inf if timeout is None else now + timeout
+    async def _take(self, inbox: Inbox, limit: int, timeout_s: float | None) -> list[Message]:
+        now_s = time.monotonic()
+        deadline_s = math.inf if timeout_s is None else now_s + timeout_s
         task = asyncio.current_task(inbox.loop)
-        if now >= self._yield_at or timeout == 0:
+        if now_s >= self._yield_at_s or timeout_s == 0:
             await asyncio.sleep(0)
-            now = time.monotonic()
-            self._yield_at = now + _LONGEST_TURN
-        taken = inbox.take(limit, task, now)
-        while not taken and inbox.stopped_at is None and (left := deadline - time.monotonic()) > 0:
+            now_s = time.monotonic()
+            self._yield_at_s = now_s + _LONGEST_TURN_S
+        taken = inbox.take(limit, task, now_s)
+        while not taken and inbox.stopped_at_s is None and (left_s := deadline_s - time.monotonic()) > 0:
             sleeper: asyncio.Future[None] = inbox.loop.create_future()
             if taken := inbox.take_or_enlist(limit, task, sleeper):
                 break
-            timer = None if timeout is None else inbox.loop.call_later(left, wake, sleeper)
+            timer = None if timeout_s is None else inbox.loop.call_later(left_s, wake, sleeper)
             gives_up = True
             try:
                 await sleeper
@@ -163,8 +163,7 @@ class Consumer(ConsumerBase):
                     check_outcome(outcome, awaits=True)
 
         core = await self._started()
-        core.inquiries.handler = lambda message: handle([message])
-        core.inquiries.concurrency = concurrency
+        core.inquiries.use_handler(lambda message: handle([message]), concurrency)
         workers = [asyncio.create_task(self._work(core.inbox, handle, size or 1)) for _ in range(concurrency)]
         core.workers.update(workers)
         try:

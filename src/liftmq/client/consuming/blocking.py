@@ -171,8 +171,7 @@ class Consumer(ConsumerBase):
                 check_outcome(outcome, awaits=False)
 
         core = self._started().core
-        core.inquiries.handler = lambda message: asyncio.to_thread(handle, [message])
-        core.inquiries.concurrency = concurrency
+        core.inquiries.use_handler(lambda message: asyncio.to_thread(handle, [message]), concurrency)
         exits: list[BaseException] = []
         try:
             with stop_on_sigterm(self.stop, self._settings.handle_sigterm):
@@ -218,5 +217,5 @@ def _work_on_threads(
 
     for number in range(count):
         threading.Thread(target=work, name=f"liftmq-handler-{number}", daemon=True).start()
-    while inbox.stopped_at is None:
+    while inbox.stopped_at_s is None:
         time.sleep(0.05)

@@ -27,7 +27,7 @@ def check_handler(handler: object, *, awaits: bool) -> None:
 
 
 def check_outcome(outcome: object, *, awaits: bool) -> None:
-    """The same for a handler that a wrapper disguises, which shows only in what it returns."""
+    """As `check_handler`, for a handler inside a wrapper. Only what it returns shows its kind."""
     if inspect.isgenerator(outcome) or inspect.isasyncgen(outcome):
         raise UsageError(_YIELDS)
     if awaits and inspect.iscoroutine(outcome):
@@ -47,7 +47,7 @@ def settle(messages: list[Message], error: BaseException | None) -> None:
         log.error("the handler failed on message %r", messages[0].id, exc_info=error)
     for message in messages:
         try:
-            if message._settled:
+            if message._is_settled:
                 continue
             if error is None:
                 message.ack()

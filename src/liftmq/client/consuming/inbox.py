@@ -1,6 +1,8 @@
-"""Messages between the pull and the acknowledgement. Any thread may take and settle; the loop does the rest.
+"""Messages between the pull or pop and the ack. Any thread may take and settle; the loop does the rest.
 
-The one rule: a queue's `position` never passes a message that is waiting, resting or out.
+A message is *waiting* until a taker (a thread or task of the application) takes it, and then *out* until it
+is settled. One that failed and will be retried in this process is *resting* during its pause, and then
+*rested*.
 """
 
 import asyncio
@@ -18,13 +20,13 @@ from liftmq.protocol.bodies.common import MessageQueue
 PREFETCH_BYTES: Final = 64 * 1024 * 1024
 MAX_PULL: Final = 1024
 # A thread's wait is cut into pieces, so that it handles signals on every platform.
-_LONGEST_WAIT: Final = 0.5
+_LONGEST_WAIT_S: Final = 0.5
 
 
 class QueueBuffer(AckTarget):
-    """One queue's part of the inbox."""
+    """One queue's part of the inbox, or one popped batch's. RocketMQ's client calls this a ProcessQueue."""
 
-    def __init__(self, inbox: "Inbox", queue: MessageQueue, lease_until: float) -> None:
+    def __init__(self, inbox: "Inbox", queue: MessageQueue, usable_until_s: float) -> None:
         self.inbox = inbox
         self.queue = queue
         # The offset of the next pull, or -1 until it is known.
@@ -35,12 +37,13 @@ class QueueBuffer(AckTarget):
         self.resting: set[Message] = set()
         self.rested: list[Message] = []
         self.out: set[Message] = set()
-        # Counts the seeks. A message that was handed out before one no longer holds the position back.
-        self.epoch = 0
-        self.lease_until = lease_until
+        # A message that was handed out before the last seek no longer holds the position back.
+        self.seek_count = 0
+        # Nothing is handed out after this time, when the queue's lock or the invisible time may have ended.
+        self.usable_until_s = usable_until_s
         self.is_open = True
-        self.is_listed = False
-        self.is_hungry = False
+        self.is_listed = False  # Whether it is in the inbox's `_ready`.
+        self.awaits_room = False
         self.changed = asyncio.Event()
 
     def load(self) -> int:
@@ -49,69 +52,85 @@ class QueueBuffer(AckTarget):
     def ack(self, message: Message) -> None:
         self.inbox.ack(self, message)
 
-    def fail(self, message: Message, delay: float | None, for_good: bool) -> None:
-        self.inbox.fail(self, message, delay, for_good)
+    def fail(self, message: Message, delay_s: float | None, is_final: bool) -> None:
+        self.inbox.fail(self, message, delay_s, is_final)
 
     def touch(self, message: Message) -> None:
-        message._taken_at = time.monotonic()
+        message._taken_at_s = time.monotonic()
 
 
 FailureHandler = Callable[[QueueBuffer, Message, float | None, bool], None]
 
 
 class Inbox:
+    """Owns a consumer's messages from their arrival until they are settled. One lock guards all of it.
+
+    A queue's `position` never passes a message that is unfinished, so committing it loses nothing. At most
+    `prefetch` messages are out. If `orderly`, a buffer gives nothing while it has a message out or resting.
+    """
+
     def __init__(
-        self, prefetch: int, orderly: bool, on_failure: FailureHandler, longest_delay: float
+        self,
+        prefetch: int,
+        orderly: bool,
+        on_failure: FailureHandler,
+        longest_delay_s: float,
+        on_ack: Callable[[QueueBuffer, Message], None] | None = None,
+        on_demand: Callable[[], None] | None = None,
     ) -> None:
+        """`on_failure` is called on the loop.
+
+        Only a consumer that pops gives `on_ack` and `on_demand`, since it acks each message and fetches only
+        for a taker that waits. They are called on any thread, with the lock held.
+        """
         self.loop = asyncio.get_running_loop()
-        self.stopped_at: float | None = None
+        self.stopped_at_s: float | None = None
         self.stopping = asyncio.Event()
         self.acked = 0
         self.failed = 0
-        self.last_taken_at = 0.0
-        # For a consumer on lease, which fetches only on demand. Both are called with the lock held.
-        self.on_ack: Callable[[QueueBuffer, Message], None] | None = None
-        self.on_hunger: Callable[[], object] | None = None
+        self.last_taken_at_s = 0.0
+        self._on_ack = on_ack
+        self._on_demand = on_demand
         self._missed = 0  # How many the last taker asked for, if it got none and none has come since.
         self._last_limit = 1
-        self._has_told_hunger = False
+        self._has_signalled_demand = False
         self._closed = False
         self._prefetch = prefetch
         self._orderly = orderly
         self._on_failure = on_failure
-        self._longest_delay = longest_delay
+        self._longest_delay_s = longest_delay_s
         self._loop_thread = threading.get_ident()
         self._lock = threading.Lock()
         self._arrival = threading.Condition(self._lock)
         self._sleeping_threads = 0
         self._sleeping_tasks: deque[asyncio.Future[None]] = deque()
-        self._holdings: set[QueueBuffer] = set()
-        self._share = prefetch
+        self._buffers: set[QueueBuffer] = set()
+        self._share = prefetch  # Each buffer's part of the limit.
         self._byte_share = PREFETCH_BYTES
-        self._ready: deque[QueueBuffer] = deque()
+        self._ready: deque[QueueBuffer] = deque()  # Buffers with something to give, served in rotation.
         self._out = 0
 
     # For takers, on any thread.
 
-    def take(self, limit: int, taker: object, now: float) -> list[Message]:
+    def take(self, limit: int, taker: object, now_s: float) -> list[Message]:
         """Up to `limit` messages, without waiting. `taker` is the thread or task that will work on them."""
         with self._lock:
-            return self._take(limit, taker, now)
+            return self._take(limit, taker, now_s)
 
-    def take_or_block(self, limit: int, taker: object, timeout: float | None) -> list[Message]:
-        now = time.monotonic()
-        deadline = math.inf if timeout is None else now + timeout
+    def take_or_block(self, limit: int, taker: object, timeout_s: float | None) -> list[Message]:
+        now_s = time.monotonic()
+        deadline_s = math.inf if timeout_s is None else now_s + timeout_s
         with self._lock:
             while True:
-                taken = self._take(limit, taker, now)
-                if taken or self.stopped_at is not None or now >= deadline:
+                taken = self._take(limit, taker, now_s)
+                if taken or self.stopped_at_s is not None or now_s >= deadline_s:
                     return taken
                 self._sleeping_threads += 1
                 try:
-                    self._arrival.wait(min(deadline - now, _LONGEST_WAIT))
+                    self._arrival.wait(min(deadline_s - now_s, _LONGEST_WAIT_S))
                 finally:
                     self._sleeping_threads -= 1
-                now = time.monotonic()
+                now_s = time.monotonic()
 
     def take_or_enlist(self, limit: int, taker: object, sleeper: asyncio.Future[None]) -> list[Message]:
         """If there is nothing to take, `sleeper` is done when there may be. Then call `unlist`."""
@@ -128,58 +147,58 @@ class Inbox:
             elif gives_up:
                 self._wake_taker()
 
-    def ack(self, holding: QueueBuffer, message: Message) -> None:
+    def ack(self, buffer: QueueBuffer, message: Message) -> None:
         with self._lock:
             if self._claim(message):
                 self.acked += 1
-                self._finish(holding, message)
-                if self.on_ack is not None:
-                    self.on_ack(holding, message)
+                self._finish(buffer, message)
+                if self._on_ack is not None:
+                    self._on_ack(buffer, message)
 
-    def fail(self, holding: QueueBuffer, message: Message, delay: float | None, for_good: bool) -> None:
-        if delay is not None and delay > self._longest_delay:
+    def fail(self, buffer: QueueBuffer, message: Message, delay_s: float | None, is_final: bool) -> None:
+        if delay_s is not None and delay_s > self._longest_delay_s:
             raise UsageError(
-                f"a retry waits at most {self._longest_delay:g} seconds, not {delay:g}: "
+                f"a retry waits at most {self._longest_delay_s:g} seconds, not {delay_s:g}: "
                 "for longer, send the message again with delay= and acknowledge this one"
             )
         with self._lock:
             if self._claim(message):
                 self.failed += 1
                 message._taker = None
-                self.loop.call_soon_threadsafe(self._on_failure, holding, message, delay, for_good)
+                self.loop.call_soon_threadsafe(self._on_failure, buffer, message, delay_s, is_final)
 
     def stop(self) -> None:
         """Hand out no more. It takes no lock, so a signal handler may call it."""
-        if self.stopped_at is None:
-            self.stopped_at = time.monotonic()
+        if self.stopped_at_s is None:
+            self.stopped_at_s = time.monotonic()
             self.loop.call_soon_threadsafe(self._wake_everyone)
 
     # For the loop.
 
-    def hold(self, queue: MessageQueue, needs_lease: bool) -> QueueBuffer:
-        holding = QueueBuffer(self, queue, 0.0 if needs_lease else math.inf)
+    def hold(self, queue: MessageQueue, needs_lock: bool) -> QueueBuffer:
+        buffer = QueueBuffer(self, queue, 0.0 if needs_lock else math.inf)
         with self._lock:
-            self._holdings.add(holding)
+            self._buffers.add(buffer)
             self._divide()
-        return holding
+        return buffer
 
-    def shut(self, holding: QueueBuffer) -> None:
+    def shut(self, buffer: QueueBuffer) -> None:
         """Hand out no more of this queue. What is out may still finish."""
         with self._lock:
-            holding.is_open = False
+            buffer.is_open = False
 
-    def drop(self, holding: QueueBuffer) -> None:
+    def drop(self, buffer: QueueBuffer) -> None:
         with self._lock:
-            holding.is_open = False
-            holding.lease_until = 0.0
+            buffer.is_open = False
+            buffer.usable_until_s = 0.0
             # The messages are about to be forgotten, and a commit still on its way must not pass them.
-            holding.next_offset = self._position(holding)
-            self._out -= len(holding.out)
-            for message in holding.out:
+            buffer.next_offset = self._position(buffer)
+            self._out -= len(buffer.out)
+            for message in buffer.out:
                 message._taker = None
-            holding.out.clear()
-            self._forget_prefetched(holding)
-            self._holdings.discard(holding)
+            buffer.out.clear()
+            self._forget_prefetched(buffer)
+            self._buffers.discard(buffer)
             self._divide()
             self._wake_taker()
 
@@ -187,103 +206,103 @@ class Inbox:
         with self._lock:
             self._closed = True
 
-    def room(self, holding: QueueBuffer) -> int:
-        """How many messages to pull. After 0, `holding.changed` is set when there is room."""
+    def room(self, buffer: QueueBuffer) -> int:
+        """How many messages to pull. After 0, `buffer.changed` is set when there is room."""
         with self._lock:
-            holding.is_hungry = not self._has_room(holding)
-            return 0 if holding.is_hungry else min(self._share - holding.load(), MAX_PULL)
+            buffer.awaits_room = not self._has_room(buffer)
+            return 0 if buffer.awaits_room else min(self._share - buffer.load(), MAX_PULL)
 
     def demand(self) -> tuple[int, int]:
         """How many messages takers are waiting for, and how many there is room for."""
         with self._lock:
-            self._has_told_hunger = False
-            if len(self._ready) > 0 or self.stopped_at is not None:
+            self._has_signalled_demand = False
+            if len(self._ready) > 0 or self.stopped_at_s is not None:
                 return 0, 0
-            room = max(self._prefetch - self._out - sum([each.load() for each in self._holdings]), 0)
+            room = max(self._prefetch - self._out - sum([each.load() for each in self._buffers]), 0)
             sleepers = self._sleeping_threads + len(self._sleeping_tasks)
             return min(max(sleepers * self._last_limit, self._missed), room), room
 
     def has_out(self) -> bool:
         return self._out > 0
 
-    def withdraw(self, holding: QueueBuffer) -> list[Message]:
-        """Take back those that no taker has had."""
+    def withdraw(self, buffer: QueueBuffer) -> list[Message]:
+        """Take back the messages that no taker has had."""
         with self._lock:
-            messages = list(holding.waiting)
-            self._forget_prefetched(holding)
-            if holding.is_listed:
-                holding.is_listed = False
-                self._ready.remove(holding)
+            messages = list(buffer.waiting)
+            self._forget_prefetched(buffer)
+            if buffer.is_listed:
+                buffer.is_listed = False
+                self._ready.remove(buffer)
             return messages
 
-    def put(self, holding: QueueBuffer, messages: list[Message], next_offset: int) -> None:
+    def put(self, buffer: QueueBuffer, messages: list[Message], next_offset: int) -> None:
         size = 0
         for message in messages:
-            message._owner = holding
-            message._epoch = holding.epoch
+            message._ack_target = buffer
+            message._seek_count = buffer.seek_count
             size += message._record.size
         with self._lock:
-            holding.waiting.extend(messages)
-            holding.waiting_bytes += size
-            holding.next_offset = next_offset
+            buffer.waiting.extend(messages)
+            buffer.waiting_bytes += size
+            buffer.next_offset = next_offset
             self._missed = 0
-            self._offer(holding)
+            self._offer(buffer)
 
-    def move(self, holding: QueueBuffer, offset: int) -> None:
+    def move(self, buffer: QueueBuffer, offset: int) -> None:
         with self._lock:
-            self._forget_prefetched(holding)
-            holding.next_offset = offset
+            self._forget_prefetched(buffer)
+            buffer.next_offset = offset
 
-    def lease(self, holding: QueueBuffer, until: float) -> None:
+    def allow_until(self, buffer: QueueBuffer, until_s: float) -> None:
         with self._lock:
-            holding.lease_until = until
-            self._offer(holding)
-        holding.changed.set()
+            buffer.usable_until_s = until_s
+            self._offer(buffer)
+        buffer.changed.set()
 
-    def position(self, holding: QueueBuffer) -> int:
+    def position(self, buffer: QueueBuffer) -> int:
         """The offset to commit: that of the first message which is not finished."""
         with self._lock:
-            return self._position(holding)
+            return self._position(buffer)
 
-    def out(self, holding: QueueBuffer) -> list[Message]:
+    def out(self, buffer: QueueBuffer) -> list[Message]:
         with self._lock:
-            return list(holding.out)
+            return list(buffer.out)
 
-    def expire(self, holding: QueueBuffer, message: Message) -> bool:
-        """Take back a message that has been out too long. Its taker's verdict no longer counts."""
+    def expire(self, buffer: QueueBuffer, message: Message) -> bool:
+        """Take back a message that has been out too long. A later ack or retry of it is ignored."""
         with self._lock:
-            if message._settled or message._overdue:
+            if message._is_settled or message._is_overdue:
                 return False
-            message._overdue = True
+            message._is_overdue = True
             message._taker = None
             self.failed += 1
-        self._on_failure(holding, message, None, False)
+        self._on_failure(buffer, message, None, False)
         return True
 
-    def finish(self, holding: QueueBuffer, message: Message) -> None:
+    def finish(self, buffer: QueueBuffer, message: Message) -> None:
         """A failed message is now in the broker's hands, or has been given up."""
         with self._lock:
-            self._finish(holding, message)
+            self._finish(buffer, message)
 
-    def rest(self, holding: QueueBuffer, message: Message, pause: float) -> None:
+    def rest(self, buffer: QueueBuffer, message: Message, pause_s: float) -> None:
         """Deliver a failed message again from this process, after a pause."""
         again = Message(message._record, message._broker_name, message._namespace)
         again.retries = message.retries + 1
-        again._owner = holding
-        again._epoch = message._epoch
+        again._ack_target = buffer
+        again._seek_count = message._seek_count
         with self._lock:
-            if message._epoch == holding.epoch:
-                holding.resting.add(again)
-                self.loop.call_later(pause, self._revive, holding, again)
-            self._finish(holding, message)
+            if message._seek_count == buffer.seek_count:
+                buffer.resting.add(again)
+                self.loop.call_later(pause_s, self._revive, buffer, again)
+            self._finish(buffer, message)
 
-    def _revive(self, holding: QueueBuffer, message: Message) -> None:
+    def _revive(self, buffer: QueueBuffer, message: Message) -> None:
         with self._lock:
-            if message in holding.resting:
-                holding.resting.remove(message)
-                holding.rested.append(message)
-                holding.rested.sort(key=lambda rested: -rested.offset)
-                self._offer(holding)
+            if message in buffer.resting:
+                buffer.resting.remove(message)
+                buffer.rested.append(message)
+                buffer.rested.sort(key=lambda rested: -rested.offset)
+                self._offer(buffer)
 
     def _wake_everyone(self) -> None:
         self.stopping.set()
@@ -294,70 +313,70 @@ class Inbox:
 
     # With the lock held.
 
-    def _take(self, limit: int, taker: object, now: float) -> list[Message]:
+    def _take(self, limit: int, taker: object, now_s: float) -> list[Message]:
         taken: list[Message] = []
         self._last_limit = limit
-        limit = min(limit, self._prefetch - self._out) if self.stopped_at is None else 0
+        limit = min(limit, self._prefetch - self._out) if self.stopped_at_s is None else 0
         while self._ready and len(taken) < limit:
-            holding = self._ready.popleft()
-            holding.is_listed = False
-            if now >= holding.lease_until or not self._can_give(holding):
+            buffer = self._ready.popleft()
+            buffer.is_listed = False
+            if now_s >= buffer.usable_until_s or not self._can_give(buffer):
                 continue
-            while len(taken) < limit and (holding.rested or holding.waiting):
-                message = holding.rested[-1] if holding.rested else holding.waiting[0]
+            while len(taken) < limit and (buffer.rested or buffer.waiting):
+                message = buffer.rested[-1] if buffer.rested else buffer.waiting[0]
                 message._taker = taker
-                message._taken_at = now
+                message._taken_at_s = now_s
                 # In its new place before it leaves the old, so that a KeyboardInterrupt cannot lose it.
-                holding.out.add(message)
-                if holding.rested:
-                    holding.rested.pop()
+                buffer.out.add(message)
+                if buffer.rested:
+                    buffer.rested.pop()
                 else:
-                    holding.waiting.popleft()
-                    holding.waiting_bytes -= message._record.size
+                    buffer.waiting.popleft()
+                    buffer.waiting_bytes -= message._record.size
                 taken.append(message)
-            if holding.is_hungry and self._has_room(holding):
-                holding.is_hungry = False
-                self.loop.call_soon_threadsafe(holding.changed.set)
-            if self._can_give(holding):
-                holding.is_listed = True
-                self._ready.append(holding)
+            if buffer.awaits_room and self._has_room(buffer):
+                buffer.awaits_room = False
+                self.loop.call_soon_threadsafe(buffer.changed.set)
+            if self._can_give(buffer):
+                buffer.is_listed = True
+                self._ready.append(buffer)
             if self._orderly:
                 break
         if taken:
             self._out += len(taken)
-            self.last_taken_at = now
+            self.last_taken_at_s = now_s
             self._wake_taker()
-        if self.on_hunger is not None and len(self._ready) == 0 and limit > 0:
+        if self._on_demand is not None and len(self._ready) == 0 and limit > 0:
             if len(taken) == 0:
                 self._missed = limit
-            if not self._has_told_hunger:
-                self._has_told_hunger = True
-                self.on_hunger()
+            if not self._has_signalled_demand:
+                self._has_signalled_demand = True
+                self._on_demand()
         return taken
 
-    def _position(self, holding: QueueBuffer) -> int:
-        position = holding.waiting[0].offset if holding.waiting else holding.next_offset
-        for message in [*holding.out, *holding.resting, *holding.rested]:
-            if message.offset < position and message._epoch == holding.epoch:
+    def _position(self, buffer: QueueBuffer) -> int:
+        position = buffer.waiting[0].offset if buffer.waiting else buffer.next_offset
+        for message in [*buffer.out, *buffer.resting, *buffer.rested]:
+            if message.offset < position and message._seek_count == buffer.seek_count:
                 position = message.offset
         return position
 
-    def _can_give(self, holding: QueueBuffer) -> bool:
-        if self._orderly and (holding.out or holding.resting):
+    def _can_give(self, buffer: QueueBuffer) -> bool:
+        if self._orderly and (buffer.out or buffer.resting):
             return False
-        return holding.is_open and (len(holding.waiting) > 0 or len(holding.rested) > 0)
+        return buffer.is_open and (len(buffer.waiting) > 0 or len(buffer.rested) > 0)
 
-    def _has_room(self, holding: QueueBuffer) -> bool:
-        return holding.load() <= self._share // 2 and holding.waiting_bytes < self._byte_share
+    def _has_room(self, buffer: QueueBuffer) -> bool:
+        return buffer.load() <= self._share // 2 and buffer.waiting_bytes < self._byte_share
 
-    def _offer(self, holding: QueueBuffer) -> None:
-        if not holding.is_listed and self._can_give(holding):
-            holding.is_listed = True
-            self._ready.append(holding)
+    def _offer(self, buffer: QueueBuffer) -> None:
+        if not buffer.is_listed and self._can_give(buffer):
+            buffer.is_listed = True
+            self._ready.append(buffer)
         self._wake_taker()
 
     def _wake_taker(self) -> None:
-        """One of each kind: whoever takes something wakes the next."""
+        """Wake one thread and one task. Whoever takes something wakes the next."""
         if self._ready and self._out < self._prefetch:
             if self._sleeping_threads > 0:
                 self._arrival.notify()
@@ -369,32 +388,33 @@ class Inbox:
                     self.loop.call_soon_threadsafe(wake, sleeper)
 
     def _claim(self, message: Message) -> bool:
-        if message._settled:
+        """Mark the message as settled. False if it had expired, so that this comes too late."""
+        if message._is_settled:
             raise AlreadySettledError(
                 f"message {message.id!r} is already acknowledged, retried or dead-lettered"
             )
         if self._closed:
             raise UsageError(f"the consumer is closed, so message {message.id!r} will be delivered again")
-        message._settled = True
-        return not message._overdue
+        message._is_settled = True
+        return not message._is_overdue
 
-    def _finish(self, holding: QueueBuffer, message: Message) -> None:
-        if message in holding.out:
-            holding.out.remove(message)
+    def _finish(self, buffer: QueueBuffer, message: Message) -> None:
+        if message in buffer.out:
+            buffer.out.remove(message)
             message._taker = None
             self._out -= 1
             if self._orderly or self._out == self._prefetch - 1:
-                self._offer(holding)
+                self._offer(buffer)
 
-    def _forget_prefetched(self, holding: QueueBuffer) -> None:
-        holding.epoch += 1
-        holding.waiting.clear()
-        holding.waiting_bytes = 0
-        holding.resting.clear()
-        holding.rested.clear()
+    def _forget_prefetched(self, buffer: QueueBuffer) -> None:
+        buffer.seek_count += 1
+        buffer.waiting.clear()
+        buffer.waiting_bytes = 0
+        buffer.resting.clear()
+        buffer.rested.clear()
 
     def _divide(self) -> None:
-        count = max(len(self._holdings), 1)
+        count = max(len(self._buffers), 1)
         self._share = max(self._prefetch // count, 1)
         self._byte_share = PREFETCH_BYTES // count
 

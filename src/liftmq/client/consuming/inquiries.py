@@ -1,4 +1,4 @@
-"""A consumer's answers to what an operator asks through the broker, as mqadmin does."""
+"""A consumer's answers to the broker's requests: rebalance, reset, and what mqadmin asks through it."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,7 @@ class _Reset(Body):
     offset_table: dict[str, int]
 
 
-class _Verdict(AckTarget):
+class _PushedOutcome(AckTarget):
     """A message that an operator pushed belongs to no queue, so its outcome is only reported."""
 
     failed = False
@@ -26,26 +26,31 @@ class _Verdict(AckTarget):
     def ack(self, message: Message) -> None:
         pass
 
-    def fail(self, message: Message, delay: float | None, for_good: bool) -> None:
+    def fail(self, message: Message, delay_s: float | None, is_final: bool) -> None:
         self.failed = True
 
 
 class Inquiries:
-    def __init__(self, shared: ConsumerContext, group: Rebalancer) -> None:
-        # Set while `run` is under way.
-        self.handler: Callable[[Message], Awaitable[object]] | None = None
-        self.concurrency = 0
-        self._shared = shared
-        self._group = group
-        self._started = time.time()
+    """Answers the requests that a broker sends to this consumer."""
+
+    def __init__(self, context: ConsumerContext, rebalancer: Rebalancer) -> None:
+        self._handler: Callable[[Message], Awaitable[object]] | None = None
+        self._concurrency = 0
+        self._context = context
+        self._rebalancer = rebalancer
+        self._started_at_s = time.time()
+
+    def use_handler(self, handler: Callable[[Message], Awaitable[object]], concurrency: int) -> None:
+        """Called by `run`. Only then is there a handler for a message that an operator pushes."""
+        self._handler, self._concurrency = handler, concurrency
 
     async def answer(self, request: Command) -> Command | None:
         named = request.fields.get("consumerGroup") or request.fields.get("group")
-        if named != self._shared.settings.group:
+        if named != self._context.settings.group:
             raise Refusal(Status.SYSTEM_ERROR, "this consumer is not of that group")
         match request.code:
             case Request.NOTIFY_CONSUMER_IDS_CHANGED:
-                self._shared.rebalance.set()
+                self._context.rebalance.set()
                 return None
             case Request.RESET_CONSUMER_CLIENT_OFFSET:
                 self._reset(request)
@@ -61,30 +66,30 @@ class Inquiries:
         return request.reply(body=fastjson.encode(body))
 
     def _placed(self) -> list[QueueReader]:
-        return [reader for reader in self._group.active() if reader.placed.is_set()]
+        return [reader for reader in self._rebalancer.active() if reader.placed.is_set()]
 
     def _reset(self, request: Command) -> None:
         table = fastjson.decode(request.body, _Reset).offset_table
         offsets = {fastjson.decode_key(key, MessageQueue): offset for key, offset in table.items()}
-        for reader in self._group.active():
+        for reader in self._rebalancer.active():
             if reader.queue in offsets:
                 reader.move(offsets[reader.queue])
 
     def _status(self, topic: str) -> dict[str, object]:
-        position = self._shared.inbox.position
-        table = {it.queue: position(it.holding) for it in self._placed() if it.queue.topic == topic}
+        position = self._context.inbox.position
+        table = {it.queue: position(it.buffer) for it in self._placed() if it.queue.topic == topic}
         return {"messageQueueTable": fastjson.bare_keys(table)}
 
     def _running_info(self) -> dict[str, object]:
-        settings = self._shared.settings
-        inbox = self._shared.inbox
+        settings = self._context.settings
+        inbox = self._context.inbox
         properties = {
-            "PROP_NAMESERVER_ADDR": ";".join(settings.target.addresses),
+            "PROP_NAMESERVER_ADDR": ";".join(settings.connection.addresses),
             "PROP_CONSUME_TYPE": "CONSUME_PASSIVELY",
             "PROP_CONSUMEORDERLY": str(settings.orderly).lower(),
-            "PROP_THREADPOOL_CORE_SIZE": str(self.concurrency),
+            "PROP_THREADPOOL_CORE_SIZE": str(self._concurrency),
             "PROP_CLIENT_VERSION": PROTOCOL_VERSION_NAME,
-            "PROP_CONSUMER_START_TIMESTAMP": str(round(self._started * 1000)),
+            "PROP_CONSUMER_START_TIMESTAMP": str(round(self._started_at_s * 1000)),
             "consumerGroup": settings.group,
             "messageModel": "BROADCASTING" if settings.broadcast else "CLUSTERING",
             "maxReconsumeTimes": str(settings.max_retries),
@@ -99,36 +104,36 @@ class Inquiries:
         }
 
     def _queue_info(self, reader: QueueReader) -> dict[str, object]:
-        inbox, holding = self._shared.inbox, reader.holding
-        position = inbox.position(holding)
-        count = holding.load() + len(holding.out)
-        taken_at = time.time() - (time.monotonic() - inbox.last_taken_at) if inbox.last_taken_at else 0
+        inbox, buffer = self._context.inbox, reader.buffer
+        position = inbox.position(buffer)
+        count = buffer.load() + len(buffer.out)
+        taken_at_s = time.time() - (time.monotonic() - inbox.last_taken_at_s) if inbox.last_taken_at_s else 0
         return {
             "commitOffset": position,
             "cachedMsgCount": count,
             "cachedMsgMinOffset": position if count else 0,
-            "cachedMsgMaxOffset": holding.next_offset - 1 if count else 0,
-            "cachedMsgSizeInMiB": holding.waiting_bytes >> 20,
-            "locked": self._shared.settings.locks_queues and reader.has_lease,
-            "lastLockTimestamp": round(reader.locked_at * 1000),
-            "lastPullTimestamp": round(reader.pulled_at * 1000),
-            "lastConsumeTimestamp": round(max(taken_at, self._started) * 1000),
+            "cachedMsgMaxOffset": buffer.next_offset - 1 if count else 0,
+            "cachedMsgSizeInMiB": buffer.waiting_bytes >> 20,
+            "locked": self._context.settings.locks_queues and reader.may_consume,
+            "lastLockTimestamp": round(reader.locked_at_s * 1000),
+            "lastPullTimestamp": round(reader.pulled_at_s * 1000),
+            "lastConsumeTimestamp": round(max(taken_at_s, self._started_at_s) * 1000),
         }
 
     async def _consume(self, request: Command) -> dict[str, object]:
-        settings = self._shared.settings
-        if self.handler is None:
+        settings = self._context.settings
+        if self._handler is None:
             raise Refusal(
                 Status.SYSTEM_ERROR, "this consumer iterates: it has no handler to give a message to"
             )
         message = Message(
-            Record(request.body), request.fields.get("brokerName", ""), settings.target.namespace
+            Record(request.body), request.fields.get("brokerName", ""), settings.connection.namespace
         )
-        verdict = message._owner = _Verdict()
-        started = time.monotonic()
+        outcome = message._ack_target = _PushedOutcome()
+        started_at_s = time.monotonic()
         try:
-            await self.handler(message)
-            result, remark = "CR_LATER" if verdict.failed else "CR_SUCCESS", None
+            await self._handler(message)
+            result, remark = "CR_LATER" if outcome.failed else "CR_SUCCESS", None
         except Exception as error:
             result, remark = "CR_THROW_EXCEPTION", repr(error)[:1000]
         return {
@@ -136,5 +141,5 @@ class Inquiries:
             "autoCommit": True,
             "consumeResult": result,
             "remark": remark,
-            "spentTimeMills": round((time.monotonic() - started) * 1000),
+            "spentTimeMills": round((time.monotonic() - started_at_s) * 1000),
         }

@@ -12,7 +12,7 @@ from typing import Final, Literal
 from liftmq.client.errors import UsageError
 from liftmq.client.namespace import Namespace
 from liftmq.client.session import ConnectionSettings
-from liftmq.client.times import check_count, epoch_millis, seconds
+from liftmq.client.times import check_count, epoch_ms, seconds
 from liftmq.net.channel import Credentials
 from liftmq.protocol.bodies.common import Subscription
 from liftmq.protocol.errors import quoted
@@ -22,8 +22,8 @@ from liftmq.protocol.names import retry_topic
 
 Position = Literal["earliest", "latest"] | datetime
 
-LONGEST_LEASE: Final = MAX_INVISIBLE_MS // 1000
-_SHORTEST_LEASE: Final = 1
+LONGEST_INVISIBLE_S: Final = MAX_INVISIBLE_MS // 1000
+_SHORTEST_INVISIBLE_S: Final = 1
 _DEFAULT_RETRIES: Final = 16
 # The most that the wire carries, which is also how the Java client says "no limit".
 _ENDLESS_RETRIES: Final = 2**31 - 1
@@ -38,7 +38,9 @@ class Sql:
 
 @dataclass(frozen=True)
 class ConsumerSettings:
-    target: ConnectionSettings
+    """The constructor's arguments, checked. `invisible_s` is `lease=`, and None for a consumer that pulls."""
+
+    connection: ConnectionSettings
     group: str
     subscriptions: dict[str, Subscription]
     start: Position
@@ -46,13 +48,13 @@ class ConsumerSettings:
     broadcast: bool
     offset_file: Path | None
     max_retries: int
-    retry_pause: float
+    retry_pause_s: float
     prefetch: int
-    ack_timeout: float
-    drain_timeout: float
+    ack_timeout_s: float
+    drain_timeout_s: float
     handle_sigterm: bool
     reads_retries: bool = True
-    lease: float | None = None
+    invisible_s: float | None = None
 
     @property
     def locks_queues(self) -> bool:
@@ -84,9 +86,32 @@ class ConsumerBase:
         tls: ssl.SSLContext | bool | None = None,
         namespace: str | None = None,
     ) -> None:
-        target = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
-        group = target.namespace.group(group)
-        subscriptions = _subscriptions(topics, target.namespace)
+        """Check the arguments. Nothing connects yet. Durations are seconds or timedeltas.
+
+        Args:
+            address: Name servers as host:port, in a list or joined by `;`. Else $NAMESRV_ADDR.
+            group: Its members share the queues, and must name the same topics and filters.
+            topics: A name, a list, or names to filters: "*", "paid || refunded" or `Sql(...)`.
+            start: "latest", "earliest" or a datetime. Used only where the group has no offset.
+            orderly: One message or batch at a time from each queue, or with `lease` from each order key.
+            broadcast: Every member gets every message.
+            lease: Share queues message by message, each hidden from other members for this long and
+                renewed while it is in hand. RocketMQ calls this pop, and the duration the invisible time.
+            offset_file: Where a broadcasting member keeps its offsets.
+            max_retries: Deliveries after the first. 16 unless given, or no limit if `orderly`.
+            retry_pause: The wait before an orderly or broadcast message is tried again.
+            prefetch: The most messages fetched ahead, and also the most unsettled at once.
+            ack_timeout: A message that is unsettled this long counts as failed, unless `orderly`.
+            drain_timeout: How long closing waits for unsettled messages.
+            handle_sigterm: Whether SIGTERM stops iteration and `run`.
+            timeout: Seconds for each request.
+            credentials: The account to sign requests as.
+            tls: True to trust the system's authorities, or a context, such as one from `tls_context`.
+            namespace: Put before the names of topics and groups.
+        """
+        connection = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
+        group = connection.namespace.group(group)
+        subscriptions = _subscriptions(topics, connection.namespace)
         if not broadcast:
             subscriptions[retry_topic(group)] = _subscription(retry_topic(group), "*")
             if offset_file is not None:
@@ -96,16 +121,16 @@ class ConsumerBase:
             max_retries = _ENDLESS_RETRIES if orderly else _DEFAULT_RETRIES
         if lease is not None:
             lease = seconds("lease", lease)
-            if not _SHORTEST_LEASE <= lease <= LONGEST_LEASE:
+            if not _SHORTEST_INVISIBLE_S <= lease <= LONGEST_INVISIBLE_S:
                 raise UsageError(
-                    f"lease must be from {_SHORTEST_LEASE:g} second to 12 hours, not {lease:g} s"
+                    f"lease must be from {_SHORTEST_INVISIBLE_S:g} second to 12 hours, not {lease:g} s"
                 )
             if broadcast:
                 raise UsageError("lease= shares messages among members, so it cannot go with broadcast=True")
-            if seconds("retry_pause", retry_pause) > LONGEST_LEASE:
+            if seconds("retry_pause", retry_pause) > LONGEST_INVISIBLE_S:
                 raise UsageError("with lease=, retry_pause is at most 12 hours")
         self._settings = ConsumerSettings(
-            target,
+            connection,
             group,
             subscriptions,
             check_position("start", start),
@@ -118,19 +143,19 @@ class ConsumerBase:
             seconds("ack_timeout", ack_timeout, may_be_zero=False),
             seconds("drain_timeout", drain_timeout),
             handle_sigterm,
-            lease=lease,
+            invisible_s=lease,
         )
         self._stopped = False
         self._closed = False
         self._prepare()
 
     def _prepare(self) -> None:
-        """Set up the front's own state."""
+        """Set up the subclass's own state."""
 
 
 def check_position(name: str, position: Position) -> Position:
     if isinstance(position, datetime):
-        epoch_millis(name, position)
+        epoch_ms(name, position)
     elif position not in ("earliest", "latest"):
         raise UsageError(f"{name} must be 'earliest', 'latest' or a datetime, not {position!r}")
     return position

@@ -1,0 +1,1 @@
+"""What a message is to the SDK: its class, compression, tracing and JSON form. Read message.py first."""

@@ -14,20 +14,24 @@ from liftmq.client.messages.reserved import RESERVED
 from liftmq.client.namespace import Namespace
 from liftmq.client.times import moment_of, seconds
 from liftmq.protocol.bodies.common import MessageQueue
-from liftmq.protocol.codes import SysFlag
+from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record, decode_records
 from liftmq.protocol.names import RETRY_PREFIX
 
+# The answers to a pull that bring no messages, and are no failure.
+EMPTY_PULLS: Final = (Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED)
+
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class AckTarget:
-    """Whoever waits to hear what becomes of a message. This one stands for nobody."""
+    """Where a message's ack or retry goes. This base class is for messages that no consumer has given."""
 
     def ack(self, message: "Message") -> None:
         raise UsageError("only a message from a consumer can be acknowledged")
 
-    def fail(self, message: "Message", delay: float | None, for_good: bool) -> None:
+    def fail(self, message: "Message", delay_s: float | None, is_final: bool) -> None:
+        """A retry, or with `is_final` a dead letter."""
         raise UsageError("only a message from a consumer can be retried or dead-lettered")
 
     def touch(self, message: "Message") -> None:
@@ -37,14 +41,19 @@ class AckTarget:
 _NOBODY: Final = AckTarget()
 
 
-# Untracked, so a backlog costs the collector nothing. The inbox breaks the cycles that it makes.
+# Not tracked by the garbage collector, so a backlog does not slow that down. The inbox breaks the reference
+# cycles that it makes. setup.py puts this class's docstrings into the compiled build.
 @mypyc_attr(acyclic=True)
 class Message:
-    """Its fields are decoded when they are first read. Any thread may settle it, once."""
+    """A message that a consumer or a transaction checker has been given. Only the SDK makes one.
+
+    Settle it once, from any thread, with `ack`, `retry` or `dead_letter`. `offset` is its place in its
+    `queue`, and `retries` is how many earlier deliveries have failed. The other fields are decoded when they
+    are first read.
+    """
 
     def __init__(self, record: Record, broker_name: str, namespace: Namespace) -> None:
         self.offset = record.queue_offset
-        # How many times it has been delivered before and failed.
         self.retries = record.reconsume_times
         self._record = record
         self._broker_name = broker_name
@@ -52,11 +61,11 @@ class Message:
         self._body = None if record.sys_flag & SysFlag.COMPRESSED else record.body
         self._all: dict[str, str] | None = None
         # The rest is the consumer's bookkeeping.
-        self._owner: AckTarget = _NOBODY
-        self._settled = False
-        self._overdue = False
-        self._epoch = 0
-        self._taken_at = 0.0
+        self._ack_target: AckTarget = _NOBODY
+        self._is_settled = False
+        self._is_overdue = False
+        self._seek_count = 0
+        self._taken_at_s = 0.0
         self._taker: object = None
 
     @property
@@ -75,6 +84,7 @@ class Message:
 
     @property
     def body(self) -> bytes:
+        """The body, decompressed."""
         # Unpacking here makes a damaged body fail in the handler, and so end in the dead-letter queue.
         body = self._body
         if body is None:
@@ -83,6 +93,7 @@ class Message:
 
     @property
     def text(self) -> str:
+        """The body, decoded as UTF-8."""
         return self.body.decode()
 
     def json(self, shape: Any = Any) -> Any:
@@ -91,14 +102,17 @@ class Message:
 
     @property
     def tag(self) -> str | None:
+        """The tag that it was sent with, if any."""
         return self._properties().get(Property.TAGS)
 
     @property
     def keys(self) -> list[str]:
+        """The keys by which it can be looked up."""
         return [key for key in self._properties().get(Property.KEYS, "").split(" ") if key]
 
     @property
     def order_key(self) -> str | None:
+        """The key that chose its queue, if it was sent with one."""
         return self._properties().get(Property.SHARDING_KEY)
 
     @property
@@ -108,14 +122,17 @@ class Message:
 
     @property
     def system_properties(self) -> dict[str, str]:
+        """The properties that belong to RocketMQ, such as `UNIQ_KEY`."""
         return {name: value for name, value in self._properties().items() if name in RESERVED}
 
     @property
     def expects_reply(self) -> bool:
+        """Whether it was sent with `request`, and should be answered with `Producer.reply`."""
         return Property.REPLY_TO_CLIENT in self._properties()
 
     @property
     def queue(self) -> MessageQueue:
+        """The queue that this copy was read from. For a retry, that may be one of the retry topic."""
         return MessageQueue(self._broker_name, self._record.queue_id, self._record.topic)
 
     @property
@@ -125,30 +142,32 @@ class Message:
 
     @property
     def born_at(self) -> datetime:
+        """When it was sent, by the sender's clock."""
         return moment_of(self._record.born_time_ms)
 
     @property
     def stored_at(self) -> datetime:
+        """When the broker stored this copy."""
         return moment_of(self._record.store_time_ms)
 
     def ack(self) -> None:
-        """It is done with, so the group's offset may pass it."""
-        self._owner.ack(self)
+        """Acknowledge it: the work is done, so the group's offset may pass it."""
+        self._ack_target.ack(self)
 
     def retry(self, delay: float | timedelta | None = None) -> None:
         """Have it delivered again later, or dead-lettered if its retries are used up."""
-        self._owner.fail(self, None if delay is None else seconds("delay", delay), False)
+        self._ack_target.fail(self, None if delay is None else seconds("delay", delay), False)
 
     def dead_letter(self) -> None:
         """Give up on it now, and move it to the group's dead-letter queue."""
-        self._owner.fail(self, None, True)
+        self._ack_target.fail(self, None, True)
 
     def touch(self) -> None:
-        """Work on it goes on: begin its `ack_timeout` again."""
-        self._owner.touch(self)
+        """Say that work on it goes on, which begins its `ack_timeout` again."""
+        self._ack_target.touch(self)
 
     def trace(self) -> AbstractContextManager[None]:
-        """An OpenTelemetry span under the sender's. `run` opens one by itself."""
+        """A context manager for an OpenTelemetry span under the sender's. `run` opens one by itself."""
         return tracing.processing(self.topic, self.id, self.properties)
 
     def _properties(self) -> dict[str, str]:

@@ -61,7 +61,19 @@ class Producer(ProducerBase):
         await self.close()
 
     async def send(self, topic: str, body: Body, **options: Unpack[SendOptions]) -> Receipt:
-        """Return once a broker has stored the message. Raises SendRefusedError or SendUnconfirmedError."""
+        """Return once a broker has stored the message. Raises SendRefusedError or SendUnconfirmedError.
+
+        Args:
+            tag: One word for consumers to filter by.
+            keys: One or several, without spaces, to look the message up by.
+            properties: Text to text, for SQL filters and your own use.
+            order_key: Messages with the same key go to the same queue, in order.
+            selector: Given the topic's queues, returns one. It keeps order as a key does.
+            message_id: Use this id, so that consumers can tell a message that is sent again.
+            delay: Deliver after this many seconds, or this timedelta.
+            deliver_at: Deliver at this time, which needs a time zone.
+            delay_level: Deliver after one of RocketMQ's fixed delays, from 1 (1 s) to 18 (2 h).
+        """
         receipt: Receipt = await self._core().send(self._composer.message(topic, body, **options))
         return receipt
 

@@ -1,4 +1,4 @@
-"""The producer's buffer: it groups messages into requests, keeps ordered ones in line, and is bounded."""
+"""The producer's buffer: it groups messages into requests, keeps ordered ones in order, and is bounded."""
 
 import asyncio
 import math
@@ -18,25 +18,27 @@ from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Status
 
 _REQUESTS_IN_FLIGHT: Final = 128
-_DRAIN_POLL: Final = 0.005
+_DRAIN_POLL_S: Final = 0.005
 
 
 class _Batch:
+    """The messages of one request."""
+
     def __init__(self, first: Outgoing) -> None:
         self.messages = [first]
         self.size = first.size
-        self.deadline = first.deadline
+        self.deadline_s = first.deadline_s
         self.is_open = not first.alone
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
 class _Gap:
-    """An ordered message that failed. Those composed before then must not pass it, wherever they wait."""
+    """An ordered message that failed. Those composed before the failure must not overtake it."""
 
-    def __init__(self, message_id: str, deadline: float) -> None:
+    def __init__(self, message_id: str, deadline_s: float) -> None:
         self.reason = f"it would have overtaken message {message_id}, which failed"
-        # That of a message composed at the moment of the failure.
-        self.deadline = deadline
+        # Every message has the same timeout, so one with an earlier deadline was composed before the failure.
+        self.deadline_s = deadline_s
 
 
 class _Lane:
@@ -46,13 +48,15 @@ class _Lane:
         self.queues = queues
         self.pinned = pinned
         self.waiting: deque[_Batch] = deque()
-        self.free = _REQUESTS_IN_FLIGHT if pinned is None else 1
-        self.departure: asyncio.Handle | None = None
+        self.free = _REQUESTS_IN_FLIGHT if pinned is None else 1  # How many more requests may be in flight.
+        self.departure: asyncio.Handle | None = None  # The scheduled call that sends what is waiting.
         self.lingering = False
         self.gap: _Gap | None = None
 
 
 class _Topic:
+    """A topic's lanes: one for messages that may go to any queue, and one for each queue of ordered ones."""
+
     def __init__(self, queues: TopicQueues) -> None:
         self.queues = queues
         self.loose = _Lane(queues, None)
@@ -67,6 +71,12 @@ class _Topic:
 
 
 class Batcher:
+    """Owns each message from `add` until its future has an outcome. It runs on the producer's loop.
+
+    Every message gets exactly one outcome. Ordered messages for one queue are sent one request at a time, and
+    when one fails, those behind it fail too. With `halts`, so do all later ones.
+    """
+
     def __init__(
         self, session: Session, sender: Sender, limits: Batching, namespace: Namespace, halts: bool
     ) -> None:
@@ -76,10 +86,10 @@ class Batcher:
         self._namespace = namespace
         self._max_messages = limits.max_messages
         self._max_bytes = limits.max_bytes
-        self._linger = min(limits.linger, session.timeout / 4)
+        self._linger_s = min(limits.linger, session.timeout_s / 4)
         self._capacity = limits.buffer_bytes
         # A batch has its oldest message's deadline, so a much younger one starts another.
-        self._max_spread = session.timeout / 4
+        self._max_spread_s = session.timeout_s / 4
         self._buffered = 0
         self._closed = False
         self._topics: dict[str, _Topic] = {}
@@ -94,7 +104,7 @@ class Batcher:
         return self._topic(topic).queues
 
     def add(self, message: Outgoing, urgent: bool = False) -> bool:
-        """Take a message whether or not there is room. True if a request now waits for the loop's turn."""
+        """Take a message whether or not there is room. True if a batch was closed, and waits for the loop."""
         topic = self._topic(message.topic)
         self._buffered += message.size
         if self._closed:
@@ -114,23 +124,23 @@ class Batcher:
         if not self.is_full():
             self.add(message, True)
             return
-        turn: asyncio.Future[None] = self._loop.create_future()
-        place = (message, turn)
+        admitted: asyncio.Future[None] = self._loop.create_future()
+        place = (message, admitted)
         self._queued_for_room.append(place)
         try:
-            await asyncio.wait([turn], timeout=message.deadline - time.monotonic())
+            await asyncio.wait([admitted], timeout=message.deadline_s - time.monotonic())
         finally:
-            if not turn.done():
+            if not admitted.done():
                 self._queued_for_room.remove(place)
-        if not turn.done():
+        if not admitted.done():
             self._refuse_followers(message)
             raise SendRefusedError("the producer's buffer stayed full", message.message_id)
 
     async def flush(self) -> None:
         """Wait until every message added so far has its outcome."""
-        entering: list[asyncio.Future[None]] = [turn for _, turn in self._queued_for_room]
+        entering: list[asyncio.Future[None]] = [admitted for _, admitted in self._queued_for_room]
         if entering:
-            await asyncio.wait(entering, timeout=self._session.timeout)
+            await asyncio.wait(entering, timeout=self._session.timeout_s)
         if routing := [topic.routing for topic in self._topics.values() if topic.routing is not None]:
             await asyncio.wait(routing)
         for topic in self._topics.values():
@@ -178,7 +188,7 @@ class Batcher:
     async def _route(self, topic: _Topic) -> None:
         failure: SendError | None = None
         try:
-            await topic.queues.resolve(topic.unrouted[0].deadline)
+            await topic.queues.resolve(topic.unrouted[0].deadline_s)
             await self._change_layout(topic)
         except ClientError as error:
             failure = as_send_error(error, "")
@@ -197,10 +207,10 @@ class Batcher:
         for lane in lanes:
             self._dispatch(lane)
         while 0 in [lane.free for lane in lanes]:
-            await asyncio.sleep(_DRAIN_POLL)
+            await asyncio.sleep(_DRAIN_POLL_S)
         for lane in lanes:
             gap = lane.gap
-            if gap is not None and (topic.gap is None or gap.deadline > topic.gap.deadline):
+            if gap is not None and (topic.gap is None or gap.deadline_s > topic.gap.deadline_s):
                 topic.gap = gap
         topic.ordered = {}
         topic.layout = topic.queues.ordered
@@ -216,7 +226,7 @@ class Batcher:
             lane = topic.ordered[queue] = _Lane(topic.queues, queue)
             lane.gap = topic.gap
         gap = lane.gap
-        if gap is not None and message.deadline < gap.deadline:
+        if gap is not None and message.deadline_s < gap.deadline_s:
             self._fail_message(message, SendRefusedError(gap.reason))
             return False
         return self._join(lane, message, urgent)
@@ -229,12 +239,12 @@ class Batcher:
             and not message.alone
             and len(batch.messages) < self._max_messages
             and batch.size + message.size <= self._max_bytes
-            and message.deadline - batch.deadline < self._max_spread
+            and message.deadline_s - batch.deadline_s < self._max_spread_s
         ):
             batch.messages.append(message)
             batch.size += message.size
-            if message.deadline < batch.deadline:
-                batch.deadline = message.deadline
+            if message.deadline_s < batch.deadline_s:
+                batch.deadline_s = message.deadline_s
             sealed = False
         else:
             sealed = batch is not None
@@ -244,7 +254,7 @@ class Batcher:
             lane.waiting.append(batch)
             self._batches.add(batch)
         if lane.departure is None or (urgent and lane.lingering):
-            self._schedule(lane, not urgent and batch.is_open and self._linger > 0)
+            self._schedule(lane, not urgent and batch.is_open and self._linger_s > 0)
         return sealed
 
     def _schedule(self, lane: _Lane, linger: bool) -> None:
@@ -252,7 +262,7 @@ class Batcher:
             lane.departure.cancel()
         lane.lingering = linger
         if linger:
-            lane.departure = self._loop.call_later(self._linger, self._dispatch, lane)
+            lane.departure = self._loop.call_later(self._linger_s, self._dispatch, lane)
         else:
             lane.departure = self._loop.call_soon(self._dispatch, lane)
 
@@ -266,7 +276,7 @@ class Batcher:
 
     async def _ship(self, lane: _Lane, batch: _Batch) -> None:
         try:
-            stored = await self._sender.deliver(lane.queues, batch.messages, batch.deadline, lane.pinned)
+            stored = await self._sender.deliver(lane.queues, batch.messages, batch.deadline_s, lane.pinned)
         except SendError as error:
             if error.status == Status.MESSAGE_ILLEGAL and len(batch.messages) > 1 and not error.may_be_stored:
                 self._split(lane, batch)
@@ -284,7 +294,7 @@ class Batcher:
             self._dispatch(lane)
 
     def _split(self, lane: _Lane, batch: _Batch) -> None:
-        """The broker refused a batch that its senders never asked for, so each is judged on its own."""
+        """The broker refused a batch that its senders never asked for, so send each message on its own."""
         singles = [_Batch(message) for message in batch.messages]
         for single in singles:
             single.is_open = False
@@ -298,14 +308,14 @@ class Batcher:
         if lane.pinned is None:
             self._fail(batch, error)
             return
-        # Before anyone hears of the failure, so that what they send in answer to it goes ahead.
+        # Before any future is told, so that a message sent in answer to the failure is not refused.
         gap = lane.gap = self._gap(batch.messages[0].message_id)
         self._fail(batch, error)
         while lane.waiting:
             self._fail(lane.waiting.popleft(), SendRefusedError(gap.reason))
 
     def _gap(self, message_id: str) -> _Gap:
-        return _Gap(message_id, math.inf if self._halts else time.monotonic() + self._session.timeout)
+        return _Gap(message_id, math.inf if self._halts else time.monotonic() + self._session.timeout_s)
 
     def _refuse_followers(self, failed: Outgoing) -> None:
         """Turn away the senders that wait for room behind an ordered message that never got any."""
@@ -314,13 +324,13 @@ class Batcher:
         line = (failed.topic, failed.order_key, failed.selector)
         refusal = SendRefusedError(self._gap(failed.message_id).reason)
         for _ in range(len(self._queued_for_room)):
-            message, turn = self._queued_for_room.popleft()
+            message, admitted = self._queued_for_room.popleft()
             if (message.topic, message.order_key, message.selector) == line:
                 self._buffered += message.size
                 self._fail_message(message, refusal)
-                turn.set_result(None)
+                admitted.set_result(None)
             else:
-                self._queued_for_room.append((message, turn))
+                self._queued_for_room.append((message, admitted))
 
     def _confirm(self, batch: _Batch, stored: Stored) -> None:
         queue = stored.queue
@@ -365,6 +375,6 @@ class Batcher:
 
     def _let_in(self) -> None:
         while self._queued_for_room and self._buffered < self._capacity:
-            message, turn = self._queued_for_room.popleft()
+            message, admitted = self._queued_for_room.popleft()
             self.add(message, True)
-            turn.set_result(None)
+            admitted.set_result(None)

@@ -93,7 +93,7 @@ class Producer(ProducerBase):
             _self_started.add(self)
 
     def _stop_if_unused(self) -> None:
-        """A server that forks its workers must not run their checker, blind to their open blocks."""
+        """A server that forks workers must not run their checker: it cannot see their open transactions."""
         with self._lock():
             if self._unused is None:
                 return
@@ -124,7 +124,19 @@ class Producer(ProducerBase):
         self.close()
 
     def send(self, topic: str, body: Body, **options: Unpack[SendOptions]) -> Receipt:
-        """Return once a broker has stored the message. Raises SendRefusedError or SendUnconfirmedError."""
+        """Return once a broker has stored the message. Raises SendRefusedError or SendUnconfirmedError.
+
+        Args:
+            tag: One word for consumers to filter by.
+            keys: One or several, without spaces, to look the message up by.
+            properties: Text to text, for SQL filters and your own use.
+            order_key: Messages with the same key go to the same queue, in order.
+            selector: Given the topic's queues, returns one. It keeps order as a key does.
+            message_id: Use this id, so that consumers can tell a message that is sent again.
+            delay: Deliver after this many seconds, or this timedelta.
+            deliver_at: Deliver at this time, which needs a time zone.
+            delay_level: Deliver after one of RocketMQ's fixed delays, from 1 (1 s) to 18 (2 h).
+        """
         running = self._current()
         message = self._composer.message(topic, body, **options)
         receipt: Receipt = running.runner.call(running.core.send(message))

@@ -1,4 +1,4 @@
-"""The producer itself, bound to one event loop. The asyncio and blocking classes are fronts for it."""
+"""The producer itself, bound to one event loop. The asyncio and blocking classes wrap it."""
 
 import asyncio
 import os
@@ -17,8 +17,9 @@ from liftmq.client.producing.options import Batching, Body, MessageOptions, Rece
 from liftmq.client.producing.outgoing import Composer, Outgoing
 from liftmq.client.producing.sender import Sender, as_send_error
 from liftmq.client.producing.transactions import Checker, Transaction, Transactions
-from liftmq.client.session import Backoff, ConnectionSettings, Session
+from liftmq.client.session import ConnectionSettings, Session
 from liftmq.client.times import check_count, seconds
+from liftmq.client.waiting import Backoff
 from liftmq.net.channel import Channel, Credentials
 from liftmq.protocol.bodies.common import Heartbeat, MessageQueue, ProducerData
 from liftmq.protocol.codes import Request, Status, SysFlag
@@ -29,12 +30,14 @@ from liftmq.protocol.names import reply_topic
 from liftmq.protocol.remoting.command import Command
 
 DEFAULT_GROUP: Final = "liftmq-producer"
-_ROUTE_INTERVAL: Final = 30.0
+_ROUTE_INTERVAL_S: Final = 30.0
 
 
 @dataclass(frozen=True)
 class ProducerSettings:
-    target: ConnectionSettings
+    """The constructor's arguments, checked."""
+
+    connection: ConnectionSettings
     group: str
     retries: int
     batching: Batching
@@ -43,7 +46,7 @@ class ProducerSettings:
 
 
 class ProducerBase:
-    """The constructor that both fronts share."""
+    """The constructor that the asyncio and the blocking producer share."""
 
     # Whether a queue takes no ordered message ever again once one has failed.
     _halts = False
@@ -62,25 +65,40 @@ class ProducerBase:
         tls: ssl.SSLContext | bool | None = None,
         namespace: str | None = None,
     ) -> None:
-        target = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
+        """Check the arguments. Unless there is a checker, nothing connects yet.
+
+        Args:
+            address: Name servers as host:port, in a list or joined by `;`. Else $NAMESRV_ADDR.
+            group: The producer group. It matters only for transactions.
+            timeout: Seconds for the whole of a call, with its retries.
+            retries: Further attempts within `timeout`, on another broker if there is one.
+            compression: "zlib", "lz4", "zstd" or None, for bodies from 4 KiB.
+            batching: How messages come to share a request.
+            checker: Given a transaction's message, returns True to commit it, False to roll it back, or
+                None to be asked again. It needs a `group`.
+            credentials: The account to sign requests as.
+            tls: True to trust the system's authorities, or a context, such as one from `tls_context`.
+            namespace: Put before the names of topics and groups.
+        """
+        connection = ConnectionSettings.of(address, timeout, credentials, tls, namespace)
         if compression is not None and compression not in CODECS:
             raise UsageError(f"compression must be 'zlib', 'lz4', 'zstd' or None, not {compression!r}")
         if checker is not None and group is None:
             raise UsageError("a checker needs a group of its own: the broker asks any producer of the group")
         self._settings = ProducerSettings(
-            target,
-            target.namespace.group(DEFAULT_GROUP if group is None else group),
+            connection,
+            connection.namespace.group(DEFAULT_GROUP if group is None else group),
             check_count("retries", retries, 0),
             batching or Batching(),
             checker,
             self._halts,
         )
-        self._composer = Composer(target.namespace, compression, target.timeout)
+        self._composer = Composer(connection.namespace, compression, connection.timeout_s)
         self._closed = False
         self._prepare()
 
     def _prepare(self) -> None:
-        """Set up the front's own state."""
+        """Set up the subclass's own state."""
 
     def _half_message(
         self, topic: str, body: Body, check_after: float | timedelta | None, options: MessageOptions
@@ -95,21 +113,26 @@ class ProducerBase:
 
 
 class ProducerCore:
+    """Owns the session, the buffer, the transactions and the requests that await a reply.
+
+    It belongs to the loop and the process that made it. After a fork, the public class makes another.
+    """
+
     def __init__(self, settings: ProducerSettings, composer: Composer) -> None:
         self.loop = asyncio.get_running_loop()
         self.pid = os.getpid()
         self.started = False
         self._settings = settings
         self._composer = composer
-        # A new core may mean a new process, so the fronts ask for theirs before they compose a message.
+        # A new core may mean a new process, so callers get their core before they compose a message.
         composer.ids.renew()
-        self._namespace = namespace = settings.target.namespace
-        self._session = session = Session(settings.target, self._heartbeat, self._serve, on_moved=self._moved)
+        self._namespace = namespace = settings.connection.namespace
+        self._session = session = Session(settings.connection, self._heartbeat, self._serve, self._moved)
         self._sender = Sender(session, settings.group, settings.retries)
         self.batcher = Batcher(session, self._sender, settings.batching, namespace, settings.halts)
         self.transactions = Transactions(session, settings.group, settings.checker, namespace)
         self._requests: dict[str, asyncio.Future[Reply]] = {}
-        # Whether a broker that this producer never sent to may have a check or a reply for it.
+        # Whether a broker that this producer never sent to may have a check-back or a reply for it.
         self._known_to_all = False
         self._starting: asyncio.Task[ClientError | None] | None = None
 
@@ -133,7 +156,7 @@ class ProducerCore:
             failure = await self._start()
             self._session.report("connect for transaction checks", failure)
             if failure is not None:
-                await asyncio.sleep(backoff.next())
+                await asyncio.sleep(backoff.next_s())
 
     async def start_for(self, message: Outgoing) -> None:
         try:
@@ -162,7 +185,7 @@ class ProducerCore:
             raise UsageError("send_one_way cannot keep order: use submit with an order_key or a selector")
         await self.start_for(message)
         queues = self.batcher.queues(message.topic)
-        await self._sender.deliver(queues, [message], message.deadline, None, one_way=True)
+        await self._sender.deliver(queues, [message], message.deadline_s, None, one_way=True)
 
     async def begin(self, message: Outgoing) -> Transaction:
         self.transactions.begin(message.message_id)
@@ -181,9 +204,9 @@ class ProducerCore:
             handle = RecallHandle.decode(text)
         except MalformedError as error:
             raise UsageError(str(error)) from None
-        deadline = time.monotonic() + self._session.timeout
+        deadline_s = time.monotonic() + self._session.timeout_s
         await self.start()
-        address = await self._master(handle.broker_name, handle.topic, deadline)
+        address = await self._master(handle.broker_name, handle.topic, deadline_s)
         fields = {
             "topic": handle.topic,
             "recallHandle": text,
@@ -191,15 +214,15 @@ class ProducerCore:
             "bname": handle.broker_name,
         }
         await self._session.pool.call(
-            address, Command(Request.RECALL_MESSAGE, fields), deadline - time.monotonic()
+            address, Command(Request.RECALL_MESSAGE, fields), deadline_s - time.monotonic()
         )
 
-    async def request(self, topic: str, body: Body, timeout: float, options: MessageOptions) -> Reply:
-        timeout = seconds("timeout", timeout, may_be_zero=False)
+    async def request(self, topic: str, body: Body, timeout_s: float, options: MessageOptions) -> Reply:
+        timeout_s = seconds("timeout", timeout_s, may_be_zero=False)
         correlation_id = os.urandom(16).hex()
         reply: asyncio.Future[Reply] = self.loop.create_future()
         self._requests[correlation_id] = reply
-        limit = asyncio.timeout(timeout)
+        limit = asyncio.timeout(timeout_s)
         try:
             async with limit:
                 await self.start()
@@ -207,7 +230,7 @@ class ProducerCore:
                 system = {
                     Property.CORRELATION_ID: correlation_id,
                     Property.REPLY_TO_CLIENT: self._session.client_id,
-                    Property.TTL: str(round(timeout * 1000)),
+                    Property.TTL: str(round(timeout_s * 1000)),
                 }
                 message = self._composer.message(topic, body, system, **options)
                 message.expects_callback = True
@@ -216,7 +239,7 @@ class ProducerCore:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise NoReplyError(f"no reply to the request within {timeout:.3g} s") from None
+            raise NoReplyError(f"no reply to the request within {timeout_s:.3g} s") from None
         finally:
             del self._requests[correlation_id]
 
@@ -234,12 +257,12 @@ class ProducerCore:
         # The broker that stored the request is sure to know the requester.
         queue = MessageQueue(request.queue.broker_name, 0, topic)
         try:
-            await self._master(queue.broker_name, topic, message.deadline)
+            await self._master(queue.broker_name, topic, message.deadline_s)
         except ClientError as error:
             raise as_send_error(error, message.message_id) from None
         queues = self.batcher.queues(topic)
         await self._sender.deliver(
-            queues, [message], message.deadline, queue, code=Request.SEND_REPLY_MESSAGE_V2
+            queues, [message], message.deadline_s, queue, code=Request.SEND_REPLY_MESSAGE_V2
         )
 
     async def close(self) -> None:
@@ -263,19 +286,14 @@ class ProducerCore:
             self._session.spawn(self._keep_routes())
         return None
 
-    async def _master(self, broker_name: str, topic: str, deadline: float) -> str:
+    async def _master(self, broker_name: str, topic: str, deadline_s: float) -> str:
         if broker_name not in self._session.brokers:
-            await self._session.route(topic, deadline - time.monotonic())
+            await self._session.route(topic, deadline_s - time.monotonic())
         return self._session.master(broker_name)
 
     async def _become_known_to_all(self, again: bool = False) -> None:
         if again or not self._known_to_all:
-            failure = None
-            try:
-                await self._session.discover_cluster()
-            except ClientError as error:
-                failure = error
-            self._session.report("list the cluster's brokers", failure)
+            await self._session.attempt("list the cluster's brokers", self._session.discover_cluster())
             # A broker that is silent must not use up the time of a request.
             await asyncio.wait([self._session.spawn(self._session.announce_to_all())], timeout=0.5)
             self._known_to_all = True
@@ -284,11 +302,11 @@ class ProducerCore:
         while True:
             if self._known_to_all or self._settings.checker is not None:
                 await self._become_known_to_all(again=True)
-            await asyncio.sleep(_ROUTE_INTERVAL)
+            await asyncio.sleep(_ROUTE_INTERVAL_S)
             self.batcher.refresh_routes()
 
     def _moved(self, topic: str, broker_names: set[str]) -> None:
-        self._sender.forgive(broker_names)
+        self._sender.stop_avoiding(broker_names)
         self.batcher.refresh_routes_with(broker_names, topic)
 
     def _heartbeat(self, client_id: str) -> Heartbeat:

@@ -15,6 +15,8 @@ Selector = Callable[[Sequence[MessageQueue]], MessageQueue]
 
 
 class MessageOptions(TypedDict, total=False):
+    """The keywords that every kind of send takes. `Producer.send` explains them."""
+
     tag: str | None
     keys: str | Iterable[str] | None
     properties: Mapping[str, str] | None
@@ -24,6 +26,8 @@ class MessageOptions(TypedDict, total=False):
 
 
 class SendOptions(MessageOptions, total=False):
+    """Those, and the keywords that delay a message."""
+
     delay: float | timedelta | None
     deliver_at: datetime | None
     delay_level: int | None
@@ -31,7 +35,7 @@ class SendOptions(MessageOptions, total=False):
 
 @dataclass(frozen=True)
 class BatchEntry:
-    """A message of `send_batch` that is more than a body."""
+    """A message of `send_batch` that is more than a body. The fields are as in `Producer.send`."""
 
     body: Body
     _: KW_ONLY
@@ -43,13 +47,15 @@ class BatchEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    """How messages that are sent at about the same time come to share a request."""
+    """How messages that are sent at about the same time come to share a request.
+
+    A request holds at most `max_messages` and `max_bytes`. `submit` may hold a message back for `linger`
+    seconds, so that others can join it; `send` never does. With `buffer_bytes` unconfirmed, senders wait.
+    """
 
     max_messages: int = 1024
     max_bytes: int = 256 * 1024
-    # How long `submit` may hold a message back for company. `send` never waits.
     linger: float = 0.0
-    # With this much unconfirmed, senders wait.
     buffer_bytes: int = 4 * 1024 * 1024
 
     def __post_init__(self) -> None:
@@ -60,12 +66,15 @@ class Batching:
 
 
 class Receipt(msgspec.Struct, frozen=True, gc=False):
-    """The broker's word that it has stored a message."""
+    """The broker's word that it has stored a message.
+
+    `offset` is its place in `queue`; a delayed or transactional message gets its real one later. `offset_id`
+    holds its address in the broker's log. `recall_handle` is for `Producer.recall`.
+    """
 
     message_id: str
     topic: str
     queue: MessageQueue
-    # The place in the queue. A delayed or transactional message gets its real one later.
     offset: int
     offset_id: str
     recall_handle: str | None = None

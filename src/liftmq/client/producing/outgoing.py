@@ -15,7 +15,7 @@ from liftmq.client.messages.reserved import RESERVED
 from liftmq.client.namespace import Namespace
 from liftmq.client.producing.ids import MessageIds
 from liftmq.client.producing.options import BatchEntry, Selector
-from liftmq.client.times import DELAY_LEVELS, check_count, epoch_millis, seconds
+from liftmq.client.times import DELAY_LEVELS_S, check_count, epoch_ms, seconds
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.message.batch import write_batch_entry
@@ -26,24 +26,29 @@ from liftmq.protocol.remoting.frames import MAX_FRAME
 # The rest of a frame is kept for its header.
 MAX_BODY: Final = MAX_FRAME - 256 * 1024
 _MAX_TOPIC_NAMES: Final = 4096
-_BOOKKEEPING: Final = 128
+_BOOKKEEPING: Final = 128  # Bytes that each message counts for in the buffer, beside its own.
 
 
 @mypyc_attr(acyclic=True)
 class Outgoing:
-    def __init__(self, topic: str, message_id: str, body: bytes, properties: bytes, deadline: float) -> None:
+    """One encoded message on its way, or one whole `send_batch`. Its deadline is in monotonic time."""
+
+    def __init__(
+        self, topic: str, message_id: str, body: bytes, properties: bytes, deadline_s: float
+    ) -> None:
         self.topic = topic
         self.message_id = message_id
         self.body = body
         self.properties = properties
-        self.deadline = deadline
+        self.deadline_s = deadline_s
         self.size = len(body) + len(properties) + _BOOKKEEPING
         self.sys_flag = 0
         self.order_key: str | None = None
         self.selector: Selector | None = None
-        # RocketMQ's batches carry only plain messages.
+        # Whether it needs a request of its own: RocketMQ's batches carry only plain messages.
         self.alone = False
         self.has_timer = False
+        # Whether the broker will call back, with a check-back or a reply.
         self.expects_callback = False
         # For `send_batch`, whose body is already a batch.
         self.entry_ids: list[str] | None = None
@@ -52,10 +57,12 @@ class Outgoing:
 
 
 class Composer:
-    def __init__(self, namespace: Namespace, compression: str | None, timeout: float) -> None:
+    """Checks a send's arguments and encodes them. Any thread may use it."""
+
+    def __init__(self, namespace: Namespace, compression: str | None, timeout_s: float) -> None:
         self._namespace = namespace
         self._compression = compression
-        self._timeout = timeout
+        self._timeout_s = timeout_s
         self.ids = MessageIds()
         self._topics: dict[str, str] = {}
 
@@ -76,10 +83,10 @@ class Composer:
         deliver_at: Any = None,
         delay_level: Any = None,
     ) -> Outgoing:
-        """The keywords are `SendOptions`. Typed here, they would make compiled code raise too early."""
-        now = time.monotonic()
+        """The keywords are `SendOptions`. With real types, compiled code would raise before our checks."""
+        now_s = time.monotonic()
         data = _bytes_of(body)
-        identity = self.ids.next(now) if message_id is None else _word("message_id", message_id)
+        identity = self.ids.next(now_s) if message_id is None else _word("message_id", message_id)
         text = _describe(identity, tag, keys, properties, order_key)
         timed = delay is not None or deliver_at is not None or delay_level is not None
         if timed:
@@ -93,7 +100,7 @@ class Composer:
             data, sys_flag = compress(data, self._compression)
         _check_size(data, identity)
         name = self._topic(topic)
-        outgoing = Outgoing(name, identity, data, _encode(text, identity), now + self._timeout)
+        outgoing = Outgoing(name, identity, data, _encode(text, identity), now_s + self._timeout_s)
         outgoing.sys_flag = sys_flag
         outgoing.has_timer = timed and delay_level is None
         outgoing.alone = (
@@ -114,15 +121,15 @@ class Composer:
             raise UsageError(f"send_batch takes a list of bodies, not {type(messages).__name__}")
         out = BytesWriter()
         ids: list[str] = []
-        now = time.monotonic()
+        now_s = time.monotonic()
         for message in messages:
             if isinstance(message, BatchEntry):
                 given: Any = message.message_id
-                identity = self.ids.next(now) if given is None else _word("message_id", given)
+                identity = self.ids.next(now_s) if given is None else _word("message_id", given)
                 text = _describe(identity, message.tag, message.keys, message.properties, order_key)
                 data = _bytes_of(message.body)
             else:
-                identity = self.ids.next(now)
+                identity = self.ids.next(now_s)
                 text = _describe(identity, None, None, None, order_key)
                 data = _bytes_of(message)
             ids.append(identity)
@@ -133,7 +140,7 @@ class Composer:
             raise UsageError("the batch is empty")
         body = out.getvalue()
         _check_size(body, ids[0])
-        outgoing = Outgoing(self._topic(topic), ids[0], body, b"", time.monotonic() + self._timeout)
+        outgoing = Outgoing(self._topic(topic), ids[0], body, b"", time.monotonic() + self._timeout_s)
         outgoing.alone = True
         outgoing.entry_ids = ids
         _order(outgoing, order_key, selector)
@@ -248,8 +255,8 @@ def _schedule(delay: Any, deliver_at: Any, level: Any) -> str:
     if delay is not None:
         return _pair(Property.DELAY_MILLIS, str(math.ceil(seconds("delay", delay) * 1000)))
     if deliver_at is not None:
-        return _pair(Property.DELIVER_AT, str(epoch_millis("deliver_at", deliver_at)))
-    return _pair(Property.DELAY_LEVEL, str(check_count("delay_level", level, 1, len(DELAY_LEVELS))))
+        return _pair(Property.DELIVER_AT, str(epoch_ms("deliver_at", deliver_at)))
+    return _pair(Property.DELAY_LEVEL, str(check_count("delay_level", level, 1, len(DELAY_LEVELS_S))))
 
 
 def _order(outgoing: Outgoing, order_key: str | None, selector: Selector | None) -> None:

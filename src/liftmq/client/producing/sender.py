@@ -1,4 +1,4 @@
-"""One send request: the choice of broker, the retries, and the truth about a failure."""
+"""One send request: the choice of broker, the retries, and whether a failure may have stored it."""
 
 import asyncio
 import time
@@ -26,11 +26,11 @@ from liftmq.protocol.names import AUTO_CREATE_TOPIC
 from liftmq.protocol.remoting.command import Command
 
 _FIRST_WITH_TIMERS: Final = 413  # The release ordinal of RocketMQ 5.0.0.
-_AVOID_FOR: Final = 10.0
-_FIRST_PAUSE: Final = 0.1
-_SHORTEST_ATTEMPT: Final = 0.005
+_AVOID_FOR_S: Final = 10.0
+_FIRST_PAUSE_S: Final = 0.1
+_SHORTEST_ATTEMPT_S: Final = 0.005
 
-# Stored, but not as safely as the broker is set to promise.
+# The message is stored, but not as durably as the broker is configured to promise.
 _UNSAFE: Final = {
     Status.FLUSH_DISK_TIMEOUT: "the broker could not flush it to disk in time",
     Status.SLAVE_NOT_AVAILABLE: "the broker has no slave to copy it to",
@@ -43,6 +43,7 @@ _PASSING: Final = frozenset(
         *(Status.FLOW_CONTROL, Status.GO_AWAY),
     )
 )
+# Refusals that any broker would repeat.
 _FINAL: Final = frozenset(
     (
         *(Status.REQUEST_CODE_NOT_SUPPORTED, Status.MESSAGE_ILLEGAL, Status.INVALID_PARAMETER),
@@ -53,6 +54,8 @@ _FINAL: Final = frozenset(
 
 @dataclass
 class Stored:
+    """Where a broker has put the messages of one request."""
+
     queue: MessageQueue
     offset: int
     offset_ids: list[str]
@@ -60,17 +63,22 @@ class Stored:
 
 
 class Sender:
+    """Sends one request, with retries, and avoids for a while the brokers that have failed.
+
+    It raises SendRefusedError only if no attempt can have stored the messages.
+    """
+
     def __init__(self, session: Session, group: str, retries: int) -> None:
         self._session = session
         self._group = group
         self._retries = retries
-        self._failed_at: dict[str, float] = {}
+        self._failed_at_s: dict[str, float] = {}
 
     async def deliver(
         self,
         topic: TopicQueues,
         messages: list[Outgoing],
-        deadline: float,
+        deadline_s: float,
         pinned: MessageQueue | None,
         *,
         one_way: bool = False,
@@ -80,14 +88,14 @@ class Sender:
         first = messages[0]
         body = first.body if len(messages) == 1 else batch_body(messages)
         tried: set[str] = set()
-        doubt: ClientError | None = None
+        unconfirmed: ClientError | None = None
         failure: ClientError = UnreachableError("its time ran out while earlier messages were being sent")
         for attempt in range(self._retries + 1):
-            if deadline - time.monotonic() < _SHORTEST_ATTEMPT:
+            if deadline_s - time.monotonic() < _SHORTEST_ATTEMPT_S:
                 break
             try:
                 if pinned is None:
-                    await topic.resolve(deadline)
+                    await topic.resolve(deadline_s)
                 queue = pinned or topic.pick(self._avoided(topic, tried))
             except ClientError as error:
                 failure = error
@@ -95,52 +103,52 @@ class Sender:
             tried.add(queue.broker_name)
             has_choice = pinned is None and topic.has_broker_besides(tried)
             # A silent broker must leave time for the next.
-            share = (deadline - time.monotonic()) / (2 if has_choice and attempt < self._retries else 1)
+            share_s = (deadline_s - time.monotonic()) / (2 if has_choice and attempt < self._retries else 1)
             command = self._command(messages, body, queue, code)
             try:
-                return await self._attempt(command, queue, first, share, one_way)
+                return await self._attempt(command, queue, first, share_s, one_way)
             except ClientError as error:
                 failure = error
             status = _status(failure)
             if status in _UNSAFE:
                 raise SendUnconfirmedError(_UNSAFE[status], first.message_id, status)
             if not isinstance(failure, UnreachableError) and status not in _PASSING | _FINAL:
-                doubt = failure
+                unconfirmed = failure
             if status in _FINAL:
                 break
-            self._failed_at[queue.broker_name] = time.monotonic()
+            self._failed_at_s[queue.broker_name] = time.monotonic()
             topic.refresh_soon()
             self._session.suspect(queue.broker_name)
             # The first copy of an ordered message could turn up after the second, and after its followers.
-            if pinned is not None and doubt is not None:
+            if pinned is not None and unconfirmed is not None:
                 break
             if not has_choice and attempt < self._retries:
                 await asyncio.sleep(
-                    min(_FIRST_PAUSE * 3 ** min(attempt, 3), (deadline - time.monotonic()) / 2)
+                    min(_FIRST_PAUSE_S * 3 ** min(attempt, 3), (deadline_s - time.monotonic()) / 2)
                 )
-        raise as_send_error(doubt or failure, first.message_id, may_be_stored=doubt is not None)
+        raise as_send_error(unconfirmed or failure, first.message_id, may_be_stored=unconfirmed is not None)
 
-    def forgive(self, broker_names: set[str]) -> None:
+    def stop_avoiding(self, broker_names: set[str]) -> None:
         for name in broker_names:
-            self._failed_at.pop(name, None)
+            self._failed_at_s.pop(name, None)
 
     def _avoided(self, topic: TopicQueues, tried: set[str]) -> set[str]:
-        if not self._failed_at:
+        if not self._failed_at_s:
             return tried
-        since = time.monotonic() - _AVOID_FOR
-        self._failed_at = {name: at for name, at in self._failed_at.items() if at > since}
-        suspects = tried.union(self._failed_at)
+        since_s = time.monotonic() - _AVOID_FOR_S
+        self._failed_at_s = {name: at for name, at in self._failed_at_s.items() if at > since_s}
+        suspects = tried.union(self._failed_at_s)
         return suspects if topic.has_broker_besides(suspects) else tried
 
     async def _attempt(
-        self, command: Command, queue: MessageQueue, first: Outgoing, timeout: float, one_way: bool
+        self, command: Command, queue: MessageQueue, first: Outgoing, timeout_s: float, one_way: bool
     ) -> Stored | None:
-        deadline = time.monotonic() + timeout
-        channel = await self._channel(self._session.master(queue.broker_name), first, timeout)
+        deadline_s = time.monotonic() + timeout_s
+        channel = await self._channel(self._session.master(queue.broker_name), first, timeout_s)
         if one_way:
-            await channel.send_one_way(command, deadline - time.monotonic())
+            await channel.send_one_way(command, deadline_s - time.monotonic())
             return None
-        reply = await channel.call(command, deadline - time.monotonic())
+        reply = await channel.call(command, deadline_s - time.monotonic())
         broker_name = reply.fields.get(STORED_ON_FIELD, queue.broker_name)
         return Stored(
             MessageQueue(broker_name, read_number(reply, "queueId"), queue.topic),
@@ -149,11 +157,11 @@ class Sender:
             reply.fields.get("recallHandle"),
         )
 
-    async def _channel(self, address: str, message: Outgoing, timeout: float) -> Channel:
+    async def _channel(self, address: str, message: Outgoing, timeout_s: float) -> Channel:
         if not (message.has_timer or message.expects_callback):
-            return await self._session.pool.get(address, timeout)
+            return await self._session.pool.get(address, timeout_s)
         try:
-            channel = await self._session.announced(address, timeout)
+            channel = await self._session.announced(address, timeout_s)
         except (NoReplyError, ServerError) as error:
             # Whatever became of the heartbeat, the message has not left.
             if _status(error) in _PASSING:

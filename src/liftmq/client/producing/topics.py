@@ -16,29 +16,31 @@ from liftmq.protocol.extensions.ordering import pinned_counts, queue_index_of
 from liftmq.protocol.names import AUTO_CREATE_TOPIC
 
 AUTO_CREATED_QUEUES: Final = 4
-_SHORTEST_REFRESH: Final = 0.05
+_SHORTEST_REFRESH_S: Final = 0.05
 
 
 class TopicQueues:
+    """One topic's route, as a producer needs it. The last good one is kept when a fetch fails."""
+
     def __init__(self, topic: str, session: Session) -> None:
         self.topic = topic
         self.writable: list[MessageQueue] = []
-        # These keep the queues of a broker that is down: without them its keys would move, out of order.
+        # This list keeps the queues of a broker that is down. Otherwise its keys would move, out of order.
         self.ordered: tuple[MessageQueue, ...] = ()
         self._ordered_counts: dict[str, int] = {}
         self._session = session
         self._exists = False
-        self._turn = random.randrange(1 << 16)
+        self._next_index = random.randrange(1 << 16)
         self._fetch: asyncio.Task[ClientError | None] | None = None
-        self._fetched_at = 0.0
+        self._fetched_at_s = 0.0
 
     def pick(self, avoided: set[str]) -> MessageQueue:
         """The next queue in turn, on a broker that is not `avoided` if there is one."""
         queues = self.writable
         if avoided:
             queues = [queue for queue in queues if queue.broker_name not in avoided] or queues
-        self._turn += 1
-        return queues[self._turn % len(queues)]
+        self._next_index += 1
+        return queues[self._next_index % len(queues)]
 
     def pick_in_order(self, message: Outgoing) -> MessageQueue:
         if message.selector is None:
@@ -59,18 +61,18 @@ class TopicQueues:
             self._fetch = self._session.spawn(self._refresh())
         return self._fetch
 
-    async def resolve(self, deadline: float) -> None:
+    async def resolve(self, deadline_s: float) -> None:
         """Return once there is a queue to send to."""
         if self.writable:
             return
         fetch = self.refresh_soon()
-        await asyncio.wait([fetch], timeout=deadline - time.monotonic())
+        await asyncio.wait([fetch], timeout=deadline_s - time.monotonic())
         if not self.writable:
             failure = fetch.result() if fetch.done() and not fetch.cancelled() else None
             raise failure or UnreachableError("no name server answers in time")
 
     async def _refresh(self) -> ClientError | None:
-        await asyncio.sleep(self._fetched_at + _SHORTEST_REFRESH - time.monotonic())
+        await asyncio.sleep(self._fetched_at_s + _SHORTEST_REFRESH_S - time.monotonic())
         try:
             route = await self._session.route(self.topic)
             if route is not None:
@@ -84,10 +86,11 @@ class TopicQueues:
         except ClientError as error:
             return error
         finally:
-            self._fetched_at = time.monotonic()
+            self._fetched_at_s = time.monotonic()
         return None
 
     async def _template(self) -> TopicRoute:
+        """The route of the brokers that create a topic on its first send."""
         route = await self._session.route(AUTO_CREATE_TOPIC)
         if route is None:
             remark = f"the topic {self.topic} does not exist, and no broker creates topics on demand"

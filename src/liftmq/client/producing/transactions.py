@@ -1,4 +1,4 @@
-"""Ending transactions, and answering the broker when it asks how one ended."""
+"""Committing and rolling back half messages, and answering the broker's check-backs."""
 
 import asyncio
 import os
@@ -27,7 +27,10 @@ _CHECKS_AT_ONCE: Final = 8
 
 
 class Transaction:
-    """What `with producer.transaction(...)` gives: a message that is stored, and hidden until it commits."""
+    """What `with producer.transaction(...)` gives: a message that is stored, and hidden until it commits.
+
+    Record its `message_id` in your own transaction, for the checker to find. `receipt` is the broker's.
+    """
 
     def __init__(self, receipt: Receipt) -> None:
         self.receipt = receipt
@@ -40,7 +43,7 @@ class Transaction:
         self._choose(False)
 
     def leave_to_checker(self) -> None:
-        """Settle nothing on leaving the block, even by an exception: the local outcome is in doubt."""
+        """Neither commit nor roll back on leaving the block, even by an exception: the checker decides."""
         self._choose(None)
 
     def _choose(self, outcome: bool | None) -> None:
@@ -54,6 +57,8 @@ class Transaction:
 
 
 class Transactions:
+    """A producer's open transactions and recent outcomes. The checker is never asked about an open one."""
+
     def __init__(self, session: Session, group: str, checker: Checker | None, namespace: Namespace) -> None:
         self.closed = False
         self._pid = os.getpid()
@@ -65,7 +70,7 @@ class Transactions:
         # The broker asks about these if their end was lost, or if a retried send left a second copy.
         self._outcomes: dict[str, bool] = {}
         self._checking: set[str] = set()
-        self._turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._slots = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     def begin(self, message_id: str) -> None:
         self._outcomes.pop(message_id, None)
@@ -91,11 +96,11 @@ class Transactions:
             if outcome is not None:
                 await self._tell_broker(receipt, outcome)
         finally:
-            # Only now, or the answer to a check could overtake the commit and have it refused.
+            # Only now, or the answer to a check-back could overtake the commit and have it refused.
             self.conclude(receipt.message_id, outcome)
 
     def give_up(self, transaction: Transaction, error: BaseException | None) -> None:
-        """Leave a block with no way to tell the broker, which keeps the message until it hears more."""
+        """Leave a block with no way to tell the broker, which keeps the half message until a check-back."""
         if transaction._end() and error is None:
             forked = self._pid != os.getpid()
             cause = "it belongs to the parent process" if forked else "the producer was closed"
@@ -110,7 +115,7 @@ class Transactions:
             command.fields.update(topic=receipt.queue.topic, bname=receipt.queue.broker_name)
             address = self._session.master(receipt.queue.broker_name)
             # Once only: Apache's broker publishes a second copy for a second commit.
-            await self._session.pool.call(address, command, self._session.timeout)
+            await self._session.pool.call(address, command, self._session.timeout_s)
         except (ClientError, MalformedError) as failure:
             status = failure.status if isinstance(failure, ServerError) else None
             if outcome and (self._checker is None or status is not None):
@@ -135,7 +140,7 @@ class Transactions:
                 {name: request.fields[name] for name in ("topic", "bname") if name in request.fields}
             )
             try:
-                await channel.send_one_way(command, self._session.timeout)
+                await channel.send_one_way(command, self._session.timeout_s)
             except ClientError as error:
                 log_trouble("cannot answer the check of transaction %r: %s", message.id, error)
 
@@ -145,7 +150,7 @@ class Transactions:
             return None
         self._checking.add(message.id)
         try:
-            async with self._turns:
+            async with self._slots:
                 # A plain function may block. An async one only makes its coroutine there.
                 answer = await asyncio.to_thread(self._checker, message)
                 outcome = await answer if isinstance(answer, Awaitable) else answer

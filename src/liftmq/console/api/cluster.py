@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Final
+from typing import Annotated, Final, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -15,11 +15,13 @@ from liftmq.console.api.endpoints import Api, Call
 from liftmq.console.metrics import metrics_response
 from liftmq.protocol.insight import Concern, Laggard, Point, Pulse, time_of
 
+Number = TypeVar("Number", int, float)
+
 api = Api("Cluster")
 
 # By name and address, when each broker was last registered. One that dies just vanishes from the routes.
 SEEN: Final = web.AppKey("seen", dict[tuple[str, str], float])
-_MISSED_FOR: Final = 1800
+_MISSED_FOR_S: Final = 1800
 _MAX_SEEN: Final = 10_000
 _MAX_CONCERNS: Final = 100
 _MAX_LAGGARDS: Final = 8
@@ -114,14 +116,14 @@ def _status(broker: BrokerInfo) -> BrokerStatus:
 
 
 def _of_brokers(brokers: list[BrokerInfo], seen: dict[tuple[str, str], float]) -> list[Concern]:
-    now = time.monotonic()
-    seen.update({(each.name, each.address): now for each in brokers})
+    now_s = time.monotonic()
+    seen.update({(each.name, each.address): now_s for each in brokers})
     concerns = []
     for (name, address), at in list(seen.items()):
-        if now - at > _MISSED_FOR or len(seen) > _MAX_SEEN:
+        if now_s - at > _MISSED_FOR_S or len(seen) > _MAX_SEEN:
             del seen[name, address]
-        elif at < now:
-            concerns.append(Concern("gone", True, name, age=now - at, detail=address))
+        elif at < now_s:
+            concerns.append(Concern("gone", True, name, age=now_s - at, detail=address))
     for name in sorted(
         {each.name for each in brokers} - {each.name for each in brokers if not each.broker_id}
     ):
@@ -150,16 +152,14 @@ def _merged_points(pulses: list[Pulse]) -> list[Point]:
             consume_rate=sum(each.consume_rate for each in points),
             lag=None if any(each.lag is None for each in points) else sum(each.lag or 0 for each in points),
             latency=_worst(each.latency for each in points),
-            latency_max=max(
-                (each.latency_max for each in points if each.latency_max is not None), default=None
-            ),
+            latency_max=_worst(each.latency_max for each in points),
             disk_percent=max(each.disk_percent for each in points),
         )
         for moment, points in sorted(by_time.items())
     ]
 
 
-def _worst(values: Iterable[float | None]) -> float | None:
+def _worst(values: Iterable[Number | None]) -> Number | None:
     return max((each for each in values if each is not None), default=None)
 
 

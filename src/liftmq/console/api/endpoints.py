@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 
 
 class Input(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """A misspelt field must not pass for one that was left out."""
+    """The base of request bodies. A misspelt field is refused, and not taken for one that was left out."""
 
 
 @dataclass(frozen=True)
 class Call:
+    """One request, with the user who made it."""
+
     request: web.Request
     logins: Logins
     user: User
@@ -51,6 +53,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A function with its method and path. `route` makes aiohttp's handler from its signature."""
+
     method: str
     path: str
     function: Callable[..., Awaitable[Any]]

@@ -26,7 +26,7 @@ Duration = Annotated[float, Meta(ge=0, le=pop.MAX_INVISIBLE_MS // 1000)]
 class NewGroup(Input):
     name: str
     max_retries: Annotated[int, Meta(ge=0, lt=2**31)] = 16
-    ordered: Annotated[bool, Meta(description="For members that receive on lease.")] = False
+    ordered: Annotated[bool, Meta(description="For members that pop.")] = False
 
 
 class GroupDetail(Struct):
@@ -182,18 +182,18 @@ async def export_dead_letters(
 
 @api("POST", "/api/groups/{group}/receive", quiet=True)
 async def receive(call: Call, group: str, body: Receive) -> list[Delivery]:
-    """Receive messages on lease. The list is empty if none comes within `wait`."""
+    """Pop messages, which stay hidden for `invisible`. The list is empty if none comes within `wait`."""
     ask = pop.PopRequest(
         *(group, body.topic, body.max_count, round(body.invisible * 1000), round(body.wait * 1000)),
         expression=body.filter,
         expression_type=body.filter_type,
         start=pop.EARLIEST if body.start == "earliest" else pop.LATEST,
     )
-    found = await call.admin.receive(ask, lambda: call.request.transport is not None)
+    found = await call.admin.pop_from_any(ask, lambda: call.request.transport is not None)
     return [Delivery(each.receipt, each.attempt, as_json(each.message)) for each in found]
 
 
 @api("POST", "/api/groups/{group}/settle", quiet=True)
 async def settle(call: Call, group: str, body: Settle) -> Settled:
     """Acknowledge, retry, renew or give up on messages that were received."""
-    return Settled(await call.admin.settle(group, body.receipts, body.action, round(body.delay * 1000)))
+    return Settled(await call.admin.ack(group, body.receipts, body.action, round(body.delay * 1000)))

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from liftmq.client.errors import ClientError, ServerError
 from liftmq.console.api.endpoints import Api, Call, Input
 from liftmq.console.http.gate import HttpError, json_response
-from liftmq.console.logins import SESSION_SECONDS, User
+from liftmq.console.logins import SESSION_S, User
 from liftmq.protocol.codes import Status
 from liftmq.version import VERSION
 
@@ -54,7 +54,7 @@ async def log_in(call: Call, body: Login) -> web.Response:
     response = json_response(await _session_of(user))
     is_secure = call.request.secure or call.request.headers.get("Origin", "").startswith("https:")
     response.set_cookie(
-        call.logins.cookie, token, max_age=SESSION_SECONDS, httponly=True, samesite="Strict", secure=is_secure
+        call.logins.cookie, token, max_age=SESSION_S, httponly=True, samesite="Strict", secure=is_secure
     )
     return response
 

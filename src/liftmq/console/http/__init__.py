@@ -1,0 +1,1 @@
+"""Serving HTTP safely, with no knowledge of the endpoints. Read gate.py first."""

@@ -13,7 +13,7 @@ from aiohttp import web
 from liftmq.console.http.gate import HttpError
 
 MAX_FAILURES: Final = 20  # From one address, within a window.
-WINDOW: Final = 60
+WINDOW_S: Final = 60
 _MAX_ADDRESSES: Final = 10_000
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ def basic_login(request: web.Request) -> tuple[str, str] | None:
 
 
 class Attempts:
+    """Counts wrong logins by address, and refuses an address that has had too many."""
+
     def __init__(self) -> None:
         self._window = 0
         self._failures: Counter[str] = Counter()
@@ -38,7 +40,7 @@ class Attempts:
     @contextmanager
     def attempt(self, request: web.Request, is_known: bool) -> Iterator[None]:
         """An unknown login counts as wrong until it proves right, so that many at once gain nothing."""
-        window, address = int(time.monotonic() // WINDOW), request.remote or ""
+        window, address = int(time.monotonic() // WINDOW_S), request.remote or ""
         if window != self._window or len(self._failures) > _MAX_ADDRESSES:
             self._window, self._failures = window, Counter()
         failures = self._failures

@@ -70,6 +70,8 @@ class Problem(msgspec.Struct):
 
 
 class HttpError(LiftmqError):
+    """Raised to answer with this status, and the text as the error."""
+
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status
@@ -130,7 +132,7 @@ def _is_ip(name: str) -> bool:
 
 
 def _refuse_cross_site(request: web.Request, host: str) -> None:
-    """Browsers say where a request is from, and other clients are not at a page's command."""
+    """Browsers say which site a request is from. Other clients need not, since no page can drive them."""
     if request.method == "GET" and request.path == "/":  # A link to the console. The page holds no data.
         return
     origin = request.headers.get("Origin")

@@ -34,7 +34,10 @@ _http_log.addFilter(_is_own_fault)
 
 
 class Host:
-    """`make_app` is called on that thread, and is the place to import what is slow. It closes `listening`."""
+    """Owns a listening socket and the thread that serves it.
+
+    `make_app` is called on that thread at the first connection, so it is the place for slow imports.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class Host:
 
     async def stop(self) -> None:
         self._stop.shutdown(socket.SHUT_WR)  # Closing would not do, while a forked child has it open.
-        while self._thread.is_alive():  # It may need the caller's loop, to take leave of a broker.
+        while self._thread.is_alive():  # It may need the caller's loop, to unregister from a broker.
             await asyncio.sleep(0.002)
         for each in (self._stop, self._stopping, self._listening):
             each.close()
@@ -85,7 +88,7 @@ class Host:
 
         def accept() -> asyncio.Protocol:
             connections = [each for each in server.connections if each.transport is not None]
-            # The oldest goes, so that silent ones lock nobody out.
+            # Close the oldest, so that idle connections lock nobody out.
             if len(connections) >= min(MAX_CONNECTIONS, share):
                 connections[0].force_close()
             return server()

@@ -1,4 +1,4 @@
-"""The consumer with `lease=`: members share queues message by message, and the broker keeps the count."""
+"""The consumer that pops: members share queues message by message, and the broker counts the attempts."""
 
 import asyncio
 import time
@@ -6,62 +6,69 @@ from collections import deque
 from datetime import datetime
 from typing import Final
 
-from liftmq.client.consuming.core import ConsumerCore, finish_all
-from liftmq.client.consuming.inbox import QueueBuffer
+from liftmq.client.consuming.core import ConsumerCore
+from liftmq.client.consuming.inbox import Inbox, QueueBuffer
 from liftmq.client.consuming.pop.source import PoppedBatch, PopSource
-from liftmq.client.consuming.pull.offsets import SEEDING_TIME
-from liftmq.client.consuming.pull.reader import POLL
-from liftmq.client.consuming.settings import ConsumerSettings, Position
+from liftmq.client.consuming.pull.offsets import SEEDING_S
+from liftmq.client.consuming.pull.reader import POLL_S
+from liftmq.client.consuming.settings import LONGEST_INVISIBLE_S, ConsumerSettings, Position
 from liftmq.client.errors import ClientError, ServerError, UsageError
 from liftmq.client.logs import log, log_trouble
 from liftmq.client.messages.message import Message
-from liftmq.client.session import Backoff, wait_for_event
-from liftmq.client.times import DELAY_LEVELS, epoch_millis
+from liftmq.client.times import DELAY_LEVELS_S, epoch_ms
+from liftmq.client.waiting import keep_refreshing, together
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.codes import Status
 from liftmq.protocol.extensions.pop import EARLIEST, LATEST
 from liftmq.protocol.names import retry_topic
 
-_ROUTES_EVERY: Final = 10.0
-_SHORTEST_GAP: Final = 0.1
+_SHORTEST_GAP_S: Final = 0.1
 _FIRST_RETRY_LEVEL: Final = 2  # 10 s, as for a consumer that pulls.
-# A receive that has had no answer for this long is taken to be waiting at the broker.
-_SETTLING: Final = 0.1
+# Closing waits this long for a pop's answer, to release its messages. After that, the broker is holding it.
+_LAST_POP_S: Final = 0.1
 
 
 def make_core(settings: ConsumerSettings) -> ConsumerCore:
-    return ConsumerCore(settings) if settings.lease is None else PopCore(settings, settings.lease)
+    invisible_s = settings.invisible_s
+    return ConsumerCore(settings) if invisible_s is None else PopCore(settings, invisible_s)
 
 
 class PopCore(ConsumerCore):
-    def __init__(self, settings: ConsumerSettings, lease: float) -> None:
+    """Owns a `PopSource` for each topic on each broker, and passes each ack or retry to the right one.
+
+    It holds no queues and commits no offsets. Each popped batch has a buffer of its own in the inbox.
+    """
+
+    def __init__(self, settings: ConsumerSettings, invisible_s: float) -> None:
         super().__init__(settings)
-        self._lease = lease
+        self._invisible_s = invisible_s
         self._topics = [topic for topic in settings.subscriptions if topic != retry_topic(settings.group)]
         self._sources: dict[str, dict[str, PopSource]] = {topic: {} for topic in self._topics}
         # Where to begin on a broker at which the group has no offset.
         start = settings.start
         self._starts = dict.fromkeys(
-            self._topics, epoch_millis("start", start) if isinstance(start, datetime) else EARLIEST
+            self._topics, epoch_ms("start", start) if isinstance(start, datetime) else EARLIEST
         )
-        self._lots: dict[QueueBuffer, PoppedBatch] = {}
-        self._hungry = asyncio.Event()
+        self._batches: dict[QueueBuffer, PoppedBatch] = {}
+        self._demand = asyncio.Event()
         self._acked: deque[tuple[QueueBuffer, Message]] = deque()
         self._is_collecting = False
-        self.inbox.on_ack = self._note_ack
-        self.inbox.on_hunger = lambda: self.inbox.loop.call_soon_threadsafe(self._hungry.set)
+
+    def _make_inbox(self) -> Inbox:
+        prefetch, orderly = self._settings.prefetch, self._settings.orderly
+        return Inbox(prefetch, orderly, self._failed, LONGEST_INVISIBLE_S, self._note_ack, self._note_demand)
 
     async def _join(self) -> None:
         found = {topic: await self._brokers_of(topic) for topic in self._topics}
-        for failure in await self._session.announce_to_all():
-            if isinstance(failure, ServerError) or not self._session.reaches_a_broker:
-                raise failure
+        await self._session.join_brokers()
         for topic, names in found.items():
             if names is None:
                 log.warning("the topic %s does not exist yet: the consumer waits for it", topic)
         await asyncio.gather(*(self._meet(topic, names) for topic, names in found.items() if names))
-        self._session.spawn(self._keep_routes())
+        # This goes on during the drain, when acks may have to follow a failover.
+        wanted, is_complete = self._context.rebalance, all(self._sources.values())
+        self._session.spawn(keep_refreshing(self._follow_routes, wanted, _SHORTEST_GAP_S, is_complete))
 
     async def _brokers_of(self, topic: str) -> list[str] | None:
         route = await self._session.route(topic)
@@ -71,18 +78,18 @@ class PopCore(ConsumerCore):
         """`latest` skips only what a topic held when the group first met it."""
         is_new = False
         if self._settings.start == "latest":
-            now = time.time_ns() // 1_000_000
-            asked = [self._brokers.stored_offset(MessageQueue(name, 0, topic)) for name in names]
+            now_ms = time.time_ns() // 1_000_000
+            asked = [self._requests.stored_offset(MessageQueue(name, 0, topic)) for name in names]
             offsets = await asyncio.gather(*asked, return_exceptions=True)
             is_new = None in offsets and not any(isinstance(each, int) for each in offsets)
             if is_new:
-                self._starts[topic] = now
+                self._starts[topic] = now_ms
             elif None in offsets:  # Another member may be meeting the topic just now.
-                await asyncio.sleep(SEEDING_TIME)
+                await asyncio.sleep(SEEDING_S)
         await asyncio.gather(*(self._open(self._add_source(topic, name), is_new) for name in names))
 
     async def _open(self, source: PopSource, at_end: bool) -> None:
-        """Raises for what retrying cannot mend, such as a bad filter or a refused key."""
+        """Raises for what retrying cannot fix, such as a bad filter or a refused key."""
         later, source.start = source.start, LATEST if at_end else source.start
         try:
             await source.open()
@@ -92,28 +99,20 @@ class PopCore(ConsumerCore):
             if error.status not in (Status.SYSTEM_BUSY, Status.SERVICE_NOT_AVAILABLE, Status.FLOW_CONTROL):
                 raise
         except ClientError:
-            pass  # Its receives report it, and try again.
+            pass  # Its pops report it, and try again.
         source.start = later
 
     def _add_source(self, topic: str, name: str) -> PopSource:
-        source = PopSource(name, topic, self._starts[topic], self._shared, self._lots, self._lease)
+        source = PopSource(name, topic, self._starts[topic], self._context, self._batches, self._invisible_s)
         self._sources[topic][name] = source
-        source.run(self._hungry)
+        source.run(self._demand)
         return source
 
     def _all_sources(self) -> list[PopSource]:
         return [source for sources in self._sources.values() for source in sources.values()]
 
-    async def _keep_routes(self) -> None:
-        """Also during the drain, when verdicts may have to follow a failover."""
-        backoff = Backoff(0.05, 1.0)
-        is_settled = all(self._sources.values())
-        while True:
-            if is_settled:
-                backoff.reset()
-            await asyncio.sleep(_SHORTEST_GAP)
-            await wait_for_event(self._shared.rebalance, _ROUTES_EVERY if is_settled else backoff.next())
-            is_settled = all(await asyncio.gather(*map(self._follow_route, self._topics)))
+    async def _follow_routes(self) -> bool:
+        return all(await asyncio.gather(*map(self._follow_route, self._topics)))
 
     async def _follow_route(self, topic: str) -> bool:
         try:
@@ -122,7 +121,7 @@ class PopCore(ConsumerCore):
             self._session.report("refresh routes", error)
             return False
         self._session.report("refresh routes", None)
-        if names is None:  # The last route stands: a name server that has restarted knows no topic at first.
+        if names is None:  # Keep the last route: a name server that has restarted knows no topic at first.
             return False
         for name in set(names) - self._sources[topic].keys():
             self._add_source(topic, name)
@@ -136,9 +135,12 @@ class PopCore(ConsumerCore):
             if source.broker_name in broker_names:
                 source.has_moved.set()
 
-    def _note_ack(self, holding: QueueBuffer, message: Message) -> None:
+    def _note_demand(self) -> None:
+        self.inbox.loop.call_soon_threadsafe(self._demand.set)
+
+    def _note_ack(self, buffer: QueueBuffer, message: Message) -> None:
         """On any thread, with the inbox's lock held."""
-        self._acked.append((holding, message))
+        self._acked.append((buffer, message))
         if not self._is_collecting:
             self._is_collecting = True
             self.inbox.loop.call_soon_threadsafe(self._collect_acks)
@@ -146,26 +148,27 @@ class PopCore(ConsumerCore):
     def _collect_acks(self) -> None:
         self._is_collecting = False
         while self._acked:
-            holding, message = self._acked.popleft()
-            if (lot := self._lots.get(holding)) is not None:
-                lot.source.conclude(lot, message, "ack")
-        self._hungry.set()
+            buffer, message = self._acked.popleft()
+            if (batch := self._batches.get(buffer)) is not None:
+                batch.source.conclude(batch, message, "ack")
+        self._demand.set()
 
-    def _failed(self, holding: QueueBuffer, message: Message, delay: float | None, for_good: bool) -> None:
-        lot = self._lots.get(holding)
-        if lot is None:
+    def _failed(self, buffer: QueueBuffer, message: Message, delay_s: float | None, is_final: bool) -> None:
+        batch = self._batches.get(buffer)
+        if batch is None:
             return
         if self._settings.orderly:  # Before it is finished, which would let the next one start.
-            lot.source.give_back_waiting(lot)
-            usual = self._settings.retry_pause
+            batch.source.release_waiting(batch)
+            usual_s = self._settings.retry_pause_s
         else:
-            usual = DELAY_LEVELS[min(_FIRST_RETRY_LEVEL + message.retries, len(DELAY_LEVELS) - 1)]
-        self.inbox.finish(holding, message)
-        lot.source.conclude(lot, message, "bury" if for_good else "retry", usual if delay is None else delay)
-        self._hungry.set()
+            usual_s = DELAY_LEVELS_S[min(_FIRST_RETRY_LEVEL + message.retries, len(DELAY_LEVELS_S) - 1)]
+        self.inbox.finish(buffer, message)
+        delay_s = usual_s if delay_s is None else delay_s
+        batch.source.conclude(batch, message, "bury" if is_final else "retry", delay_s)
+        self._demand.set()
 
-    def _holdings(self) -> list[QueueBuffer]:
-        return list(self._lots)
+    def _buffers(self) -> list[QueueBuffer]:
+        return list(self._batches)
 
     async def queues(self) -> list[MessageQueue]:
         raise UsageError("a consumer with lease= holds no queues: all members share them")
@@ -174,32 +177,32 @@ class PopCore(ConsumerCore):
         raise UsageError("a consumer with lease= holds no queues: move the group with Admin.reset_offsets")
 
     @property
-    def has_untold_failures(self) -> bool:
-        is_on_its_way = any(map(self._is_sending_back, self._holdings()))
-        return is_on_its_way or any(source.has_untold_failures for source in self._all_sources())
+    def has_unsent_failures(self) -> bool:
+        is_on_its_way = any(map(self._is_sending_back, self._buffers()))
+        return is_on_its_way or any(source.has_unsent_failures for source in self._all_sources())
 
     async def commit(self) -> None:
-        await self.tell_verdicts()
+        await self.flush_acks()
 
-    async def tell_verdicts(self) -> None:
-        await super().tell_verdicts()
+    async def flush_acks(self) -> None:
+        await super().flush_acks()
         self._collect_acks()
-        await finish_all([source.flush() for source in self._all_sources()])
+        await together([source.flush() for source in self._all_sources()])
 
     async def _shut(self) -> None:
-        for lot in list(self._lots.values()):
-            lot.source.give_back_waiting(lot)
+        for batch in list(self._batches.values()):
+            batch.source.release_waiting(batch)
 
     async def _let_go(self) -> None:
-        """A message that a handler may still have keeps its lease, until that runs out."""
+        """A message that a handler may still have stays invisible, until its time runs out."""
         self._collect_acks()
-        for lot in list(self._lots.values()):
-            for message in self.inbox.out(lot.holding):
+        for batch in list(self._batches.values()):
+            for message in self.inbox.out(batch.buffer):
                 if message._taker in self.workers and not self._is_at_work(message._taker):
-                    lot.source.conclude(lot, message, "renew")  # For no time, and the attempt counts.
-        while any(time.monotonic() - source.asked_at < _SETTLING for source in self._all_sources()):
-            await asyncio.sleep(POLL)
+                    batch.source.conclude(batch, message, "renew")  # Visible at once; the attempt counts.
+        while any(time.monotonic() - source.asked_at_s < _LAST_POP_S for source in self._all_sources()):
+            await asyncio.sleep(POLL_S)
         try:
             await self.commit()
         except ClientError as error:
-            log_trouble("cannot settle the last messages, so they may come again: %s", error)
+            log_trouble("cannot ack the last messages, so they may come again: %s", error)

@@ -1,0 +1,1 @@
+"""Consuming by pull: each queue belongs to one member, which commits its offset. Read reader.py first."""

@@ -15,14 +15,16 @@ from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.remoting.pull_header import NO_GENERATION
 
 # Time for a member that started a moment earlier to finish storing a new group's first offsets.
-SEEDING_TIME: Final = 1.0
+SEEDING_S: Final = 1.0
 
 
 class OffsetStore(Protocol):
+    """Where consumer offsets are kept: on the brokers, or with a broadcasting consumer."""
+
     async def stored_offset(self, queue: MessageQueue) -> int | None: ...
 
     def generation_of(self, queue: MessageQueue) -> str:
-        """Which life of the topic the stored offset belongs to, in the broker's words."""
+        """The topic generation that the stored offset belongs to, as the broker named it."""
 
     async def store_offset(self, queue: MessageQueue, offset: int, generation: str) -> None: ...
 
@@ -89,18 +91,18 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 class StartOffsets:
-    """`latest` skips only what a topic held when the group first met it.
+    """Decides where a group begins in a queue for which it has no offset.
 
-    A queue or a topic that appears later is read from its first message, or those sent before
-    the next rebalance would be lost.
+    `latest` skips only what a topic held when the group first met it. A queue or a topic that appears later
+    is read from its first message, or those sent before the next rebalance would be lost.
     """
 
-    def __init__(self, start: Position, brokers: BrokerRequests, store: OffsetStore) -> None:
+    def __init__(self, start: Position, requests: BrokerRequests, store: OffsetStore) -> None:
         self._start = start
-        self._brokers = brokers
+        self._requests = requests
         self._store = store
         self._met_at: dict[str, datetime] = {}
-        self._gaps: set[MessageQueue] = set()
+        self._gaps: set[MessageQueue] = set()  # Queues with no offset, in a topic where others have one.
 
     async def meet(self, topic: str, queues: list[MessageQueue]) -> None:
         """At start: if the topic is new to the group, fix where each queue begins, whoever will read it."""
@@ -120,14 +122,14 @@ class StartOffsets:
         """Where to read from, and whether that is stored already."""
         stored = await self._store.stored_offset(queue)
         if stored is None and queue in self._gaps:
-            await asyncio.sleep(SEEDING_TIME)
+            await asyncio.sleep(SEEDING_S)
             stored = await self._store.stored_offset(queue)
         if stored is not None and stored >= 0:
             return stored, True
         position: Position = "earliest" if is_retry else self._start
         if position == "latest":
             position = self._met_at.get(queue.topic) or "earliest"
-        return await self._brokers.offset_at(queue, position), False
+        return await self._requests.offset_at(queue, position), False
 
     async def _begin_at_end(self, queue: MessageQueue) -> None:
-        await self._store.store_offset(queue, await self._brokers.offset_at(queue, "latest"), NO_GENERATION)
+        await self._store.store_offset(queue, await self._requests.offset_at(queue, "latest"), NO_GENERATION)

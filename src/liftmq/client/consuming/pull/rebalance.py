@@ -6,45 +6,49 @@ from typing import Final
 from liftmq.client.consuming.pull.reader import ConsumerContext, QueueReader
 from liftmq.client.errors import ClientError, ServerError, UnreachableError
 from liftmq.client.logs import log
-from liftmq.client.session import Backoff, wait_for_event
+from liftmq.client.waiting import keep_refreshing
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies.allocation import allocate
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.names import retry_topic
 
-_REBALANCE_EVERY: Final = 10.0
-_SHORTEST_GAP: Final = 0.02
-# The last owner hears of a change when this member does. Waiting for its commit saves duplicates.
-_HANDOVER: Final = 0.25
+_SHORTEST_GAP_S: Final = 0.02
+# A queue's last owner hears of a change when this member does. Waiting for its commit saves duplicates.
+_HANDOVER_S: Final = 0.25
 
 
 class Rebalancer:
-    def __init__(self, shared: ConsumerContext) -> None:
+    """Owns the readers: one for each queue that is this member's.
+
+    Every member works out the same division from the route and the list of members, so none has to lead. A
+    queue has at most one reader here, which stays until its hand-over has ended.
+    """
+
+    def __init__(self, context: ConsumerContext) -> None:
         self.readers: dict[MessageQueue, QueueReader] = {}
-        self._shared = shared
-        self._session = shared.session
-        self._retry_topic = retry_topic(shared.settings.group)
+        self._context = context
+        self._session = context.session
+        self._retry_topic = retry_topic(context.settings.group)
         self._queues: dict[str, list[MessageQueue]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def active(self) -> list[QueueReader]:
-        return [reader for reader in self.readers.values() if reader.holding.is_open]
+        return [reader for reader in self.readers.values() if reader.buffer.is_open]
 
     async def join(self) -> None:
-        """Raises for what retrying cannot mend, such as a bad filter or a refused key."""
-        topics = [topic for topic in self._shared.settings.subscriptions if topic != self._retry_topic]
+        """Raises for what retrying cannot fix, such as a bad filter or a refused key."""
+        topics = [topic for topic in self._context.settings.subscriptions if topic != self._retry_topic]
         for topic in topics:
             await self._fetch_route(topic)
             if topic not in self._queues:
                 log.warning("the topic %s does not exist yet: the consumer waits for it", topic)
         await self._check_filters()
-        failures = await self._session.announce_to_all()
-        for failure in failures:
-            if isinstance(failure, ServerError) or not self._session.reaches_a_broker:
-                raise failure
+        await self._session.join_brokers()
         await self._check_group()
-        await asyncio.gather(*(self._shared.beginnings.meet(*route) for route in self._queues.items()))
-        self._tasks.add(self._session.spawn(self._keep_balanced(await self._rebalance())))
+        await asyncio.gather(*(self._context.start_offsets.meet(*route) for route in self._queues.items()))
+        is_complete = await self._rebalance()
+        balancing = keep_refreshing(self._rebalance, self._context.rebalance, _SHORTEST_GAP_S, is_complete)
+        self._tasks.add(self._session.spawn(balancing))
 
     async def shut(self) -> None:
         """Take no more queues or messages. The readers that remain are the caller's to release."""
@@ -58,54 +62,40 @@ class Rebalancer:
     def note_retry(self, broker_name: str) -> None:
         """A broker makes its retry queue on demand, so the route may not list it yet."""
         if all(queue.broker_name != broker_name for queue in self._queues.get(self._retry_topic, ())):
-            self._shared.rebalance.set()
+            self._context.rebalance.set()
 
     async def _check_group(self) -> None:
         queues = [queue for queues in self._queues.values() for queue in queues]
         try:
             await self._members(queues)
         except ServerError:
-            await self._shared.brokers.check_group(queues[0].broker_name)
+            await self._context.requests.check_group(queues[0].broker_name)
         except ClientError:
             pass  # The rebalance reports it, and tries again.
 
     async def _check_filters(self) -> None:
         for topic, queues in self._queues.items():
-            subscription = self._shared.settings.subscriptions[topic]
+            subscription = self._context.settings.subscriptions[topic]
             if subscription.expression_type == "SQL92":
                 for broker_name in {queue.broker_name for queue in queues}:
                     try:
-                        await self._shared.brokers.check_filter(broker_name, subscription)
+                        await self._context.requests.check_filter(broker_name, subscription)
                     except UnreachableError:
                         continue
 
     async def _fetch_route(self, topic: str) -> None:
-        # With no route the last one stands: a name server that has restarted knows no topic for a while.
+        # With no route, keep the last one: a name server that has restarted knows no topic for a while.
         if (route := await self._session.route(topic)) is not None:
             self._queues[topic] = readable_queues(topic, route)
 
-    async def _keep_balanced(self, settled: bool) -> None:
-        backoff = Backoff(0.05, 1.0)
-        while True:
-            if settled:
-                backoff.reset()
-            await asyncio.sleep(_SHORTEST_GAP)
-            await wait_for_event(self._shared.rebalance, _REBALANCE_EVERY if settled else backoff.next())
-            settled = await self._rebalance()
-
     async def _rebalance(self) -> bool:
         """False if something is missing that is worth asking for again soon."""
-        settings = self._shared.settings
+        settings = self._context.settings
         topics = [it for it in settings.subscriptions if settings.reads_retries or it != self._retry_topic]
         return all(await asyncio.gather(*map(self._balance, topics)))
 
     async def _balance(self, topic: str) -> bool:
-        failure = None
-        try:
-            await self._fetch_route(topic)
-        except ClientError as error:
-            failure = error
-        self._session.report("refresh routes", failure)
+        failure = await self._session.attempt("refresh routes", self._fetch_route(topic))
         if (queues := self._queues.get(topic)) is None:
             return False
         try:
@@ -123,17 +113,17 @@ class Rebalancer:
                 task.add_done_callback(self._tasks.discard)
         # A queue that comes back while it is being handed over is taken up when that has ended.
         for queue in sorted(mine - self.readers.keys()):
-            self.readers[queue] = QueueReader(queue, self._shared, _HANDOVER if len(members) > 1 else 0)
+            self.readers[queue] = QueueReader(queue, self._context, _HANDOVER_S if len(members) > 1 else 0)
         return failure is None
 
     async def _members(self, queues: list[MessageQueue]) -> list[str]:
         me = self._session.client_id
-        if self._shared.settings.broadcast or not queues:
+        if self._context.settings.broadcast or not queues:
             return [me]
         failure: ClientError = UnreachableError("no broker lists this consumer as a member")
         for broker_name in sorted({queue.broker_name for queue in queues}):
             try:
-                members = await self._shared.brokers.members(broker_name)
+                members = await self._context.requests.members(broker_name)
             except ClientError as error:
                 failure = error
                 continue
@@ -145,4 +135,4 @@ class Rebalancer:
     async def _hand_over(self, reader: QueueReader) -> None:
         await reader.hand_over()
         del self.readers[reader.queue]
-        self._shared.rebalance.set()
+        self._context.rebalance.set()

@@ -5,9 +5,9 @@ from typing import Final
 
 from liftmq.client.consuming.settings import Position
 from liftmq.client.errors import ClientError, ServerError, UnreachableError
-from liftmq.client.messages.message import Message
+from liftmq.client.messages.message import EMPTY_PULLS, Message
 from liftmq.client.session import Session
-from liftmq.client.times import epoch_millis
+from liftmq.client.times import epoch_ms
 from liftmq.net.channel import Channel
 from liftmq.net.errors import server_error
 from liftmq.net.routes import read_body, read_number, reading_address
@@ -25,21 +25,20 @@ from liftmq.protocol.names import retry_topic
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.pull_header import GENERATION, NO_GENERATION
 
-PULL_HOLD: Final = 15.0
+PULL_HOLD_S: Final = 15.0
 # Apache's broker looks for held pulls that have expired only every five seconds.
-_PULL_GRACE: Final = 10.0
-_PULL_ANSWERS: Final = (
-    *(Status.SUCCESS, Status.PULL_NOT_FOUND, Status.PULL_RETRY_IMMEDIATELY, Status.PULL_OFFSET_MOVED),
-)
+_PULL_GRACE_S: Final = 10.0
 
 
 class StalePositionError(ServerError):
-    """A commit was from before a reset or of an earlier topic. The group is at `offset`."""
+    """A commit was from before a reset, or of an earlier topic generation. The group is at `offset`."""
 
     offset = 0
 
 
 class BrokerRequests:
+    """Builds one group's requests and reads the replies. It keeps no state, and retries nothing."""
+
     def __init__(self, session: Session, group: str) -> None:
         self._session = session
         self._group = group
@@ -66,8 +65,8 @@ class BrokerRequests:
 
     async def check_filter(self, broker_name: str, subscription: Subscription) -> None:
         body = fastjson.encode(ClientConfigCheck(subscription, self._group, self._session.client_id))
-        channel = await self._session.pool.get(self._address(broker_name), self._session.timeout)
-        await channel.call(Command(Request.CHECK_CLIENT_CONFIG, body=body), self._session.timeout)
+        channel = await self._session.pool.get(self._address(broker_name), self._session.timeout_s)
+        await channel.call(Command(Request.CHECK_CLIENT_CONFIG, body=body), self._session.timeout_s)
 
     async def stored_offset(self, queue: MessageQueue) -> int | None:
         """None only when the broker says that there is none: any other failure raises."""
@@ -81,13 +80,14 @@ class BrokerRequests:
         return read_number(reply, "offset")
 
     def generation_of(self, queue: MessageQueue) -> str:
-        """An offset that the broker has just given needs none."""
+        """An offset that the broker has just given cannot be stale, so it needs no generation."""
         return NO_GENERATION
 
     async def store_offset(self, queue: MessageQueue, offset: int, generation: str) -> None:
         fields = self._fields(queue, commitOffset=str(offset), **{GENERATION: generation})
         channel = await self._channel(self._address(queue.broker_name))
-        reply = await channel.request(Command(Request.UPDATE_CONSUMER_OFFSET, fields), self._session.timeout)
+        command = Command(Request.UPDATE_CONSUMER_OFFSET, fields)
+        reply = await channel.request(command, self._session.timeout_s)
         if reply.code == Status.PULL_OFFSET_MOVED:
             stale = StalePositionError(channel.address, reply.code, reply.remark)
             stale.offset = read_number(reply, "nextBeginOffset")
@@ -99,7 +99,7 @@ class BrokerRequests:
         fields = {"topic": queue.topic, "queueId": str(queue.queue_id), "bname": queue.broker_name}
         if isinstance(position, datetime):
             code = Request.SEARCH_OFFSET_BY_TIMESTAMP
-            fields["timestamp"] = str(epoch_millis("the position", position))
+            fields["timestamp"] = str(epoch_ms("the position", position))
         else:
             code = Request.GET_MIN_OFFSET if position == "earliest" else Request.GET_MAX_OFFSET
         return max(read_number(await self._call(queue.broker_name, code, fields), "offset"), 0)
@@ -123,16 +123,16 @@ class BrokerRequests:
             maxMsgNums=str(count),
             sysFlag=str(flags),
             commitOffset=str(unfinished),
-            suspendTimeoutMillis=str(round(PULL_HOLD * 1000)),
+            suspendTimeoutMillis=str(round(PULL_HOLD_S * 1000)),
             subscription=subscription.sub_string or "*",
             subVersion=str(subscription.sub_version),
             expressionType=subscription.expression_type or "TAG",
             **{GENERATION: generation},
         )
         channel = await self._channel(self._address(queue.broker_name))
-        timeout = PULL_HOLD + _PULL_GRACE + self._session.timeout
-        reply = await channel.request(Command(Request.PULL_MESSAGE, fields), timeout)
-        if reply.code not in _PULL_ANSWERS:
+        timeout_s = PULL_HOLD_S + _PULL_GRACE_S + self._session.timeout_s
+        reply = await channel.request(Command(Request.PULL_MESSAGE, fields), timeout_s)
+        if reply.code != Status.SUCCESS and reply.code not in EMPTY_PULLS:
             raise server_error(channel.address, reply)
         return reply
 
@@ -177,12 +177,12 @@ class BrokerRequests:
         return address
 
     async def _channel(self, address: str) -> Channel:
-        return await self._session.announced(address, self._session.timeout)
+        return await self._session.announced(address, self._session.timeout_s)
 
     async def _call(self, broker_name: str, code: int, fields: dict[str, str]) -> Command:
         channel = await self._channel(self._address(broker_name))
-        return await channel.call(Command(code, fields), self._session.timeout)
+        return await channel.call(Command(code, fields), self._session.timeout_s)
 
     async def _call_master(self, queue: MessageQueue, command: Command) -> Command:
         channel = await self._channel(self._session.master(queue.broker_name))
-        return await channel.call(command, self._session.timeout)
+        return await channel.call(command, self._session.timeout_s)
