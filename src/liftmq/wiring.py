@@ -9,9 +9,9 @@ from liftmq.broker.broker import Broker
 from liftmq.broker.tick import Ticker
 from liftmq.broker.turn import BrokerTurn, TurnScheduler
 from liftmq.cluster.registrar import Registrar
+from liftmq.net.tls_server import ServerTls
 from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.remoting.broker_requests import BrokerRequests
-from liftmq.remoting.connection import Tls
 from liftmq.remoting.front import Front
 from liftmq.remoting.guard import BrokerGuard
 from liftmq.replication.replica import Replica
@@ -29,7 +29,7 @@ class WiredBroker:
         address: str,
         scheduler: TurnScheduler,
         access: AccessControl | None = None,
-        tls: Tls | None = None,
+        tls: ServerTls | None = None,
     ) -> None:
         settings, topics, store = broker.settings, broker.topics, broker.store
         self.broker = broker

@@ -165,7 +165,7 @@ def test_a_stop_acknowledges_all_that_it_stored_to_a_client_that_keeps_sending()
 
 def test_the_fronts_of_a_process_share_one_limit_on_connections(monkeypatch):
     # The broker's registration is one of them.
-    monkeypatch.setattr(listener, "connection_limit", lambda: len(listener.open_links) + 2)
+    monkeypatch.setattr(listener, "connection_limit", lambda: len(listener.open_connections) + 2)
     with EmbeddedServer() as server, Link(server.address) as first:
         assert first.ask(Command(Request.GET_BROKER_CLUSTER_INFO)).code == Status.SUCCESS
         with Link(server.broker_address) as second:

@@ -19,7 +19,7 @@ BACKLOG = 4096
 log = logging.getLogger(__name__)
 
 # The connections of every front share one limit, because they draw on one process's descriptors.
-open_links: "weakref.WeakSet[asyncio.Protocol]" = weakref.WeakSet()
+open_connections: "weakref.WeakSet[asyncio.Protocol]" = weakref.WeakSet()
 
 
 class Connection(Protocol):
@@ -96,8 +96,8 @@ class _SocketAdapter(asyncio.Protocol, Generic[C]):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._connection: C = self._front.accept(cast(asyncio.Transport, transport))
-        open_links.add(self)
-        if len(open_links) > self._limit:
+        open_connections.add(self)
+        if len(open_connections) > self._limit:
             self._connection.drop(f"there are already {self._limit} connections")
 
     def data_received(self, data: bytes) -> None:
@@ -114,7 +114,7 @@ class _SocketAdapter(asyncio.Protocol, Generic[C]):
         self._connection.set_write_paused(False)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        open_links.discard(self)
+        open_connections.discard(self)
         self._front.closed(self._connection)
 
 

@@ -12,11 +12,12 @@ from liftmq.protocol.errors import MalformedError
 
 # One TLS record. A MemoryBIO never shrinks, so bytes pass through it a slice at a time.
 _SLICE: Final = 16 * 1024
+_HANDSHAKE: Final = 0x16  # The first byte that a TLS client sends.
 
 log = logging.getLogger(__name__)
 
 
-class TlsStream:
+class TlsSession:
     """One connection's TLS session. The connection itself reads and writes the socket."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
@@ -26,6 +27,7 @@ class TlsStream:
         self._is_over = False
 
     def decrypt(self, data: bytes) -> bytes:
+        """Raises MalformedError when the session is over or broken."""
         if self._is_over:
             raise MalformedError("it sent more after ending its TLS session")
         pieces: list[bytes] = []
@@ -67,7 +69,7 @@ class ServerTls:
         self._loaded_ns = self._change_times_ns()
         self._context = load_certificate(*self._files) if self._files else None
 
-    def accept(self) -> TlsStream:
+    def accept(self) -> TlsSession:
         if self._files and (changed_ns := self._change_times_ns()) != self._loaded_ns:
             self._loaded_ns = changed_ns
             try:
@@ -77,7 +79,7 @@ class ServerTls:
             else:
                 log.info("Reloaded the certificate from %s", self._files[0])
         try:
-            return TlsStream(self._context or _self_signed())
+            return TlsSession(self._context or _self_signed())
         except (OSError, StartError) as error:
             raise MalformedError(f"no certificate could be made ({error}): set tlsCertFile") from None
 
@@ -90,6 +92,15 @@ class ServerTls:
 
 def server_tls(settings: RoleSettings) -> ServerTls | None:
     return None if settings.tls_mode == "disabled" else ServerTls(settings)
+
+
+def tls_session_for(first_bytes: bytes, tls: ServerTls | None) -> TlsSession | None:
+    """TLS and plaintext share a port, so a connection's first byte decides. None means plaintext."""
+    if tls is not None and first_bytes[0] == _HANDSHAKE:
+        return tls.accept()
+    if tls is not None and tls.is_required:
+        raise MalformedError("it does not use TLS, and tlsMode is enforcing")
+    return None
 
 
 def load_certificate(certificate: Path, key: Path, prefix: str = "tls") -> ssl.SSLContext:

@@ -12,6 +12,7 @@ from liftmq.broker.broker import Broker
 from liftmq.clock import Clock, Every
 from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.config.settings import MIB, ProxySettings
+from liftmq.net.tls_server import ServerTls
 from liftmq.proxy.backend.announcer import Announcer
 from liftmq.proxy.backend.brokers import Brokers
 from liftmq.proxy.backend.check_backs import CheckBackForwarder
@@ -32,7 +33,7 @@ from liftmq.proxy.handlers.receives import Receives
 from liftmq.proxy.handlers.routes import Routes
 from liftmq.proxy.handlers.sends import Sends
 from liftmq.proxy.handlers.telemetry import Telemetry
-from liftmq.remoting.connection import LINGER_MS, Tls
+from liftmq.remoting.connection import LINGER_MS
 
 SERVICE: Final = "/apache.rocketmq.v2.MessagingService/"
 # What a request may take beside its bodies. A body that is only a little too large gets the exact reason.
@@ -67,7 +68,7 @@ class Proxy:
         settings: ProxySettings,
         own: tuple[Broker, GrowthRelay] | None,
         access: AccessControl | None,
-        tls: Tls | None,
+        tls: ServerTls | None,
         clock: Clock,
     ) -> None:
         """`own` is the broker in this process, if there is one."""

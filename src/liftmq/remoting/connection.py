@@ -4,7 +4,7 @@ import contextlib
 import logging
 from asyncio import Transport
 from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final
 
 from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
@@ -14,6 +14,7 @@ from liftmq.broker.core.ack_policy import UNDECIDED, AckPolicy
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.net.sockets import unacknowledged
+from liftmq.net.tls_server import ServerTls, TlsSession, tls_session_for
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.hosts import NO_HOST, pack_host
@@ -29,7 +30,6 @@ _KEPT_WHILE_BUSY: Final = 128 * 1024
 _KEPT_WHILE_IDLE: Final = 16 * 1024
 _MAX_WAITING: Final = 32_768
 _MAX_ASKED: Final = 4096
-_TLS_HANDSHAKE: Final = 0x16
 # Small sends are so cheap that reading the clock after each would show.
 _SENDS_PER_CLOCK_READ: Final = 32
 _SMALL_BODY: Final = 2048
@@ -41,30 +41,6 @@ LINGER_MS: Final = 1000
 _QUIET_MS: Final = 100
 
 log = logging.getLogger(__name__)
-
-
-class TlsSession(Protocol):
-    def decrypt(self, data: bytes) -> bytes:
-        """Raises MalformedError when the session is over or broken."""
-
-    def encrypt(self, data: bytes) -> bytes:
-        """The result starts with whatever the handshake has to send."""
-
-
-class Tls(Protocol):
-    @property
-    def is_required(self) -> bool: ...
-
-    def accept(self) -> TlsSession: ...
-
-
-def tls_session_for(first_bytes: bytes, tls: Tls | None) -> TlsSession | None:
-    """TLS and plaintext share a port."""
-    if tls is not None and first_bytes[0] == _TLS_HANDSHAKE:
-        return tls.accept()
-    if tls is not None and tls.is_required:
-        raise MalformedError("it does not use TLS, and tlsMode is enforcing")
-    return None
 
 
 @mypyc_attr(acyclic=True)
@@ -106,7 +82,7 @@ class WaitingCommand(WaitingReply):
 class Dispatcher:
     """What a connection needs from its `Front`. It is a base class so that the calls are compiled."""
 
-    def __init__(self, clock: Clock, budget: TurnBudget, max_frame: int, tls: Tls | None) -> None:
+    def __init__(self, clock: Clock, budget: TurnBudget, max_frame: int, tls: ServerTls | None) -> None:
         self.clock = clock
         self.budget = budget
         self.max_frame = max_frame

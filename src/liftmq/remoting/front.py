@@ -11,20 +11,14 @@ from liftmq.broker.turn import TurnScheduler
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.limited_log import PERIOD_MS, LimitedLog
+from liftmq.net.tls_server import ServerTls
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.protocol.remoting.pull_header import PullScanner
 from liftmq.protocol.remoting.send_header import SendScanner
-from liftmq.remoting.connection import (
-    WRITE_HIGH_WATER,
-    Connection,
-    Dispatcher,
-    Guard,
-    Handler,
-    Tls,
-)
+from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection, Dispatcher, Guard, Handler
 
 IDLE_LIMIT_MS: Final = 120_000
 # Unfinished requests and unread replies, over all connections.
@@ -50,7 +44,7 @@ class Front(Dispatcher):
         clock: Clock,
         scheduler: TurnScheduler,
         guard: Guard | None = None,
-        tls: Tls | None = None,
+        tls: ServerTls | None = None,
         ack_policy: AckPolicy | None = None,
         max_frame: int = MAX_FRAME,
     ) -> None:

@@ -47,6 +47,7 @@ class Replica:
         self.broker.positions.begin_run()
 
     def after_commit(self) -> None:
+        """Called in each turn, once the log is written: the master serves fetches, a slave reports a sync."""
         self.side.on_committed()
 
     def before_tick(self) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Final, TypeVar
 
-from liftmq.client.errors import ClientError
 from liftmq.client.failover import FailoverWait, Retry
 from liftmq.clock import Clock
 from liftmq.config.settings import ProxySettings
 from liftmq.net.channel import Channel, ChannelPool
 from liftmq.net.dialing import cluster_credentials, cluster_tls
+from liftmq.net.errors import ClientError
 from liftmq.net.routes import NameServers
 from liftmq.protocol.bodies.routes import BrokerData, TopicRoute
 from liftmq.protocol.codes import Request, Status

@@ -6,8 +6,8 @@ from typing import Final, NamedTuple, Protocol
 
 from librt.strings import BytesWriter
 
-from liftmq.client.errors import ClientError, UnreachableError
 from liftmq.net.channel import ChannelPool
+from liftmq.net.errors import ClientError, UnreachableError
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
 from liftmq.protocol.codes import Request, Status

@@ -9,11 +9,11 @@ import ngh2
 from ngh2 import ConnectionClosed, DataReceived, RequestReceived, StreamClosed
 
 from liftmq.clock import Clock
+from liftmq.net.tls_server import ServerTls
 from liftmq.protocol.errors import MalformedError, quoted
 from liftmq.proxy.grpc.call import MAX_CALLS, Call, OnMessage
 from liftmq.proxy.grpc.headers import GrpcStatus
 from liftmq.proxy.grpc.http2 import Http2Connection, Http2Server
-from liftmq.remoting.connection import Tls
 
 # Input is parsed this much at a time, so that the many small objects of its headers stay in the CPU's cache.
 _SLICE: Final = 4096
@@ -144,7 +144,7 @@ class GrpcFront(Http2Server):
         methods: dict[bytes, OnMessage],
         streaming_methods: dict[bytes, Callable[[Call], None]],
         clock: Clock,
-        tls: Tls | None,
+        tls: ServerTls | None,
         max_message: int,
     ) -> None:
         super().__init__(clock, tls, max_message)

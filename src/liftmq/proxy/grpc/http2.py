@@ -12,9 +12,10 @@ import ngh2
 from liftmq.acl.rules import Account
 from liftmq.clock import Clock
 from liftmq.limited_log import LimitedLog
+from liftmq.net.tls_server import ServerTls, TlsSession, tls_session_for
 from liftmq.protocol.message.hosts import NO_HOST, pack_host
 from liftmq.proxy.grpc.pacer import Pacer
-from liftmq.remoting.connection import WRITE_HIGH_WATER, Tls, TlsSession, tls_session_for
+from liftmq.remoting.connection import WRITE_HIGH_WATER
 from liftmq.remoting.front import IDLE_LIMIT_MS, MAX_BUFFERED
 
 MAX_STREAMS: Final = 4096  # Of a connection. Its further calls wait in the client.
@@ -177,7 +178,7 @@ class Http2Connection:
 class Http2Server:
     """What the connections of one port share: the loop's time, and a bound on the memory of them all."""
 
-    def __init__(self, clock: Clock, tls: Tls | None, max_message: int) -> None:
+    def __init__(self, clock: Clock, tls: ServerTls | None, max_message: int) -> None:
         self.clock = clock
         self.tls = tls
         self.max_message = max_message
