@@ -9,6 +9,8 @@ VERSION_5: Final = 413  # The ordinal of 5.0.0.
 
 
 class Request:
+    """The `code` of a request."""
+
     SEND_MESSAGE: Final = 10
     PULL_MESSAGE: Final = 11
     QUERY_MESSAGE: Final = 12
@@ -112,6 +114,7 @@ class Request:
     QUERY_TOPIC_GROWTH: Final = 9081
     ABANDON_TOPIC_GROWTH: Final = 9082
     RELAY_MESSAGE: Final = 9083
+    # RocketMQ's again: the Java client's pop mode.
     POP_MESSAGE: Final = 200_050
     ACK_MESSAGE: Final = 200_051
     CHANGE_MESSAGE_INVISIBLETIME: Final = 200_053
@@ -119,6 +122,8 @@ class Request:
 
 
 class Status:
+    """The `code` of a reply, which RocketMQ calls a response code."""
+
     SUCCESS: Final = 0
     SYSTEM_ERROR: Final = 1
     SYSTEM_BUSY: Final = 2
@@ -149,6 +154,8 @@ class Status:
 
 
 class Perm:
+    """The bits of a topic's or a broker's permission."""
+
     INHERIT: Final = 1
     WRITE: Final = 2
     READ: Final = 4
@@ -156,6 +163,8 @@ class Perm:
 
 
 class SysFlag:
+    """The bits of a message's `sys_flag`."""
+
     COMPRESSED: Final = 0x1
     MULTI_TAGS: Final = 0x2
     PREPARED: Final = 0x4
@@ -173,6 +182,8 @@ class SysFlag:
 
 
 class PullFlag:
+    """The bits of a pull's `sysFlag`, which say which of its other fields count."""
+
     COMMIT_OFFSET: Final = 1
     SUSPEND: Final = 2
     SUBSCRIPTION: Final = 4

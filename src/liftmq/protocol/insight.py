@@ -3,8 +3,6 @@
 Ages and rates are in seconds. A message's `position` is its offset in its broker's log.
 """
 
-# msgspec copies an empty default for each instance.
-
 from datetime import UTC, datetime, timedelta
 from typing import Final, Generic, Literal, NamedTuple, TypeVar
 
@@ -21,7 +19,7 @@ _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
 
 def time_of(millis: int) -> datetime:
-    """A sender chooses its message's birth time, so it may be any number at all."""
+    """Clamped, since a sender chooses its message's born time and may give any number."""
     return _EPOCH + timedelta(milliseconds=min(max(millis, 0), 253_402_000_000_000))
 
 
@@ -51,6 +49,8 @@ class Identity(Struct):
 
 
 class TopicSummary(Struct):
+    """One row of the list of topics."""
+
     name: str
     brokers: list[str]
     message_type: str | None
@@ -180,6 +180,8 @@ class Fate(Struct):
 
 
 class Timeline(Struct):
+    """What happened to one message, and where it stands with each group."""
+
     id: str
     topic: str
     state: MessageState
@@ -232,6 +234,8 @@ class Concern(Struct):
 
 
 class Laggard(Struct):
+    """One of the groups that are furthest behind."""
+
     group: str
     lag: int
     oldest_age: float | None
@@ -249,6 +253,8 @@ class Pulse(Struct):
 
 
 class TopicFigures(NamedTuple):
+    """The messages that a topic has ever stored, and the bytes of the bodies sent since the start."""
+
     topic: str
     message_type: str
     is_system: bool
@@ -272,6 +278,8 @@ class ConsumerFigures(NamedTuple):
 
 
 class GroupFigures(NamedTuple):
+    """`dead` counts the dead letters that await a redrive, and `dead_total` all that there have been."""
+
     group: str
     members: int
     conflicts: int

@@ -1,4 +1,4 @@
-"""Nobody uses up a bound that all share, and long work on parked messages and batches is done in steps."""
+"""Nobody uses up a bound that all share, and long work on pending messages and batches is done in steps."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def restarted(rig, how):
 
 
 @pytest.mark.parametrize("how", [None, "kill", "stop"])
-def test_a_group_leaves_halves_for_others_and_deleting_its_topic_frees_them(rig, how):
+def test_a_group_leaves_half_messages_for_others_and_deleting_its_topic_frees_them(rig, how):
     restarted(rig, None)
     assert accepted(rig, "left", TRAN_MSG="true", PGROUP="gone") == 20
     restarted(rig, how)
@@ -65,7 +65,7 @@ def test_recalled_timers_count_against_their_own_topic(rig):
     assert (accepted(rig, "orders", DELAY="1"), accepted(rig, "audit", DELAY="1")) == (0, 10)
 
 
-def test_the_halves_of_a_deleted_topic_go_a_step_at_a_time(make_rig):
+def test_the_half_messages_of_a_deleted_topic_go_a_step_at_a_time(make_rig):
     rig = make_rig(**BIG)
     for _ in range(1500):
         rig.client.post(send_request("left", properties={"TRAN_MSG": "true", "PGROUP": "gone"}))

@@ -1,4 +1,4 @@
-"""After a short step back the store's stamps stay ahead. What is parked then still waits its whole time."""
+"""After a short step back the store's stamps stay ahead. A retry made then still waits its whole time."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from harness.inprocess.rig import SECOND
 MINUTE = 60 * SECOND
 
 
-def copy_a_lease(rig):
+def copy_an_in_flight_message(rig):
     Popper(rig, invisible_ms=10 * MINUTE).receive()
     end = rig.store.log.end
     while not rig.broker.state.rewrite_pending(end):
@@ -21,11 +21,11 @@ def send_a_delayed_retry(rig):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize("park", [copy_a_lease, send_a_delayed_retry])
-def test_a_retry_that_is_parked_after_a_short_step_back_is_not_early(rig, park, restarts):
+@pytest.mark.parametrize("schedule", [copy_an_in_flight_message, send_a_delayed_retry])
+def test_a_retry_that_is_scheduled_after_a_short_step_back_is_not_early(rig, schedule, restarts):
     rig.client.send("orders")
     set_calendar(rig, -30 * MINUTE)
-    park(rig)
+    schedule(rig)
     rig.settle()
     if restarts:
         rig.restart()

@@ -170,16 +170,16 @@ def test_consumed_is_said_only_of_what_was_seen_delivered(rig):
     assert story(rig, sent)[1] == dict.fromkeys(("took", "filtered", "late", "skipped"), "passed")
 
 
-def test_a_timeline_of_a_message_on_lease(rig):
+def test_a_timeline_of_a_popped_message(rig):
     sent, other = rig.client.send("orders", TAGS="paid"), rig.client.send("orders", TAGS="free")
-    leaser = Popper(rig, expression="paid")
-    (first,) = leaser.receive()
+    popper = Popper(rig, expression="paid")
+    (first,) = popper.receive()
     assert [story(rig, each)[1]["readers"] for each in (sent, other)] == ["in_flight", "filtered"]
-    leaser.settle("retry", first, delay_ms=SECOND)
+    popper.settle("retry", first, delay_ms=SECOND)
     (fate,) = ask(rig, Request.GET_TIMELINE, position=log_offset_of(sent))["groups"]
     assert (fate["state"], fate["failures"]) == ("retrying", 1)
     rig.advance(2 * SECOND)
-    leaser.ack(*leaser.receive())
+    popper.ack(*popper.receive())
     assert story(rig, sent) == (["stored"], {"readers": "consumed"})
 
 
@@ -222,15 +222,15 @@ def test_retries_and_dead_letters_count_in_the_queue_that_they_came_from(rig):
     assert queues(rig) == [("orders", 0, 3, 0, 0, 0), ("orders", 1, 1, 0, 1, 1)]
 
 
-def test_the_backlog_of_a_group_on_lease(rig):
+def test_the_backlog_of_a_popping_group(rig):
     rig.create_topic("orders")
     for _ in range(10):
         rig.client.send("orders")
-    leaser = Popper(rig)
-    held = leaser.receive(6)
-    leaser.ack(*held[3:])
-    leaser.settle("retry", held[0], delay_ms=INVISIBLE)
-    leaser.settle("bury", held[1])
+    popper = Popper(rig)
+    held = popper.receive(6)
+    popper.ack(*held[3:])
+    popper.settle("retry", held[0], delay_ms=INVISIBLE)
+    popper.settle("bury", held[1])
     assert queues(rig) == [("orders", 0, 4, 1, 1, 1)]
 
 
@@ -272,7 +272,7 @@ def test_timers_are_listed_in_order_from_memory_and_files_and_cancelled_for_good
     refused(rig.client.call(Request.CANCEL_TIMER, **fired), Status.ILLEGAL_OPERATION, "fired")
 
 
-def test_what_retention_has_copied_on_is_listed_once_and_can_still_be_settled(make_rig):
+def test_what_retention_has_rewritten_is_listed_once_and_can_still_be_resolved(make_rig):
     rig = make_rig(delete_when=EVERY_HOUR, file_reserved_time=1)
     rig.client.send("orders", b"timer", TIMER_DELAY_SEC=30 * 86_400)
     rig.client.prepare("orders", b"half")
@@ -325,13 +325,13 @@ def test_what_needs_attention_comes_and_goes(rig):
     )
 
 
-def test_a_group_on_lease_has_not_stalled_while_only_one_message_holds_its_offset(rig):
+def test_a_popping_group_has_not_stalled_while_only_one_message_holds_its_offset(rig):
     rig.create_topic("orders")
-    leaser = Popper(rig)
+    popper = Popper(rig)
     rig.client.send("orders")
-    leaser.settle("retry", *leaser.receive(), delay_ms=3600 * SECOND)
+    popper.settle("retry", *popper.receive(), delay_ms=3600 * SECOND)
     for _ in range(4):
-        leaser.drain()
+        popper.drain()
         rig.client.send("orders")
         assert concerns(rig, 40 * SECOND) == []
     assert concerns(rig, 61 * SECOND) == [("unattended", "readers")]

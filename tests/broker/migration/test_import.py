@@ -1,4 +1,4 @@
-"""Moving in, on a small store made here in Apache's formats. tests/interop has real ones."""
+"""The import, on a small store made here in Apache's formats. tests/interop has real ones."""
 
 from random import Random
 
@@ -45,7 +45,7 @@ def assert_moved_in(rig):
     assert rig.client.bodies("orders") == [b"plain", b"level, delivered", b"level", b"half", b"timer"]
 
 
-def test_a_power_cut_at_any_step_of_moving_in_loses_and_doubles_nothing(apache):
+def test_a_power_cut_at_any_step_of_an_import_loses_and_doubles_nothing(apache):
     for step in range(1000):
         store = apache(step)
         store.write()

@@ -1,4 +1,4 @@
-"""What liftmq cannot carry stops the move by name, and the store stays as it was."""
+"""What liftmq cannot import stops the import by name, and the store stays as it was."""
 
 import errno
 from pathlib import Path
@@ -116,7 +116,7 @@ def test_what_holds_nothing_of_value_is_no_obstacle(store, caplog):
 
 
 @pytest.mark.parametrize("name", ["lost+found", ".snapshot", "logs", "archive"])
-def test_a_folder_of_another_user_stops_the_move_only_if_it_is_unknown(store, name):
+def test_a_folder_of_another_user_stops_the_import_only_if_it_is_unknown(store, name):
     store.files = {f"{name}/part": b"x"}
     store.write()
     names = store.rig.disk.names

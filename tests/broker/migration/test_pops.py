@@ -1,4 +1,4 @@
-"""What pop consumers had left unfinished when their store moved in, and when it goes back."""
+"""What pop consumers had left unfinished when their store was imported, and when it goes back."""
 
 import json
 from random import Random
@@ -78,13 +78,13 @@ def unfinished(store, retries=RETRIES):
 
 
 def assert_each_comes_once(rig):
-    leaser = Popper(rig)
-    assert sorted(attempts(leaser.drain())) == [(b"new", 1), (b"timed out", 4)]
+    popper = Popper(rig)
+    assert sorted(attempts(popper.drain())) == [(b"new", 1), (b"timed out", 4)]
     rig.advance(MINUTE)
-    assert sorted(attempts(leaser.drain())) == [(b"held", 2), (b"held again", 3)]
+    assert sorted(attempts(popper.drain())) == [(b"held", 2), (b"held again", 3)]
     rig.restart()
     rig.advance(HOUR)
-    assert leaser.drain() == []
+    assert popper.drain() == []
 
 
 @pytest.mark.parametrize("retries", [RETRIES, "%RETRY%readers+orders"])
@@ -116,12 +116,12 @@ def test_a_power_cut_at_any_step_loses_and_doubles_no_pop(make_rig):
 def test_a_java_consumer_still_acknowledges_with_apaches_handle(store):
     store.send("held")
     popped_at = store.pop(0)["pt"]
-    leaser = store.move_in()
+    popper = store.move_in()
     handle = f"0 {popped_at} {MINUTE} 0 0 broker-a 0 0"
     place = {"consumerGroup": "readers", "topic": "orders", "queueId": 0, "offset": 0}
     assert store.rig.client.call(Request.ACK_MESSAGE, extraInfo=handle, **place).code == Status.SUCCESS
     store.rig.advance(HOUR)
-    assert leaser.drain() == []
+    assert popper.drain() == []
 
 
 def test_the_latest_change_of_invisibility_counts_and_a_suspension_is_no_attempt(store):
@@ -129,20 +129,20 @@ def test_the_latest_change_of_invisibility_counts_and_a_suspension_is_no_attempt
     store.ack(store.pop(0, 1, ago=1), 1)  # The other's acknowledgement was lost.
     store.pop(0, invisible=HOUR)
     store.pop(1, sp=True)
-    leaser = store.move_in()
+    popper = store.move_in()
     store.rig.advance(MINUTE)
-    assert attempts(leaser.drain()) == [(b"suspended", 1)]
+    assert attempts(popper.drain()) == [(b"suspended", 1)]
     store.rig.advance(HOUR)
-    assert attempts(leaser.drain()) == [(b"postponed", 2)]
+    assert attempts(popper.drain()) == [(b"postponed", 2)]
 
 
 def test_many_pops_in_flight_all_come_back(store):
     store.send(*map(str, range(300)))
     for start in range(0, 300, 30):
         store.ack(store.pop(*range(start, start + 30)), start + 7)
-    leaser = store.move_in()
+    popper = store.move_in()
     store.rig.advance(MINUTE)
-    assert sorted(map(int, bodies(leaser.drain()))) == [each for each in range(300) if each % 30 != 7]
+    assert sorted(map(int, bodies(popper.drain()))) == [each for each in range(300) if each % 30 != 7]
 
 
 def test_a_killed_broker_whose_offsets_were_behind_loses_and_doubles_nothing(store):
@@ -167,10 +167,10 @@ def test_an_ordered_pop_holds_its_place_and_its_attempts(store):
     store.offsets["orders@readers"] = 1
     batch = {"popTime": store.rig.clock.now_ms(), "i": MINUTE, "o": [0, 1, 2], "cm": 1, "oc": {1: 2}}
     store.files["config/consumerOrderInfo.json"] = {"table": {"orders@readers": {0: batch}}}
-    leaser = store.move_in()
-    assert leaser.drain() == []
+    popper = store.move_in()
+    assert popper.drain() == []
     store.rig.advance(MINUTE)
-    assert attempts(leaser.drain()) == [(b"first", 4), (b"second", 1), (b"third", 1)]
+    assert attempts(popper.drain()) == [(b"first", 4), (b"second", 1), (b"third", 1)]
 
 
 @pytest.mark.parametrize("names_its_group", [True, False])
@@ -203,53 +203,53 @@ def test_a_retry_that_apache_had_delayed_comes_too(store):
     store.topics[RETRIES] = {}
     marks = {"1ST_POP_TIME": 1, "REAL_TOPIC": RETRIES, "REAL_QID": 0, "DELAY": 1}
     store.add("SCHEDULE_TOPIC_XXXX", b"delayed", retries=1, **marks)
-    leaser = store.move_in()
+    popper = store.move_in()
     store.rig.advance(MINUTE)
     store.rig.advance(MINUTE)
-    assert attempts(leaser.drain()) == [(b"delayed", 2)]
+    assert attempts(popper.drain()) == [(b"delayed", 2)]
 
 
-def test_a_backlog_left_unread_is_carried_in_steps_and_once_across_a_kill(store):
+def test_a_backlog_left_unread_is_copied_in_steps_and_once_across_a_kill(store):
     """Release 0.1.0 left a store like this: the retries in Apache's topic, and the offset before them."""
     for number in range(400):
         store.retry(str(number))
     store.offsets[f"{RETRIES}@readers"] = 400
-    leaser, rig = store.move_in(), store.rig
+    popper, rig = store.move_in(), store.rig
     rig.broker.journal.record(OffsetSet("readers", RETRIES, 0, 1))
     assert rig.broker.pop_retries.copy_some()
     rig.settle()
     assert 0 < len(rig.client.drain("%RETRY%readers")) < 399
     rig.restart()
     rig.advance(MINUTE, ticks=2)
-    assert [int(each) for each in bodies(leaser.drain())] == list(range(1, 400))
+    assert [int(each) for each in bodies(popper.drain())] == list(range(1, 400))
 
 
 def test_a_group_that_is_deleted_and_made_again_gets_no_old_retries(store):
     store.retry("old")
-    leaser, rig = store.move_in(), store.rig
-    assert bodies(leaser.drain()) == [b"old"]
+    popper, rig = store.move_in(), store.rig
+    assert bodies(popper.drain()) == [b"old"]
     rig.broker.groups.delete("readers", with_offsets=True)
     rig.broker.topics.delete("%RETRY%readers")
-    assert leaser.drain() == []
+    assert popper.drain() == []
     rig.restart()
     rig.advance(MINUTE)
-    assert leaser.drain() == []
+    assert popper.drain() == []
 
 
-def test_a_carried_retry_outlives_apaches_segments(store):
+def test_a_copied_retry_outlives_apaches_segments(store):
     store.retry("held")
     store.pop(0, topic=RETRIES, invisible=10 * DAY)
-    leaser, rig = store.move_in(delete_when=EVERY_HOUR), store.rig
+    popper, rig = store.move_in(delete_when=EVERY_HOUR), store.rig
     rig.fill_segments(2)
     rig.run_retention(4 * DAY)
-    assert rig.store.log.start > 0 and leaser.drain() == []
+    assert rig.store.log.start > 0 and popper.drain() == []
     rig.restart("stop")
     rig.advance(6 * DAY)
-    assert attempts(leaser.drain()) == [(b"held", 3)]
+    assert attempts(popper.drain()) == [(b"held", 3)]
 
 
 def test_the_way_back_resumes_at_what_is_unfinished(store):
-    leaser, rig = unfinished(store).move_in(), store.rig
+    popper, rig = unfinished(store).move_in(), store.rig
     places = ("orders@readers", f"{RETRIES}@readers", f"{REVIVE}@CID_RMQ_SYS_REVIVE_GROUP")
 
     def left_for_apache():
@@ -259,12 +259,12 @@ def test_the_way_back_resumes_at_what_is_unfinished(store):
         return [saved[each] for each in places]
 
     assert left_for_apache() == [1, 1, 0]
-    leaser.drain()
+    popper.drain()
     assert left_for_apache() == [1, 1, 0]
     rig.advance(MINUTE)
-    held = leaser.receive()
+    held = popper.receive()
     assert left_for_apache() == [1, 1, 0]
-    leaser.ack(*held)
+    popper.ack(*held)
     assert left_for_apache() == [7, 3, 0]
 
 
@@ -276,7 +276,7 @@ def test_going_back_and_returning_doubles_no_retry(store):
     assert_each_comes_once(rig)
 
 
-def test_pop_modes_move_in_and_back(store):
+def test_pop_modes_are_imported_and_exported(store):
     setting = {"topic": "orders", "consumerGroup": "readers", "mode": "POP"}
     store.files["config/messageRequestMode.json"] = {
         "messageRequestModeMap": {"orders": {"readers": setting}}
@@ -292,7 +292,7 @@ def test_pop_modes_move_in_and_back(store):
 
 
 @pytest.mark.parametrize(("stale", "enable_lmq"), [(False, False), (False, True), (True, True)])
-def test_offsets_move_in_and_back_with_enable_lmq(store, stale, enable_lmq):
+def test_offsets_are_imported_and_exported_with_enable_lmq(store, stale, enable_lmq):
     store.send("a", "b", "c")
     store.offsets["orders@readers"] = 1
     store.files["config/lmqConsumerOffset.json"] = (

@@ -9,7 +9,7 @@ from liftmq.config.settings import NamesrvSettings
 from liftmq.namesrv.name_server import NameServer
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import DataVersion, TopicConfig
-from liftmq.protocol.bodies.routes import Registration, TopicTable, pack_topics, unpack_topics
+from liftmq.protocol.bodies.routes import Registration, TopicTable, packed_pieces, read_packed_registration
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError, Refusal
 from liftmq.protocol.remoting.command import Command
@@ -24,6 +24,15 @@ MASTER = {
     "brokerId": "0",
     "haServerAddr": "h:2",
 }
+
+
+def pack_topics(table):
+    return b"".join(packed_pieces(table))
+
+
+def unpack_topics(body, max_topics):
+    version, topics = read_packed_registration(body, max_topics)
+    return TopicTable(dict(topics), version)
 
 
 @pytest.fixture

@@ -52,6 +52,8 @@ _ENTRY = struct.Struct(">qiq")
 
 
 class GroupOffsets(Body):
+    """consumerOffset.json."""
+
     offset_table: dict[str, dict[int, int]]  # By "topic@group" and queue id.
     written_by: str = ""  # liftmq's own, which Apache's broker drops when it saves the file.
 
@@ -66,24 +68,30 @@ class GroupOffsets(Body):
 
 
 class GroupSettings(GroupTable):
+    """subscriptionGroup.json."""
+
     forbidden_table: dict[str, dict[str, int]] = {}  # By group and topic.
 
 
 class Modes(Body):
+    """messageRequestMode.json: which groups pop and which pull."""
+
     message_request_mode_map: dict[str, dict[str, ModeSetting]] = {}  # By topic and group.
 
 
 class StaticTopics(Body):
+    """topicQueueMapping.json."""
+
     topic_queue_mapping_info_map: dict[str, object] | None = None
 
 
 class OrderedBatch(msgspec.Struct):
     """The last ordered pop of one queue."""
 
-    pop_time: int = msgspec.field(name="popTime", default=0)
-    invisible: int | None = msgspec.field(name="i", default=None)
+    pop_time_ms: int = msgspec.field(name="popTime", default=0)
+    invisible_ms: int | None = msgspec.field(name="i", default=None)
     first_and_distances: list[int] = msgspec.field(name="o", default_factory=list)
-    visible_at: dict[int, int] | None = msgspec.field(name="ot", default=None)
+    visible_at_ms: dict[int, int] | None = msgspec.field(name="ot", default=None)
     repeats: dict[int, int] | None = msgspec.field(name="oc", default=None)
     acked_bits: int = msgspec.field(name="cm", default=0)
 
@@ -93,14 +101,20 @@ class OrderedBatch(msgspec.Struct):
 
 
 class OrderedBatches(Body):
+    """consumerOrderInfo.json."""
+
     table: dict[str, dict[int, OrderedBatch]] = {}  # By "topic@group" and queue id.
 
 
 class LevelOffsets(Body):
+    """delayOffset.json: the next queue offset to deliver at each delay level."""
+
     offset_table: dict[int, int]
 
 
 class QueueSpan(NamedTuple):
+    """What the files of one of Apache's consume queues show."""
+
     end: int
     file_size: int
     first_log_offset: int | None
@@ -112,12 +126,12 @@ def refusal(layout: Layout, what: str, remedy: str) -> StartError:
 
 
 def is_rolled(properties: dict[str, str]) -> bool:
-    """A distant timer is stored again every two days, or every hour if timers are in RocksDB."""
+    """Apache's broker stores a distant timer again every two days, or every hour with RocksDB."""
     return "TIMER_ROLL_TIMES" in properties or "TIMER_ROLL_LABEL" in properties
 
 
 def pop_retry_readings(name: str) -> list[tuple[str, str]]:
-    """Each group and topic whose pop retries Apache's broker would keep in a topic of this name."""
+    """Each (group, topic) that this could be the pop retry topic of. `%RETRY%a_b_c` has two."""
     if not name.startswith(RETRY_PREFIX):
         return []
     rest = name.removeprefix(RETRY_PREFIX)
@@ -143,7 +157,7 @@ def read_offsets(disk: Disk, layout: Layout, enable_lmq: bool) -> GroupOffsets:
 
 
 def read_kept_config(disk: Disk, layout: Layout, name: str, shape: type[T]) -> T | None:
-    """The file as it was at the last move, if the copy is still there."""
+    """The file as it was at the last import, if the copy is still there."""
     folders = [each for each in disk.names(layout.own) if each.startswith(KEPT_CONFIG_PREFIX)]
     with contextlib.suppress(IndexError, FileNotFoundError, MalformedError):
         return fastjson.decode(disk.read_file(f"{layout.own}/{folders[-1]}/{name}"), shape)

@@ -123,14 +123,14 @@ class ApacheImporter:
     def _import_messages(self, found: Survey) -> Iterator[None]:
         for popped in found.popped:
             if any(group == popped.group for group, _ in pop_retry_readings(popped.topic)):
-                yield from self.pop_retries.carry_popped(popped)
+                yield from self.pop_retries.copy_popped(popped)
             else:
                 self._import_pops(popped)
                 yield
         for pending in (*found.delayed, *found.timers, *found.halves):
             self._import_pending(pending)
             yield
-        yield from self.pop_retries.carry()
+        yield from self.pop_retries.copy_all()
 
     def _import_pops(self, popped: PoppedQueue) -> None:
         """Each message stays in flight until its invisible time would have ended on Apache's broker."""
@@ -159,7 +159,7 @@ class ApacheImporter:
             return
         queue = topic.queue_for_pending(int(parsed.properties.get(Property.REAL_QUEUE_ID, "0")))
         with skipping_unstorable(self.store, record):
-            if pending.due is None:
+            if pending.due_ms is None:
                 self.transactions.import_half_message(parsed, queue, record.store_time_ms)
             else:
-                self.timers.schedule_message(parsed, queue, pending.due)
+                self.timers.schedule_message(parsed, queue, pending.due_ms)

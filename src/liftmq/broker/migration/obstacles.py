@@ -1,6 +1,6 @@
-"""What a store of Apache's may hold that liftmq cannot carry. Each stops the move before anything is written.
+"""What Apache's store may hold that liftmq cannot import. Each stops the import before anything is written.
 
-Files are held against a list of those that are known, so that what a later release adds is refused too.
+Files are checked against a list of known ones, so whatever a later release of Apache's adds is refused too.
 """
 
 import contextlib
@@ -52,6 +52,8 @@ log = logging.getLogger(__name__)
 
 
 class Obstacle(NamedTuple):
+    """One line of the refusal."""
+
     what: str
     remedy: str
 
@@ -84,7 +86,7 @@ _FEATURES = {
 
 
 def refuse(layout: Layout, obstacles: Iterable[Obstacle]) -> None:
-    """All at once, since most remedies need Apache's broker started again."""
+    """Raise if there are any, naming them together, since most remedies need Apache's broker started."""
     found = list(obstacles)
     if len(found) == 1:
         raise apache.refusal(layout, *found[0])
@@ -186,7 +188,7 @@ def _in_config(
 
 
 def in_log(pending: PendingTracker, broker_name: str) -> Iterator[Obstacle]:
-    settle = "stop the pop consumers, and let Apache's broker run until their invisible time has passed"
+    wait_out = "stop the pop consumers, and let Apache's broker run until their invisible time has passed"
     if pending.uses_rocksdb:
         yield Obstacle("it keeps transactions in RocksDB, which liftmq cannot read", _DRAIN)
     if offsets := pending.checkpoints.unreadable:
@@ -194,7 +196,7 @@ def in_log(pending: PendingTracker, broker_name: str) -> Iterator[Obstacle]:
     if others := sorted(pending.checkpoints.broker_names() - {broker_name}):
         yield Obstacle(
             f"it has unacknowledged pops of the broker {_some(others)}, and this one is {broker_name}",
-            f"keep brokerName as it was, or {settle}",
+            f"keep brokerName as it was, or {wait_out}",
         )
 
 

@@ -26,21 +26,23 @@ from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import ABANDONED_TOPIC, RETRY_PREFIX
 from liftmq.store.store import END_OF_TIME
 
-_PARKED_MARK = Property.REAL_TOPIC.encode() + b"\x01"
+_PENDING_MARK = Property.REAL_TOPIC.encode() + b"\x01"
 _TIMER_MARK = Property.DUE.encode() + b"\x01"
 _POP_PREFIXES = (REVIVE_PREFIX, RETRY_PREFIX)
 _ROCKSDB_PREFIX = "RMQ_SYS_ROCKSDB_"
 # Apache rounds a timer's time down to a second, and fires it once that second is over.
-_TIMER_TICK = 1000
-_MAX_SETTLED = 1_000_000
+_TIMER_TICK_MS = 1000
+_MAX_RESOLVED = 1_000_000
 
 # The topic that it is for, its id, and its born time.
 _Key = tuple[str, str, int]
 
 
 class PendingRecord(NamedTuple):
+    """A record of Apache's that has yet to be delivered."""
+
     log_offset: int
-    due: int | None  # None for a half message.
+    due_ms: int | None  # None for a half message.
 
 
 class _Copy(NamedTuple):
@@ -49,16 +51,16 @@ class _Copy(NamedTuple):
 
 
 class _Waiting:
-    """Parked records by key, oldest first. Packed, since there may be millions."""
+    """Pending records by key, oldest first. Packed, since there may be millions."""
 
     _ENTRY = struct.Struct(">4q")  # Log offset, due time, queue offset, level.
 
     def __init__(self) -> None:
         self._entries: dict[bytes, bytes] = {}
 
-    def add(self, key: object, record: Record, due: int) -> None:
+    def add(self, key: object, record: Record, due_ms: int) -> None:
         entry = self._ENTRY.pack(
-            record.log_offset, min(due, END_OF_TIME), record.queue_offset, record.queue_id + 1
+            record.log_offset, min(due_ms, END_OF_TIME), record.queue_offset, record.queue_id + 1
         )
         digest = _digest(key)
         self._entries[digest] = self._entries.get(digest, b"") + entry
@@ -81,19 +83,21 @@ def _digest(key: object) -> bytes:
 
 
 class PendingTracker:
-    def __init__(self, delays: tuple[int, ...], offsets: GroupOffsets) -> None:
+    """Adds a record when the log stores it for later, and drops it when the log delivers or cancels it."""
+
+    def __init__(self, delays_ms: tuple[int, ...], offsets: GroupOffsets) -> None:
         self.uses_rocksdb = False
         self.checkpoints = PopCheckpoints(offsets)
         self.pop_retry_queues: set[tuple[str, int]] = set()
-        self._delays = delays
+        self._delays_ms = delays_ms
         self._levels = _Waiting()
         self._timers = _Waiting()
         self._recalled: set[bytes] = set()
-        # Each check stores a half message again, and an outcome may name any one of its copies.
+        # Each check-back stores a half message again, and an outcome may name any one of its copies.
         self._halves: dict[_Key, list[_Copy]] = {}
         self._half_at_log_offset: dict[int, _Key] = {}
         self._half_at_queue_offset: dict[int, _Key] = {}
-        self._settled: OrderedDict[_Key, None] = OrderedDict()
+        self._resolved: OrderedDict[_Key, None] = OrderedDict()
 
     def note(self, record: Record) -> None:
         """Call it for every record, in the log's order."""
@@ -101,11 +105,11 @@ class PendingTracker:
             self.uses_rocksdb = True
         elif record.topic == OUTCOME_TOPIC:
             for number in filter(bytes.isdigit, record.body.split(b",")):
-                self._settle(self._half_at_queue_offset.get(int(number)))
+                self._resolve(self._half_at_queue_offset.get(int(number)))
         elif record.sys_flag & SysFlag.TRANSACTION_MASK == SysFlag.COMMIT:
-            self._settle(self._half_at_log_offset.get(record.source))
+            self._resolve(self._half_at_log_offset.get(record.source))
         encoded = record.encoded_properties
-        if not (_PARKED_MARK in encoded or _TIMER_MARK in encoded or record.topic.startswith(_POP_PREFIXES)):
+        if not (_PENDING_MARK in encoded or _TIMER_MARK in encoded or record.topic.startswith(_POP_PREFIXES)):
             return
         properties = record.properties()
         # A timer that was kept in RocksDB no longer names its topic once it is delivered.
@@ -114,44 +118,50 @@ class PendingTracker:
             self.checkpoints.note(record, properties)
             return
         if FIRST_POP_TIME in properties:
-            is_parked = record.topic in (LEVEL_TOPIC, TIMER_TOPIC)
+            is_pending = record.topic in (LEVEL_TOPIC, TIMER_TOPIC)
             self.pop_retry_queues.add(
                 (real_topic, _number(properties, Property.REAL_QUEUE_ID))
-                if is_parked
+                if is_pending
                 else (record.topic, record.queue_id)
             )
         identity = (real_topic, properties.get(Property.UNIQ_KEY, ""), record.born_time_ms)
         level_key = (*identity, record.reconsume_times)
         timer_key = (identity[0], identity[1], _number(properties, Property.DUE))
         if record.topic == LEVEL_TOPIC:
-            due = record.store_time_ms + self._delays[min(record.queue_id, len(self._delays) - 1)]
-            self._levels.add(level_key, record, due)
+            due_ms = record.store_time_ms + self._delays_ms[min(record.queue_id, len(self._delays_ms) - 1)]
+            self._levels.add(level_key, record, due_ms)
         elif record.topic == TIMER_TOPIC:
             self._note_timer(record, properties, timer_key)
         elif record.topic == HALF_TOPIC:
             self._note_half(record, properties, identity)
         elif record.topic == ABANDONED_TOPIC:
-            self._settle(identity)
+            self._resolve(identity)
         elif (
-            record.topic == real_topic and not self._timers.take_oldest(timer_key) and _PARKED_MARK in encoded
+            record.topic == real_topic
+            and not self._timers.take_oldest(timer_key)
+            and _PENDING_MARK in encoded
         ):
             self._levels.take_oldest(level_key)
 
     def _note_timer(self, record: Record, properties: dict[str, str], key: tuple[str, str, int]) -> None:
-        topic, _, tick = key
+        topic, _, tick_ms = key
         recalled = properties.get("TIMER_DEL_UNIQKEY")
         if recalled is not None:
-            self._recalled.add(_digest((topic, recalled.removeprefix(f"{topic}+"), tick)))
+            self._recalled.add(_digest((topic, recalled.removeprefix(f"{topic}+"), tick_ms)))
             return
         if is_rolled(properties):
             self._timers.take_oldest(key)
-        exact = _number(properties, Property.DELIVER_AT)
-        self._timers.add(key, record, exact if tick <= exact <= tick + _TIMER_TICK else tick + _TIMER_TICK)
+        exact_ms = _number(properties, Property.DELIVER_AT)
+        self._timers.add(
+            key,
+            record,
+            exact_ms if tick_ms <= exact_ms <= tick_ms + _TIMER_TICK_MS else tick_ms + _TIMER_TICK_MS,
+        )
 
     def _note_half(self, record: Record, properties: dict[str, str], key: _Key) -> None:
         first_copy = properties.get("TRAN_PREPARED_QUEUE_OFFSET", "")
         is_copy = Property.CHECK_TIMES in properties or first_copy != ""
-        if is_copy and key in self._settled:
+        if is_copy and key in self._resolved:
             return
         copies = self._halves.setdefault(key, [])
         if not copies and first_copy.isdecimal():  # It has expired, but an outcome may still name it.
@@ -161,30 +171,31 @@ class PendingTracker:
         for copy in copies[-2:]:
             self._half_at_queue_offset[copy.queue_offset] = key
 
-    def _settle(self, key: _Key | None) -> None:
+    def _resolve(self, key: _Key | None) -> None:
         if key is None:
             return
         for copy in self._halves.pop(key, ()):
             self._half_at_log_offset.pop(copy.log_offset, None)
             self._half_at_queue_offset.pop(copy.queue_offset, None)
-        self._settled[key] = None
-        if len(self._settled) > _MAX_SETTLED:
-            self._settled.popitem(last=False)
+        self._resolved[key] = None
+        if len(self._resolved) > _MAX_RESOLVED:
+            self._resolved.popitem(last=False)
 
     def delayed(self, next_offsets: dict[int, int]) -> list[PendingRecord]:
         """`next_offsets` is Apache's saved progress, by level."""
         return sorted(
-            PendingRecord(log_offset, due)
-            for log_offset, due, queue_offset, level in self._levels.all_but()
+            PendingRecord(log_offset, due_ms)
+            for log_offset, due_ms, queue_offset, level in self._levels.all_but()
             if queue_offset >= next_offsets.get(level, 0)
         )
 
     def timers(self) -> list[PendingRecord]:
         return sorted(
-            PendingRecord(log_offset, due) for log_offset, due, _, _ in self._timers.all_but(self._recalled)
+            PendingRecord(log_offset, due_ms)
+            for log_offset, due_ms, _, _ in self._timers.all_but(self._recalled)
         )
 
-    def halves(self, next_offset: int) -> list[PendingRecord]:
+    def half_messages(self, next_offset: int) -> list[PendingRecord]:
         newest = (copies[-1] for copies in self._halves.values())
         return sorted(
             PendingRecord(copy.log_offset, None) for copy in newest if copy.queue_offset >= next_offset

@@ -19,21 +19,25 @@ from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record
 
 _ORDERED_REVIVE_QUEUE = 999
-_LEASES_PER_CHANGE = 128  # So that a change fits the smallest segment.
+_POPS_PER_CHANGE = 128  # So that a change fits the smallest segment.
 
 GroupQueue = tuple[str, str, int]  # Group, topic and queue id.
 
 
 class Pop(NamedTuple):
+    """One in-flight message."""
+
     offset: int
     attempts: int  # Of the message at this offset, this one included if it counts.
-    ticket: int  # What a Java client's handle holds, so that it can still acknowledge.
-    until: int
+    pop_id: int  # What a Java client's handle holds, so that it can still acknowledge.
+    invisible_until_ms: int
     is_ordered: bool = False
     due_from: int = 0  # The log offset after which Apache may have made a retry of it, or 0.
 
 
 class PoppedQueue(msgspec.Struct):
+    """One group's in-flight messages in one queue."""
+
     group: str
     topic: str
     queue_id: int
@@ -42,15 +46,15 @@ class PoppedQueue(msgspec.Struct):
 
 
 class _Entry(msgspec.Struct):
-    """A checkpoint or an acknowledgement."""
+    """A pop checkpoint or an ack, as Apache's broker writes it to the revive topic."""
 
     topic: str = msgspec.field(name="t")
     group: str = msgspec.field(name="c")
     queue_id: int = msgspec.field(name="q")
     start: int = msgspec.field(name="so")
-    pop_time: int = msgspec.field(name="pt")
+    pop_time_ms: int = msgspec.field(name="pt")
     broker_name: str | None = msgspec.field(name="bn", default=None)
-    invisible: int = msgspec.field(name="it", default=0)
+    invisible_ms: int = msgspec.field(name="it", default=0)
     count: int = msgspec.field(name="n", default=0)
     distances: list[int] | None = msgspec.field(name="d", default=None)
     acked_bits: int = msgspec.field(name="bm", default=0)
@@ -82,7 +86,7 @@ class PopCheckpoints:
         except MalformedError:
             self.unreadable.append(record.log_offset)
             return
-        key = (entry.group, entry.topic, entry.queue_id, entry.start, entry.pop_time, entry.broker_name)
+        key = (entry.group, entry.topic, entry.queue_id, entry.start, entry.pop_time_ms, entry.broker_name)
         if properties.get(Property.TAGS) != "ck":
             known = self._open.get(key)
             if known is not None:
@@ -111,14 +115,14 @@ class PopCheckpoints:
     def pops(self, deleted_before: dict[str, int]) -> dict[GroupQueue, dict[int, Pop]]:
         """By offset. The latest pop of a message counts."""
         found: dict[GroupQueue, dict[int, Pop]] = {}
-        for each in sorted(self._open.values(), key=lambda each: each.entry.pop_time):
+        for each in sorted(self._open.values(), key=lambda each: each.entry.pop_time_ms):
             entry = each.entry
             if each.log_offset < deleted_before.get(entry.topic, 0):
                 continue
-            ticket = entry.pop_time * POP_IDS_PER_MS + each.revive_queue
-            until, attempts = entry.pop_time + entry.invisible, int(not entry.is_uncounted)
+            pop_id = entry.pop_time_ms * POP_IDS_PER_MS + each.revive_queue
+            invisible_until_ms, attempts = entry.pop_time_ms + entry.invisible_ms, int(not entry.is_uncounted)
             for offset in each.offsets:
-                pop = Pop(offset, attempts, ticket, until, due_from=each.due_from)
+                pop = Pop(offset, attempts, pop_id, invisible_until_ms, due_from=each.due_from)
                 found.setdefault((entry.group, entry.topic, entry.queue_id), {})[offset] = pop
         return found
 
@@ -146,28 +150,34 @@ def popped_queues(
 
 
 def _unacknowledged(batch: apache.OrderedBatch) -> Iterator[Pop]:
-    ticket = batch.pop_time * POP_IDS_PER_MS + _ORDERED_REVIVE_QUEUE
+    pop_id = batch.pop_time_ms * POP_IDS_PER_MS + _ORDERED_REVIVE_QUEUE
     for bit, offset in enumerate(batch.offsets()):
         if not batch.acked_bits >> bit & 1:
-            until = (batch.visible_at or {}).get(offset, batch.pop_time + (batch.invisible or 0))
-            yield Pop(offset, (batch.repeats or {}).get(offset, 0) + 1, ticket, until, is_ordered=True)
+            invisible_until_ms = (batch.visible_at_ms or {}).get(
+                offset, batch.pop_time_ms + (batch.invisible_ms or 0)
+            )
+            yield Pop(
+                offset, (batch.repeats or {}).get(offset, 0) + 1, pop_id, invisible_until_ms, is_ordered=True
+            )
 
 
 def as_journal_changes(queue: PoppedQueue, keys: list[int]) -> Iterator[journal.Change]:
-    """`keys` has the message group of each pop. The group's offset goes back to the first."""
+    """The changes that put these in flight. `keys` has the message group of each pop."""
     place, pops = (queue.group, queue.topic, queue.queue_id), queue.pops
     yield journal.PopQueueOpened(*place, pops[0].offset if pops else queue.end, is_fresh=True)
-    for start in range(0, len(pops), _LEASES_PER_CHANGE):
-        stop = start + _LEASES_PER_CHANGE
+    for start in range(0, len(pops), _POPS_PER_CHANGE):
+        stop = start + _POPS_PER_CHANGE
         some, end = pops[start:stop], pops[stop].offset if stop < len(pops) else queue.end
         before = [max(pop.attempts - 1, 0) for pop in some]
         yield journal.MessagesFound(
             *place, some[0].offset, end, [pop.offset for pop in some], keys[start:stop], before
         )
-        for (ticket, until, is_counted), alike in itertools.groupby(
-            some, lambda pop: (pop.ticket, pop.until, pop.attempts > 0)
+        for (pop_id, invisible_until_ms, is_counted), alike in itertools.groupby(
+            some, lambda pop: (pop.pop_id, pop.invisible_until_ms, pop.attempts > 0)
         ):
             offsets = [pop.offset for pop in alike]
-            yield journal.MessagesPopped(*place, offsets, ticket, until)
+            yield journal.MessagesPopped(*place, offsets, pop_id, invisible_until_ms)
             if not is_counted:
-                yield journal.InvisibleTimeChanged(*place, offsets, until, is_returned=True, is_counted=False)
+                yield journal.InvisibleTimeChanged(
+                    *place, offsets, invisible_until_ms, is_returned=True, is_counted=False
+                )

@@ -1,6 +1,4 @@
-"""Reads all that moving in needs from a store that Apache's broker had last, and changes nothing."""
-
-# msgspec copies an empty default for each instance.
+"""Reads all that an import needs from a store that Apache's broker had last, and changes nothing."""
 
 from collections import defaultdict
 
@@ -32,6 +30,8 @@ _RECORDS_PER_REPORT = 20_000
 
 
 class Survey(msgspec.Struct):
+    """All that the import will write. It is saved as `liftmq/arrival`, so its field names are on disk."""
+
     identity: Identity  # Its last foreign stretch is the one that was surveyed.
     record_count: int
     damaged: list[int]
@@ -81,7 +81,7 @@ def was_left_by_apache(store_lock: StoreLock, settings: BrokerSettings, known: I
 
 
 def unfinished_survey(store_lock: StoreLock) -> Survey | None:
-    """The survey of a move that was cut short."""
+    """The survey of an import that was cut short."""
     try:
         return unseal(store_lock.disk.read_file(store_lock.layout.arrival), Survey)
     except FileNotFoundError:
@@ -95,13 +95,14 @@ def survey(
     store_lock: StoreLock, settings: BrokerSettings, known: Identity | None, progress: ProgressCallback
 ) -> Survey:
     disk, layout = store_lock.disk, store_lock.layout
+    # The config files come first, so that most obstacles are found without reading the log.
     in_files = list(obstacles.in_files(disk, layout))
     topics = apache.read_config(disk, layout, apache.TOPICS_FILE, TopicTable)
     if topics is None:
         obstacles.refuse(layout, in_files)  # Another kind of store has no such file either.
         what = f"{layout.apache_config}/{apache.TOPICS_FILE} is missing"
         raise apache.refusal(layout, what, "set storePathRootDir to the folder that goes with this log")
-    configs = [config for config in topics.topic_config_table.values() if _carries_over(config.topic_name)]
+    configs = [config for config in topics.topic_config_table.values() if _is_imported(config.topic_name)]
     groups = (
         apache.read_config(disk, layout, apache.GROUPS_FILE, apache.GroupSettings) or apache.GroupSettings()
     )
@@ -113,6 +114,8 @@ def survey(
         {}
     )
     spans = apache.read_queues(disk, layout)
+
+    # Read the stretch of the log that Apache's broker wrote.
     earlier = unfinished_survey(store_lock)
     if earlier is None:
         identity, start = known or identity_from_files(store_lock, settings), read_synced(disk, layout)
@@ -125,6 +128,8 @@ def survey(
     )
     scan.run(progress)
     obstacles.refuse(layout, obstacles.in_log(pending, settings.broker_name))
+
+    # Join the two: where each queue ends, and where each group stands.
     deleted_before = _find_deletions(store_lock, scan, spans, set(topics.topic_config_table))
     ends = {key: span.end for key, span in spans.items()}
     for (topic, queue_id), (log_offset, end) in scan.last_records.items():
@@ -134,7 +139,7 @@ def survey(
     file_size = next((span.file_size for span in spans.values()), identity.queue_file_size)
     half_offsets = offsets.offset_table.get(f"{apache.HALF_TOPIC}@{apache.TRANSACTION_GROUP}", {})
     topic_names, group_names = {each.topic_name for each in configs}, set(groups.subscription_group_table)
-    committed = {place: offset for place, offset in offsets.by_place().items() if _carries_over(place[1])}
+    committed = {place: offset for place, offset in offsets.by_place().items() if _is_imported(place[1])}
     popped = popped_queues(
         pending.checkpoints.pops(deleted_before), ordered or apache.OrderedBatches(), committed
     )
@@ -160,7 +165,7 @@ def survey(
         [topic for topic in deleted_before if topic not in topics.topic_config_table and topic not in kept],
         pending.delayed(levels.offset_table),
         pending.timers(),
-        pending.halves(half_offsets.get(0, 0)),
+        pending.half_messages(half_offsets.get(0, 0)),
         popped,
         [
             (group, topic, setting.mode == "POP")
@@ -173,7 +178,7 @@ def survey(
 def _first_pop_retries(
     pending: PendingTracker, committed: dict[GroupQueue, int], topics: set[str], groups: set[str]
 ) -> dict[GroupQueue, int]:
-    """Retries are carried from their group's offset, which Apache's broker may not have made or saved."""
+    """Retries are copied from their group's offset, which Apache's broker may not have made or saved."""
     reading = {(group, topic) for group, topic, _ in committed}
     found = {}
     for name, queue_id in pending.pop_retry_queues:
@@ -185,7 +190,7 @@ def _first_pop_retries(
     return found
 
 
-def _carries_over(topic: str) -> bool:
+def _is_imported(topic: str) -> bool:
     return is_stored_topic_name(topic) and (topic == ABANDONED_TOPIC or not is_reserved(topic))
 
 
@@ -213,13 +218,13 @@ class _Scan:
         )
 
     def run(self, progress: ProgressCallback) -> None:
-        unconfirmed: list[int] = []
+        maybe_torn: list[int] = []  # Bad bytes count as damage only if a sound record follows.
         while (found := self._scanner.next()) is not None:
             if isinstance(found, Damage):
-                unconfirmed.append(found.offset)
+                maybe_torn.append(found.offset)
                 continue
-            self.damaged += unconfirmed
-            unconfirmed.clear()
+            self.damaged += maybe_torn
+            maybe_torn.clear()
             self._note(found)
             if self.record_count % _RECORDS_PER_REPORT == 0:
                 progress(self.end - self._start, max(self.queued_end, self.end) - self._start)
@@ -250,7 +255,7 @@ def _find_deletions(
                 deleted_before[topic] = min(start or 0 for start in starts[topic])
         elif topic not in configured or not was_killed:
             deleted_before[topic] = scan.queued_end
-    return {topic: at for topic, at in deleted_before.items() if _carries_over(topic)}
+    return {topic: at for topic, at in deleted_before.items() if _is_imported(topic)}
 
 
 def _known_topics(store_lock: StoreLock) -> set[str]:

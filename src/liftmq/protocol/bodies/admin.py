@@ -21,55 +21,75 @@ ONE_GROUP_FIELD: Final = "onlyGroup"
 
 
 class GroupTable(Body):
+    """Every group's settings."""
+
     subscription_group_table: dict[str, GroupConfig] = {}
     data_version: DataVersion = msgspec.field(default_factory=DataVersion)
     group_names: list[str] = []  # In place of the table, for a request with NAMES_ONLY_FIELD.
 
 
 class GroupList(Body):
+    """The groups that read a topic."""
+
     group_list: list[str] = []
 
 
 class QueueRange(Body):
+    """The offsets that a queue holds, and its newest store time."""
+
     min_offset: int = 0
     max_offset: int = 0
     last_update_timestamp: int = 0
 
 
 class TopicStats(Body):
+    """A topic's ranges, by queue."""
+
     offset_table: dict[str, QueueRange] = {}
 
 
 class PopProgress(Body):
+    """A popping group's unfinished messages in one queue."""
+
     lag: int
     in_flight: int
     retrying: int
 
 
 class QueueProgress(Body):
+    """Where a group stands in one queue."""
+
     broker_offset: int = 0
     consumer_offset: int = 0
     pull_offset: int = 0
     last_timestamp: int = 0
-    # liftmq's own. With leases, some messages after `consumer_offset` are finished already.
+    # liftmq's own. With pop, some messages after `consumer_offset` are finished already.
     leases: PopProgress | None = None
     oldest_timestamp: int = 0
 
 
 class ConsumeStats(Body):
+    """A group's progress, by queue."""
+
     offset_table: dict[str, QueueProgress] = {}
     consume_tps: float = 0.0
 
 
 class QueueOffsets(Body):
+    """The offsets that a reset has set, by queue."""
+
     offset_table: dict[str, int] = {}
 
 
 class ClientOffsets(Body):
+    """The offsets that one consumer holds, by queue."""
+
     message_queue_table: dict[str, int] = {}
 
 
 class ClientConnection(Body):
+    """One client that is online."""
+
     client_id: str
     client_addr: str = ""
     language: str = "OTHER"
@@ -78,10 +98,14 @@ class ClientConnection(Body):
 
 
 class ProducerConnections(Body):
+    """A producer group's clients."""
+
     connection_set: list[ClientConnection] = []
 
 
 class ConsumerConnections(Body):
+    """A consumer group's clients and subscriptions."""
+
     connection_set: list[ClientConnection] = []
     subscription_table: dict[str, Subscription] = {}
     consume_type: str | int = "CONSUME_PASSIVELY"
@@ -91,15 +115,21 @@ class ConsumerConnections(Body):
 
 
 class RunningInfo(Body):
+    """The part of a consumer's report on itself that liftmq reads."""
+
     subscription_set: list[Subscription] = []
 
 
 class Rate(Body):
+    """A total over one window, and its rate per second."""
+
     sum: int
     tps: float
 
 
 class Rates(Body):
+    """One counter over three windows."""
+
     stats_minute: Rate
     stats_hour: Rate
     stats_day: Rate

@@ -16,6 +16,8 @@ class Body(msgspec.Struct, rename="camel"):
 
 
 class MessageQueue(msgspec.Struct, rename="camel", frozen=True, order=True):
+    """Names one queue in a cluster."""
+
     # In this order because the Go client cuts a key apart by position.
     broker_name: str
     queue_id: int
@@ -23,12 +25,16 @@ class MessageQueue(msgspec.Struct, rename="camel", frozen=True, order=True):
 
 
 class DataVersion(Body):
+    """Tells whether a table has changed."""
+
     counter: int = 0
     state_version: int = 0
     timestamp: int = 0
 
 
 class TopicConfig(Body):
+    """A topic's settings on one broker. The journal stores it, so its field names are on disk too."""
+
     topic_name: str
     read_queue_nums: int
     write_queue_nums: int
@@ -40,6 +46,8 @@ class TopicConfig(Body):
 
 
 class GroupConfig(Body):
+    """RocketMQ's SubscriptionGroupConfig. The journal stores it, so its field names are on disk too."""
+
     group_name: str
     consume_enable: bool = True
     consume_from_min_enable: bool = True
@@ -75,6 +83,8 @@ def _enum_name(value: str | int, names: tuple[str, ...]) -> str | int:
 
 
 class ConsumerData(Body):
+    """One consumer group in a heartbeat."""
+
     group_name: str
     consume_type: str | int = "CONSUME_PASSIVELY"
     message_model: str | int = "CLUSTERING"
@@ -89,10 +99,14 @@ class ConsumerData(Body):
 
 
 class ProducerData(Body):
+    """One producer group in a heartbeat."""
+
     group_name: str
 
 
 class Heartbeat(Body):
+    """A client's groups and subscriptions."""
+
     client_id: str = msgspec.field(name="clientID")
     producer_data_set: list[ProducerData] | None = None
     consumer_data_set: list[ConsumerData] | None = None
@@ -100,20 +114,28 @@ class Heartbeat(Body):
 
 
 class ConsumerIdList(Body):
+    """A group's members, from which each works out its share of the queues."""
+
     consumer_id_list: list[str]
 
 
 class ClientConfigCheck(Body):
+    """Asks whether the broker accepts a subscription's filter."""
+
     subscription_data: Subscription
     group: str = ""
     client_id: str = ""
 
 
 class LockRequest(Body):
+    """Queues that an orderly consumer wants to lock or unlock."""
+
     consumer_group: str
     client_id: str
     mq_set: list[MessageQueue] | None = None
 
 
 class LockResult(Body):
+    """The queues that it now holds."""
+
     granted: list[MessageQueue] = msgspec.field(default_factory=list, name="lockOKMQSet")

@@ -45,6 +45,8 @@ class BrokerData(Body):
 
 
 class QueueData(Body):
+    """A topic's queues on one broker."""
+
     broker_name: str
     read_queue_nums: int
     write_queue_nums: int
@@ -59,31 +61,43 @@ class QueueData(Body):
 
 
 class TopicRoute(Body):
+    """Which brokers have a topic, and their addresses."""
+
     broker_datas: list[BrokerData] = []
     queue_datas: list[QueueData] = []
     order_topic_conf: str | None = None
 
 
 class ClusterInfo(Body):
+    """Every broker, by name and by cluster."""
+
     broker_addr_table: dict[str, BrokerData] = {}
     cluster_addr_table: dict[str, list[str]] = {}
 
 
 class TopicList(Body, omit_defaults=True):
+    """Topic names."""
+
     topic_list: list[str]
     broker_addr: str | None = None
 
 
 class KeyValues(Body):
+    """A namespace of the KV config, or a broker's status."""
+
     table: dict[str, str] = {}
 
 
 class TopicTable(Body):
+    """Every topic of one broker."""
+
     topic_config_table: dict[str, TopicConfig] = {}
     data_version: DataVersion = msgspec.field(default_factory=DataVersion)
 
 
 class Registration(Body):
+    """What a broker tells a name server, in the uncompressed form."""
+
     topics: TopicTable = msgspec.field(default_factory=TopicTable, name="topicConfigSerializeWrapper")
     filter_server_list: list[str] = []
 
@@ -131,10 +145,6 @@ def _sized(data: bytes) -> bytes:
     return len(data).to_bytes(4) + data
 
 
-def pack_topics(table: TopicTable) -> bytes:
-    return b"".join(packed_pieces(table))
-
-
 def packed_pieces(table: TopicTable) -> Iterator[bytes]:
     """A compressed registration: the version, the topics, no filter servers and no static topics."""
     topics, packer = table.topic_config_table, zlib.compressobj(1)
@@ -148,11 +158,6 @@ def packed_pieces(table: TopicTable) -> Iterator[bytes]:
     yield packer.compress(b"".join(parts) + _sized(b"[]") + bytes(4)) + packer.flush()
 
 
-def unpack_topics(body: bytes, max_topics: int) -> TopicTable:
-    version, topics = read_packed_registration(body, max_topics)
-    return TopicTable(dict(topics), version)
-
-
 def read_json_registration(body: bytes) -> tuple[DataVersion, NamedTopics]:
     """Each topic is decoded only as it is asked for, so that a large table can be taken in steps."""
     table = fastjson.decode(body, _UnreadRegistration).topics
@@ -161,7 +166,7 @@ def read_json_registration(body: bytes) -> tuple[DataVersion, NamedTopics]:
 
 
 def read_packed_registration(body: bytes, max_topics: int) -> tuple[DataVersion, NamedTopics]:
-    """As `read_json_registration`."""
+    """As `read_json_registration`, for the compressed form."""
     unpacker = _Unpacker(body)
     version = fastjson.decode(unpacker.take(unpacker.number()), DataVersion)
     count = unpacker.number()
@@ -175,6 +180,8 @@ def _not_valid(cause: object) -> MalformedError:
 
 
 class _Unpacker:
+    """Inflates only as much as is asked for, so that a small body cannot take unbounded memory."""
+
     def __init__(self, body: bytes) -> None:
         self._pieces = (body[at : at + _PACKED_PIECE] for at in range(0, len(body), _PACKED_PIECE))
         self._inflater = zlib.decompressobj()

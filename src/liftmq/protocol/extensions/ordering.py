@@ -1,4 +1,4 @@
-"""Which queue an order key belongs to."""
+"""Which queue a message group belongs to. An ordered topic must keep that the same."""
 
 from collections.abc import Mapping
 from typing import Final
@@ -25,7 +25,7 @@ def why_keys_stay(topic: str, change: str) -> str:
 
 
 def queue_index_of(key: str, queue_count: int) -> int:
-    """Its place among a topic's write queues, listed by broker and then by id. Growing relies on a modulo."""
+    """The key's place among a topic's write queues, listed by broker and id. Growth relies on the modulo."""
     # Aliyun's rule. Java's abs() of the least int is negative, and there it takes the first queue.
     return (abs(hash_text(key)) & 0x7FFF_FFFF) % queue_count
 

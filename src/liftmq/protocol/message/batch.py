@@ -25,7 +25,7 @@ def write_batch_entry(out: BytesWriter, body: bytes, properties: bytes, flag: in
 
 
 def has_more_entries_than(data: bytes, count: int) -> bool:
-    """Without unpacking them. It says nothing of whether the batch is well formed."""
+    """Count without unpacking. It does not check that the batch is well formed."""
     at: i64 = 0
     for _ in range(count):
         if len(data) - at < ENTRY_OVERHEAD:

@@ -12,6 +12,8 @@ MAX_SENT_PROPERTIES: Final = 32_000
 
 
 class Property:
+    """The property names that have a meaning to a broker or a client."""
+
     TAGS: Final = "TAGS"
     KEYS: Final = "KEYS"
     UNIQ_KEY: Final = "UNIQ_KEY"
@@ -27,7 +29,7 @@ class Property:
     DELAY_MILLIS: Final = "TIMER_DELAY_MS"
     DELIVER_AT: Final = "TIMER_DELIVER_MS"
     ONS_DELIVER_AT: Final = "__STARTDELIVERTIME"
-    DUE: Final = "TIMER_OUT_MS"
+    DUE: Final = "TIMER_OUT_MS"  # When a stored timer fires.
     REAL_TOPIC: Final = "REAL_TOPIC"
     REAL_QUEUE_ID: Final = "REAL_QID"
     RETRY_TOPIC: Final = "RETRY_TOPIC"
@@ -45,9 +47,9 @@ class Property:
     BORN_HOST: Final = "__BORNHOST"
     TRACE_CONTEXT: Final = "TRACE_CONTEXT"
     WHOLE_KEYS: Final = "__WHOLE_KEYS"
-    FIRST_PLACE: Final = "__FIRST_PLACE"
+    FIRST_PLACE: Final = "__FIRST_PLACE"  # On a rewritten copy: the original's offsets and store time.
     DELAY_STARTED_AT: Final = "__PARKED_MS"
-    MOVED_FROM: Final = "__MOVED_FROM"
+    MOVED_FROM: Final = "__MOVED_FROM"  # On an imported pop retry: the original's log offset.
     PRIORITY: Final = "_SYS_MSG_PRIORITY_"
     LITE_TOPIC: Final = "__LITE_TOPIC"
     MULTI_DISPATCH: Final = "INNER_MULTI_DISPATCH"
@@ -70,7 +72,7 @@ def encode_properties(properties: Mapping[str, str], errors: str = "strict") -> 
 
 
 def java_hash(data: bytes, start: i64, end: i64, seed: i64) -> i64:
-    """Java's String.hashCode of UTF-8 text, carrying on from the hash of whatever precedes it."""
+    """Java's String.hashCode of UTF-8 text, continuing from the hash of whatever precedes it."""
     value = seed
     at = start
     while at + 4 <= end:  # Four ASCII characters at a time, by the powers of 31.
@@ -98,7 +100,7 @@ def hash_text(text: str) -> int:
     return int(java_hash(data, 0, len(data), 0))
 
 
-# Names that make a send more than "store these bytes", or that the broker writes itself.
+# Directives: names that ask for more than storing, or that the broker writes itself.
 _DIRECTIVES: Final = frozenset(
     name.encode()
     for name in (
@@ -124,7 +126,7 @@ def _name_end(data: bytes, start: i64, size: i64) -> i64:
 
 
 def _value_end(data: bytes, start: i64, size: i64) -> i64:
-    """From the end of a name."""
+    """`start` is the end of the name."""
     at = start
     if at < size and read_i8(data, at) == 1:
         at += 1
@@ -139,7 +141,7 @@ def _value_end(data: bytes, start: i64, size: i64) -> i64:
 
 
 def has_tag_among(data: bytes, start: i64, size: i64, tags: set[bytes]) -> bool:
-    """Of the encoded properties between `start` and `size`."""
+    """Whether the encoded properties between `start` and `size` have one of these tags."""
     while start < size:
         name_end = _name_end(data, start, size)
         end = _value_end(data, name_end, size)
@@ -151,7 +153,10 @@ def has_tag_among(data: bytes, start: i64, size: i64, tags: set[bytes]) -> bool:
 
 @mypyc_attr(acyclic=True)
 class PropertyIndex:
-    """Where the tag, keys and id stand in encoded properties: all that an ordinary message needs read."""
+    """Where the tag, keys and id are in encoded properties.
+
+    An ordinary message needs no more than that, so its properties are never parsed into a dict.
+    """
 
     def __init__(self, data: bytes) -> None:
         size: i64 = len(data)
@@ -195,7 +200,7 @@ class PropertyIndex:
 
 
 def is_at(data: bytes, at: i64, word: bytes) -> bool:
-    """Whether a word of four bytes or more stands at a place that has room for it."""
+    """Whether a word of four bytes or more is at `at`. The caller makes sure that it would fit there."""
     last = i64(len(word)) - 4
     index: i64 = 0
     while index < last:

@@ -1,4 +1,12 @@
-"""A message in RocketMQ's record layout, which is the same in the log and in a pull's reply."""
+"""A message in RocketMQ's record layout, which is the same in the commit log and in a pull's reply.
+
+  i32 size | i32 magic | i32 body checksum | i32 queue id | i32 flag | i64 queue offset | i64 log offset
+  i32 sys flag | i64 born time | born host | i64 store time | store host | i32 reconsume times | i64 source
+  i32 n, body | u8 n, topic | i16 n, properties
+
+Numbers are big-endian. A host takes 8 bytes, or 20 for IPv6. With MAGIC_LONG_TOPIC the topic's length is an
+i16.
+"""
 
 from typing import Final
 
@@ -35,7 +43,7 @@ _CHECKSUM_SIZE: Final = 20
 
 @mypyc_attr(acyclic=True)
 class Message:
-    """What a record holds before the store gives it a place."""
+    """What a record holds before the store gives it a topic, offsets and a store time."""
 
     def __init__(
         self,
@@ -55,7 +63,8 @@ class Message:
         self.born_time_ms = born_time_ms
         self.born_host = born_host
         self.reconsume_times = reconsume_times
-        # The log offset of the timer or half message that this one settles, or 0.
+        # The log offset of the timer or half message that this record ends, or 0. It is stored in RocketMQ's
+        # prepared-transaction offset.
         self.source = source
 
 
@@ -165,7 +174,7 @@ class RecordWriter:
 
 
 def _write_host(out: BytesWriter, host: bytes) -> None:
-    if len(host) == 8:  # As a number it needs no call.
+    if len(host) == 8:  # Compiled, writing a number is quicker than copying bytes.
         write_i64_le(out, read_i64_le(host, 0))
     else:
         out.write(host)
@@ -186,7 +195,7 @@ def is_intact_at(data: bytes, start: i64, end: i64) -> bool:
 
 @mypyc_attr(acyclic=True)  # Untracked, so a consumer's backlog costs the collector nothing.
 class Record:
-    """The fields of the record that starts at `start`."""
+    """A decoded record. Raises MalformedError if its lengths disagree, but checks no checksum."""
 
     def __init__(self, data: bytes, start: int = 0) -> None:
         if len(data) - start < MIN_RECORD:
@@ -231,7 +240,7 @@ class Record:
 
 
 def has_sound_body(data: bytes) -> bool:
-    """All that can be checked of a record by Apache's broker: its lengths, and its body's checksum."""
+    """Check a record that Apache's broker wrote. It has only its lengths and its body's checksum."""
     try:
         record = Record(data)
     except MalformedError:
@@ -265,13 +274,13 @@ def _hosts_end(data: bytes, start: i64) -> i64:
 
 
 def with_reconsume_times(record: bytes, count: int) -> bytes:
-    """For a client only: the record no longer matches its checksum."""
+    """Only for sending to a client: the record no longer matches its checksum."""
     at = _hosts_end(record, 0)
     return record[:at] + min(count, 0x7FFF_FFFF).to_bytes(4, "big") + record[at + 4 :]
 
 
 def properties_start(data: bytes, start: i64) -> i64:
-    """Of the sound record that starts at `start`."""
+    """Where the properties begin, in a record that is known to be sound."""
     at = _hosts_end(data, start) + 12
     at += 4 + i64(read_i32_be(data, at))
     if read_i32_be(data, start + 4) == MAGIC:

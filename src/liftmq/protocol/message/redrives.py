@@ -1,4 +1,4 @@
-"""Nothing marks a dead letter as redriven, but its copy in the retry topic shows it."""
+"""A redrive sends a dead letter back to its group's retry topic. Only that copy shows that it happened."""
 
 from liftmq.protocol.message.record import Record
 

@@ -16,6 +16,12 @@ _REASONS: Final = {reason.value: reason for reason in Reason}
 
 @mypyc_attr(acyclic=True)
 class Command:
+    """RocketMQ's RemotingCommand. `code` is a `Request` in a request, and a `Status` in a reply.
+
+    A reply repeats its request's `opaque` and uses the same encoding. `text`, `int32` and `int64` read a
+    header field, and refuse the request if it is missing or malformed.
+    """
+
     def __init__(
         self,
         code: int,

@@ -42,7 +42,7 @@ _LANGUAGES: Final = [
 
 
 class FrameReader:
-    """Turns a connection's bytes into commands. After a MalformedError the connection is beyond repair."""
+    """Turns a connection's bytes into commands. After a MalformedError, close the connection."""
 
     def __init__(
         self,
@@ -120,6 +120,7 @@ class FrameReader:
 
 
 def with_fields(command: Command) -> Command:
+    """The command with all its header fields decoded, which a scanned one lacks."""
     if isinstance(command, Scanned):
         return _from_json(command.data[command.start : command.end], command.body)
     return command
@@ -207,7 +208,7 @@ def write_decimal(out: BytesWriter, number: i64) -> None:
 
 
 def begin_reply(out: BytesWriter) -> i64:
-    """For the hottest replies, whose JSON is written by hand. `end_reply` needs the result."""
+    """Start one of the hottest replies, whose JSON is written directly. Pass the result to `end_reply`."""
     start: i64 = len(out)
     write_i64_be(out, 0)
     return start
@@ -217,7 +218,7 @@ def end_reply(out: BytesWriter, start: i64, opaque: i64, body_size: i64) -> None
     """Close the header after its last member, and fill in the frame's lengths. The body is to follow."""
     out.write(_REPLY_MEMBERS)
     write_decimal(out, opaque)
-    out.append(125)
+    out.append(125)  # A closing brace.
     header_length: i64 = len(out) - start - 8
     for index in range(i64(4)):
         out[start + index] = u8(((header_length + 4 + body_size) >> (24 - 8 * index)) & 0xFF)

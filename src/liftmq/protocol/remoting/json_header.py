@@ -10,6 +10,8 @@ _Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 
 
 class JsonHeader(msgspec.Struct, gc=False, omit_defaults=True):
+    """`Command` without its body, as JSON has it."""
+
     code: _Int32
     ext_fields: dict[str, str] | None = msgspec.field(default=None, name="extFields")
     flag: _Int32 | None = None

@@ -25,7 +25,7 @@ _NO_FIELDS: Final[dict[str, str]] = {}
 
 @mypyc_attr(acyclic=True)
 class Scanned(Command):
-    """Its `fields` are empty. Whoever needs them decodes `data[start:end]`."""
+    """A command that a scanner has read. Its `fields` are empty: `frames.with_fields` decodes them."""
 
     def __init__(self, code: int, data: bytes, start: i64, end: i64) -> None:
         super().__init__(code, _NO_FIELDS, version=0)
@@ -35,9 +35,10 @@ class Scanned(Command):
 
 
 class HeaderScanner:
-    """A method that takes a position returns the one after what it has read, or FAILED.
+    """Walks one JSON header, and hands each field to a subclass.
 
-    `last` is the place of the header's closing brace, which ends every number and fails every string.
+    A method that takes a position returns the position after what it has read, or FAILED. `last` is the
+    position of the header's closing brace, which ends every number and fails every string.
     """
 
     def __init__(self, needed: i64) -> None:
@@ -47,6 +48,7 @@ class HeaderScanner:
         self._needed = needed
 
     def scan(self, data: bytes, start: i64, end: i64) -> Scanned | None:
+        """The command in `data[start:end]`, or None to leave it to the general decoder."""
         raise NotImplementedError
 
     def field(self, data: bytes, name: i64, at: i64, last: i64) -> i64:
@@ -54,7 +56,7 @@ class HeaderScanner:
         raise NotImplementedError
 
     def fill(self, command: Scanned, at: i64) -> bool:
-        """From the first of the fields on."""
+        """Read from the first field to the end. True if all was plain and no needed field was missing."""
         data, last = command.data, command.end - 1
         if data[last] != _CLOSE:
             return False
@@ -101,7 +103,7 @@ class HeaderScanner:
         return after
 
     def quoted_integer(self, data: bytes, at: i64, last: i64, is_int32: bool) -> i64:
-        """Leaves it in `number`."""
+        """Read an integer and its closing quote, and leave the value in `number`."""
         after = self._integer(data, at, last, is_int32)
         if after == FAILED or data[after] != QUOTE:
             return FAILED

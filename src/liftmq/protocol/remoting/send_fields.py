@@ -6,6 +6,8 @@ from liftmq.protocol.codes import Request
 
 
 class SendFields:
+    """The name of each field on the wire, in one of the two spellings."""
+
     def __init__(self, names: list[str]) -> None:
         self.all = names
         self.group = names[0]

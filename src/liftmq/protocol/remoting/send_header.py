@@ -28,6 +28,8 @@ _QUEUE: Final = 2
 
 @mypyc_attr(acyclic=True)
 class SendHeader:
+    """What an ordinary send needs of its header."""
+
     def __init__(self) -> None:
         self.topic = ""
         self.queue_id = 0
@@ -55,12 +57,16 @@ def read_send_header(request: Command) -> SendHeader:
 
 @mypyc_attr(acyclic=True)
 class ScannedSend(Scanned):
+    """A send whose `header` is filled in already."""
+
     def __init__(self, code: int, header: SendHeader, data: bytes, start: i64, end: i64) -> None:
         super().__init__(code, data, start, end)
         self.header = header
 
 
 class SendScanner(HeaderScanner):
+    """Scans sends and batches whose fields have the single-letter names."""
+
     def __init__(self) -> None:
         super().__init__(_TOPIC | _QUEUE)
         self._header = SendHeader()
