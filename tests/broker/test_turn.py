@@ -148,7 +148,7 @@ def test_held_pulls_are_swept_a_part_at_a_time(rig):
     assert rig.broker.pulls.held.held_count == count // 3
 
 
-def test_chores_that_a_tick_has_no_time_for_come_first_in_the_next(rig):
+def test_periodic_tasks_that_a_tick_has_no_time_for_come_first_in_the_next(rig):
     done = []
     for name in "abc":
         rig.ticker.every(0, lambda name=name: (done.append(name), rig.clock.advance(10))[1])

@@ -1,4 +1,4 @@
-"""Requests and chores about groups, offsets and locks do a bounded part of their work in each turn."""
+"""Requests and periodic tasks about groups, offsets and locks do a bounded part of their work each turn."""
 
 import pytest
 
@@ -111,14 +111,14 @@ def test_a_body_that_no_client_needs_is_refused_unread(rig, code):
     assert reply.code != Status.SUCCESS and "at most" in reply.remark
 
 
-def steps_of(chore):
+def steps_of(task):
     steps = 1
-    while chore():
+    while task():
         steps += 1
     return steps
 
 
-def test_chores_over_large_tables_go_in_steps(rig):
+def test_periodic_tasks_over_large_tables_go_in_steps(rig):
     broker = rig.broker
     populate(rig, QUEUES)
     assert steps_of(broker.offsets.save_some) > 1
