@@ -190,7 +190,7 @@ def state_of(rig):
     broker = rig.broker
     cursors = [each for each in broker.offsets.all() if each.committed >= 0 and each.queue_id >= 0]
     return [
-        sorted([name, topic.born] for name, topic in broker.topics.table.items()),
+        sorted([name, topic.generation] for name, topic in broker.topics.table.items()),
         sorted(broker.groups.table),
         sorted([each.group, each.topic, each.queue_id, each.committed] for each in cursors),
         sorted([each.group, each.topic, each.queue_id] for each in broker.locks.state()),

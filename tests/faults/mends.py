@@ -37,7 +37,7 @@ MENDS = [
     Mend(
         "a position belongs to one life of a topic",
         [
-            ("broker/consume/positions.py", "return self._topics.get(queue.topic).born", "return 0"),
+            ("broker/consume/positions.py", "return self._topics.get(queue.topic).generation", "return 0"),
             ("broker/metadata/offsets.py", "return (group, topic) in self._outlived", "return False"),
         ],
         "skips",

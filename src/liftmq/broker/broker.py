@@ -1,4 +1,4 @@
-"""One broker: opens its store, and wires its parts together."""
+"""One broker: opens and recovers its store, and builds its parts. The rules are in the parts, not here."""
 
 import contextlib
 import logging
@@ -38,8 +38,8 @@ from liftmq.broker.metadata.request_modes import RequestModes
 from liftmq.broker.metadata.topics import Topics
 from liftmq.broker.migration import importing
 from liftmq.broker.migration.exporting import ApacheExporter
+from liftmq.broker.migration.importing import ApacheImporter
 from liftmq.broker.migration.pop_retries import PopRetries
-from liftmq.broker.migration.survey import Survey
 from liftmq.broker.produce.resends import Resends
 from liftmq.broker.produce.sending import Sending
 from liftmq.broker.proxy_session import ProxySession, SendCheckBack
@@ -56,7 +56,7 @@ from liftmq.store.io.disk import Disk
 from liftmq.store.io.layout import Layout
 from liftmq.store.io.lock import StoreLock
 from liftmq.store.io.workers import Workers
-from liftmq.store.lifecycle import recovery
+from liftmq.store.lifecycle.recovery import ProgressCallback
 from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.store.lifecycle.store_lifecycle import StoreLifecycle
 
@@ -64,6 +64,8 @@ log = logging.getLogger(__name__)
 
 
 class _ProgressInLog:
+    """Reports a long recovery in the log."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._every = Every(10_000, clock.monotonic_ms())
@@ -74,7 +76,11 @@ class _ProgressInLog:
 
 
 class Broker:
-    """One thread calls it: requests, then `finish_turn` before any of them is acknowledged."""
+    """Owns the store and one of each part. It has no sockets, and only one thread may call it.
+
+    Each part is given the parts that it uses when it is built. Only wiring, such as the tables of handlers,
+    is given the whole broker. `liftmq.wiring` adds the turn, which commits what the parts append.
+    """
 
     def __init__(
         self,
@@ -84,7 +90,7 @@ class Broker:
         disk: Disk,
         workers: Workers,
         ask_for_turn: Callable[[], None],
-        progress: recovery.ProgressCallback | None = None,
+        progress: ProgressCallback | None = None,
         rewind: Rewind | None = None,
     ) -> None:
         """Opens and recovers the store. `host` is the advertised address, packed."""
@@ -93,48 +99,16 @@ class Broker:
         self.clock = clock
         self.workers = workers
         self._wakeups = Wakeups()
-        self.stamp = {
+        self.stamp = {  # The properties that every stored message gets.
             Property.CLUSTER: settings.broker_cluster_name,
             Property.REGION: settings.region_id,
             Property.TRACE_ON: "true" if settings.trace_on else "false",
         }
-        self.is_being_repaired: Callable[[int], bool] = lambda log_offset: False
-        progress = progress or _ProgressInLog(clock)
         layout = Layout(settings)
         try:
             with contextlib.ExitStack() as undo:
                 self._store_lock = undo.enter_context(contextlib.closing(StoreLock(disk, layout)))
-                if rewind is not None:
-                    rewind.prepare(self._store_lock)
-                known = known_identity(self._store_lock, settings)
-                from_apache = importing.prepare(self._store_lock, settings, known, progress)
-                identity = (
-                    from_apache.identity
-                    if from_apache
-                    else known or identity_from_files(self._store_lock, settings)
-                )
-                writer = RecordWriter(host, encode_properties(self.stamp))
-                self.lifecycle = StoreLifecycle(
-                    settings,
-                    self._store_lock,
-                    identity,
-                    writer,
-                    clock,
-                    workers,
-                    TurnBudget(clock, ask_for_turn),
-                    self._wakeups.wake_queue,
-                    lambda log_offset: self.is_being_repaired(log_offset),
-                )
-                undo.callback(self.lifecycle.abandon)
-                self._assemble()
-                known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
-                self.lifecycle.recover(self.state, progress, known_end)
-                if from_apache is not None:
-                    self._import_from_apache(from_apache)
-                if settings.starts_as_master:
-                    self._identify()
-                else:
-                    self.role.become_slave()
+                self._open(undo, TurnBudget(clock, ask_for_turn), progress or _ProgressInLog(clock), rewind)
                 undo.pop_all()
         except (OSError, Refusal) as error:
             raise StartError(
@@ -143,19 +117,37 @@ class Broker:
             ) from None
         self.stats = Stats(self.store, self.topics, self.offsets, self.timers, clock)
 
-    def _import_from_apache(self, found: Survey) -> None:
-        importer = importing.ApacheImporter(
-            self.store,
-            self.journal,
-            self.topics,
-            self.groups,
-            self.timers,
-            self.transactions,
-            self.pop_retries,
+    def _open(
+        self,
+        undo: contextlib.ExitStack,
+        budget: TurnBudget,
+        progress: ProgressCallback,
+        rewind: Rewind | None,
+    ) -> None:
+        """The parts are built empty, and recovery then fills them through `state`."""
+        settings, lock = self.settings, self._store_lock
+        if rewind is not None:
+            rewind.prepare(lock)
+        known = known_identity(lock, settings)
+        from_apache = importing.prepare(lock, settings, known, progress)
+        identity = from_apache.identity if from_apache else known or identity_from_files(lock, settings)
+        writer = RecordWriter(self.host, encode_properties(self.stamp))
+        self.lifecycle = StoreLifecycle(
+            settings, lock, identity, writer, self.clock, self.workers, budget, self._wakeups.wake_queue
         )
-        importer.finish(found, self._exporter, self.lifecycle.checkpoint)
+        undo.callback(self.lifecycle.abandon)
+        self._build_parts()
+        known_end = from_apache.log_end if from_apache else rewind.log_end if rewind else None
+        self.lifecycle.recover(self.state, progress, known_end)
+        if from_apache is not None:
+            self._importer.finish(from_apache, self._exporter, self.lifecycle.checkpoint)
+        if settings.starts_as_master:
+            self._record_identity()
+        else:
+            self.role.become_slave()
 
-    def _identify(self) -> None:
+    def _record_identity(self) -> None:
+        """Begin an empty log with the store's identity."""
         if self.store.log.end == 0:
             self.journal.record(journal.StoreIdentified(self.lifecycle.identity))
             self.lifecycle.checkpoint()
@@ -164,89 +156,70 @@ class Broker:
         """Turn from a slave into the master of a new epoch."""
         self.role.become_master()
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
-        self._identify()
+        self._record_identity()
         self.journal.record(began)
         self.pop_state.pop_ids.begin_epoch(epoch)
         self.locks.renew_all()
 
-    def _assemble(self) -> None:
-        settings, clock = self.settings, self.clock
+    def _build_parts(self) -> None:
+        """From the lowest layer up."""
+        settings, clock, lock, identity = self.settings, self.clock, self._store_lock, self.lifecycle.identity
         self.store = store = self.lifecycle.store
-        self.journal = journal.Journal(store, lambda change: self.state.apply(change))
+
+        self.journal = changes = journal.Journal(store, lambda change: self.state.apply(change))
         self.ack_policy = AckPolicy(store, clock, settings.sync_flush_timeout)
-        self.role = Role(store)
-        self.epochs = Epochs()
-        self.topics = topics = Topics(settings, store, self.journal)
-        self.groups = groups = Groups(settings, topics, self.journal)
-        self.offsets = ConsumerOffsets(store, self.journal)
-        self.locks = QueueLocks(self.journal, clock)
-        self.clients = Clients(groups, clock)
-        self.timers = timers = Timers(settings, store, topics, clock)
-        self.transactions = Transactions(settings, store, topics, timers, clock)
-        self.check_backs = CheckBacks(settings, store, self.transactions, self.clients, self.journal, clock)
-        self.retries = Retries(store, topics, groups, timers, self.locks)
-        self.resends = Resends(settings.broker_name, store, self.transactions, clock)
-        self.barrier = OrderingBarrier(store, topics, groups, self.offsets, self.locks, self.clients, clock)
-        self.growths = Growths(
-            settings.broker_name, store, self.role, topics, self.offsets, self.barrier, self.journal, clock
-        )
-        self.sending = Sending(
-            settings,
-            store,
-            topics,
-            groups,
-            timers,
-            self.transactions,
-            self.retries,
-            self.resends,
-            self.growths.routers,
-        )
-        self.lookup = Lookup(store, topics, self.transactions)
-        self._assemble_consuming()
-        self.request_modes = RequestModes(settings, topics, groups, self.journal)
-        self.pop_retries = PopRetries(
-            store,
-            topics,
-            groups,
-            self.offsets,
-            self.pop_state,
-            timers,
-            self.journal,
-            clock,
-            self._store_lock,
-            self.lifecycle.identity,
-        )
-        self._exporter = ApacheExporter(
-            settings,
-            store,
-            self._store_lock,
-            topics,
-            groups,
-            self.offsets,
-            self.request_modes,
-            self.pop_retries,
-            clock,
-        )
         self.jobs = Jobs(store.budget)
+        self.role = role = Role(store)
+        self.epochs = Epochs()
+
+        self.topics = topics = Topics(settings, store, changes)
+        self.groups = groups = Groups(settings, topics, changes)
+        self.offsets = offsets = ConsumerOffsets(store, changes)
+        self.locks = locks = QueueLocks(changes, clock)
+        self.clients = clients = Clients(groups, clock)
+        self.request_modes = modes = RequestModes(settings, topics, groups, changes)
+
+        self.timers = timers = Timers(settings, store, topics, clock)
+        self.transactions = transactions = Transactions(settings, store, topics, timers, clock)
+        self.check_backs = CheckBacks(settings, store, transactions, clients, changes, clock)
+        self.retries = retries = Retries(store, topics, groups, timers, locks)
+
+        self.barrier = barrier = OrderingBarrier(store, topics, groups, offsets, locks, clients, clock)
+        self.growths = Growths(settings.broker_name, store, role, topics, offsets, barrier, changes, clock)
+        self.resends = Resends(settings.broker_name, store, transactions, clock)
+        self.sending = Sending(
+            settings, store, topics, groups, timers, transactions, retries, self.resends, self.growths.routers
+        )
+        self._build_consuming()
+        self.lookup = Lookup(store, topics, transactions)
+
+        self.pop_retries = pop_retries = PopRetries(
+            store, topics, groups, offsets, self.pop_state, timers, changes, clock, lock, identity
+        )
+        self._importer = ApacheImporter(store, changes, topics, groups, timers, transactions, pop_retries)
+        self._exporter = ApacheExporter(
+            settings, store, lock, topics, groups, offsets, modes, pop_retries, clock
+        )
+
         self.state: BrokerState = BrokerState(
             store=store,
-            identity=self.lifecycle.identity,
-            changes=self.journal,
+            identity=identity,
+            journal=changes,
             epochs=self.epochs,
-            topics=self.topics,
+            topics=topics,
             growths=self.growths,
-            groups=self.groups,
-            offsets=self.offsets,
-            locks=self.locks,
+            groups=groups,
+            offsets=offsets,
+            locks=locks,
             pop_state=self.pop_state,
             pop_retention=self.pop_retention,
             wakeups=self._wakeups,
             request_modes=self.request_modes,
-            timers=self.timers,
-            transactions=self.transactions,
+            timers=timers,
+            transactions=transactions,
         )
 
-    def _assemble_consuming(self) -> None:
+    def _build_consuming(self) -> None:
         store, role, changes, wakeups, clock = self.store, self.role, self.journal, self._wakeups, self.clock
         topics, groups, offsets, clients = self.topics, self.groups, self.offsets, self.clients
         self.positions = positions = Positions(store, role, topics, offsets, clients, clock)
@@ -275,7 +248,7 @@ class Broker:
         self.progress = Progress(store, topics, offsets, clients, pop_state.counts)
 
     def add_periodic_tasks(self, ticker: Ticker) -> None:
-        """Each with its interval in milliseconds. 0 is every tick."""
+        """All that the tick does for this broker. The intervals are in milliseconds, and 0 is every tick."""
         held = self.pulls.held
         ticker.every(0, self.lifecycle.tick)
         ticker.every(0, self.timers.fire_due, on_master_only=True)
@@ -300,6 +273,7 @@ class Broker:
         return ProxySession(send_check_back, *parts, self.transactions, self.lookup, self.clock)
 
     def save_progress(self) -> None:
+        """Journal the consumer offsets that have moved, without waiting for the tick."""
         with contextlib.suppress(Refusal):  # The last snapshot has them too.
             self.offsets.save()
 

@@ -1,7 +1,22 @@
-"""How state follows from the log: applying changes, snapshots, and restating ahead of retention."""
+"""How a broker's state follows from the commit log: it is the last snapshot, plus the records after it.
+
+A new kind of journalled state touches four files. `RequestModeSet` is the smallest example to copy.
+
+1. `core/journal.py`: a change with a tag of its own, listed in `Change`; and in `JournalRows`, a `Rows`
+   table and a case in `note`.
+2. A file for the class that owns the state, like `metadata/request_modes.py`. It makes changes with
+   `Journal.record`, alters its table only when they are applied, and gives a row back with `state_of`.
+3. This file: a field and a `Table` in `BrokerState`, and a case in `apply`. If its rows go with their topic
+   or group, also a line in the case for that deletion.
+4. `broker.py`: build the owner, and pass it to `BrokerState`.
+
+Snapshots, recovery, slaves and retention then need nothing more. Among the tests, `harness/write_stores.py`
+must write one such change. An older build cannot read a log that holds a tag which it does not know.
+"""
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import assert_never
 
 import msgspec
 
@@ -38,24 +53,30 @@ from liftmq.store.store import END_OF_TIME, Store
 
 
 class _State(msgspec.Struct):
-    changes: list[journal.Change]
+    """The broker's part of a snapshot. Its field names are stored."""
+
+    changes: list[Change]
     halves: list[HalfState]
-    timers_carried_through: int
+    timers_rewritten_through: int = msgspec.field(name="timers_carried_through")
     timers_superseded: int
-    timers: TimersState | None = None
+    timers: TimersState | None = None  # Older builds wrote only the two fields above.
 
 
 @dataclass
 class BrokerState:
-    """The store's `Owner`. A live broker, recovery and a slave all change state through it.
+    """The store's `StateMachine`: it applies changes, makes snapshots, and rewrites ahead of retention.
 
-    A snapshot is encoded over many turns, so a row in it may be newer than its log offset. That does no harm
-    where each change states the row whole. A lease book's changes do not, so it is encoded before the next.
+    A live broker, recovery and a slave all change journalled state through `apply`. Timers and half messages
+    are not journalled: their own records say what is pending, and `replay` passes those on.
+
+    A snapshot is encoded over many turns, so a row in it may be newer than its log offset. Replay puts that
+    right wherever a change gives its row in full. A pop queue's changes do not, so a pop queue that the
+    snapshot still needs is encoded just before its next change.
     """
 
     store: Store
     identity: Identity
-    changes: Journal
+    journal: Journal
     epochs: Epochs
     topics: Topics
     growths: Growths
@@ -70,32 +91,30 @@ class BrokerState:
     transactions: Transactions
 
     def __post_init__(self) -> None:
-        rows = self.changes.rows
-        self._books = Table(rows.pop_queues, lambda place: packed_state_of(self.pop_state, *place))
-        self._growths = Table(rows.growths, lambda key: _some(self.growths.find(*key)), rows_per_step=1)
-        self._offsets = Table(rows.offsets, lambda place: _some(self.offsets.state_of(*place)))
-        self._locks = Table(rows.locks, lambda place: _some(self.locks.state_of(*place)))
-        self._modes = Table(rows.modes, lambda key: _some(self.request_modes.state_of(*key)))
-        # In the order in which they are restored. The books follow, since they need their offsets.
+        rows = self.journal.rows
+        self._pop_queues = Table(rows.pop_queues, lambda key: packed_state_of(self.pop_state, *key))
+        self._offsets = Table(rows.offsets, lambda key: _some(self.offsets.state_of(*key)), cascades=True)
+        # In the order in which they are restored. The pop queues follow, since they need their offsets.
         self._tables = [
             Table(rows.epochs, lambda epoch: _some(self.epochs.state_of(epoch))),
             Table(rows.topics, lambda name: _some(self.topics.state_of(name))),
-            self._growths,
+            Table(rows.growths, lambda key: _some(self.growths.find(*key)), cascades=True, rows_per_step=1),
             Table(rows.groups, lambda name: _some(self.groups.state_of(name))),
             self._offsets,
-            self._locks,
-            self._modes,
+            Table(rows.locks, lambda key: _some(self.locks.state_of(*key)), cascades=True),
+            Table(rows.modes, lambda key: _some(self.request_modes.state_of(*key)), cascades=True),
         ]
         self._halves = HalfRows()
-        self._has_captured_books = False
-        self._carrying_parked_before: int | None = None
-        self._restating: tuple[int, Steps] | None = None
+        self._has_captured_pops = False
+        self._rewriting_pending_before: int | None = None
+        self._rewriting_state: tuple[int, Steps] | None = None
 
-    def apply(self, change: journal.Change) -> None:
+    def apply(self, change: Change) -> None:
+        """Hand a change to its owner. It is in the log by now, so no owner may refuse it."""
         match change:
             case journal.PopChangeBase():
-                if self._has_captured_books:
-                    self._encode_book_if_captured((change.group, change.topic, change.queue_id))
+                if self._has_captured_pops:
+                    self._encode_if_captured((change.group, change.topic, change.queue_id))
                 self.pop_state.apply(change)
             case journal.OffsetSet():
                 self.offsets.apply(change)
@@ -138,18 +157,23 @@ class BrokerState:
                 self.growths.forget(topic, growth_id)
             case journal.EpochBegan():
                 self.epochs.apply(change)
+            case journal.StoreIdentified():  # `core.identity` reads it, before the store is opened.
+                pass
+            case _:
+                assert_never(change)
 
     def capture(self) -> Generator[None, None, list[Part]]:
-        rows, timers = self.changes.rows, self.timers
-        for table in (*self._tables, self._books):
+        """Fix now which rows have changed. The steps that it returns encode them, in later turns."""
+        rows, timers = self.journal.rows, self.timers
+        for table in (*self._tables, self._pop_queues):
             table.rows.capture()
-        self._has_captured_books = True
+        self._has_captured_pops = True
         deleted, rows.deleted_names = rows.deleted_names, set()
-        closed, rows.names_of_closed_books = rows.names_of_closed_books, set()
+        closed, rows.names_of_closed_pops = rows.names_of_closed_pops, set()
         steps = [
-            self._encode_books(closed),
+            self._encode_pop_queues(closed),
             self._capture_offsets(self.offsets.take_changed()),
-            self._capture_naming(deleted),
+            self._capture_deleted(deleted),
             *map(encode_captured, self._tables),
             self._halves.update(self.transactions, self.transactions.take_changed()),
         ]
@@ -161,55 +185,56 @@ class BrokerState:
     def _encode(self, steps: list[Steps], small: _State) -> Generator[None, None, list[Part]]:
         for each in steps:
             yield from each
-        changes = as_array(*(table.rows for table in (*self._tables, self._books)), also=small.changes)
+        changes = as_array(*(table.rows for table in (*self._tables, self._pop_queues)), also=small.changes)
         return spliced(small, changes=changes, halves=as_array(self._halves))
 
-    def _encode_books(self, names_of_closed: set[str]) -> Steps:
-        rows = self._books.rows
-        for place in rows.captured():
-            self._encode_book_if_captured(place)
+    def _encode_pop_queues(self, names_of_closed: set[str]) -> Steps:
+        rows = self._pop_queues.rows
+        for key in rows.captured():
+            self._encode_if_captured(key)
             yield
-        self._has_captured_books = False
-        for place in keys_naming(rows, names_of_closed):
-            if place is not None and self.pop_state.pop_queue(*place) is None:
-                self._encode_book(place)
+        self._has_captured_pops = False
+        for key in keys_naming(rows, names_of_closed):
+            if key is not None and self.pop_state.pop_queue(*key) is None:
+                self._encode_pop_queue(key)
             yield
 
-    def _encode_book_if_captured(self, place: GroupQueue) -> None:
-        if self._books.rows.is_captured(place):
-            self._encode_book(place)
+    def _encode_if_captured(self, key: GroupQueue) -> None:
+        if self._pop_queues.rows.is_captured(key):
+            self._encode_pop_queue(key)
 
-    def _encode_book(self, place: GroupQueue) -> None:
-        encode_row(self._books, place)
-        if place[2] >= 0:  # A book moves its group's offset, with no record of that.
-            self._offsets.rows.add_captured(place)
-            if self.pop_state.pop_queue(*place) is None:
-                self._offsets.rows.note_stated(place, 0)
+    def _encode_pop_queue(self, key: GroupQueue) -> None:
+        encode_row(self._pop_queues, key)
+        if key[2] >= 0:  # Popping moves the group's consumer offset, with no record of that.
+            self._offsets.rows.add_captured(key)
+            if self.pop_state.pop_queue(*key) is None:
+                self._offsets.rows.note_stated(key, 0)
 
     def _capture_offsets(self, changed: dict[Cursor, None]) -> Steps:
-        """Those that have changed ahead of the log."""
+        """The consumer offsets that have moved in memory, ahead of the journal."""
         for cursor in changed:
             self._offsets.rows.add_captured((cursor.group, cursor.topic, cursor.queue_id))
             yield
 
-    def _capture_naming(self, deleted: set[str]) -> Steps:
-        for table in (self._growths, self._offsets, self._locks, self._modes):
-            for key in keys_naming(table.rows, deleted):
+    def _capture_deleted(self, deleted: set[str]) -> Steps:
+        """The rows that went with a deleted topic or group, which have no change of their own."""
+        for table in self._tables:
+            for key in keys_naming(table.rows, deleted) if table.cascades else ():
                 if key is not None:
                     table.rows.add_captured(key)
                 yield
 
     def restore(self, snapshot: bytes) -> None:
         state = msgspec.msgpack.decode(snapshot, type=_State)
-        self.changes.load(state.changes)
+        self.journal.load(state.changes)
         self.transactions.restore(state.halves)
         self.timers.restore(
-            state.timers or TimersState(state.timers_carried_through, state.timers_superseded)
+            state.timers or TimersState(state.timers_rewritten_through, state.timers_superseded)
         )
 
     def replay(self, record: Record) -> None:
         if record.topic == journal.JOURNAL_TOPIC:
-            self.changes.replay(record)
+            self.journal.replay(record)
             return
         concerns_half = record.topic == HALF_TOPIC or record.sys_flag & SysFlag.COMMIT != 0
         if concerns_half:
@@ -222,51 +247,54 @@ class BrokerState:
         self.offsets.report_overtaken(queue)
 
     def rewrite_pending(self, before: int) -> bool:
-        """Leases go first, since they have copies among the timers. Each look at them passes every book."""
-        is_resumed = self._carrying_parked_before == before
+        """In-flight messages go first, since their copies are kept among the timers.
+
+        Checking them means visiting every pop queue, so that is left out while the rest is under way.
+        """
+        is_resumed = self._rewriting_pending_before == before
         if not is_resumed and not self.pop_retention.rewrite_pending(before):
             return False
-        self._carrying_parked_before = before
+        self._rewriting_pending_before = before
         if not (self.timers.rewrite_pending(before) and self.transactions.rewrite_pending(before)):
             return False
-        self._carrying_parked_before = None
-        return not is_resumed  # Else old messages may have been leased meanwhile.
+        self._rewriting_pending_before = None
+        return not is_resumed  # Otherwise look again: old messages may have been popped meanwhile.
 
     def rewrite_state(self, before: int = END_OF_TIME) -> bool:
-        under_way, self._restating = (
-            self._restating,
-            None,
-        )  # After a refusal it starts again, with less to do.
-        steps = under_way[1] if under_way and under_way[0] == before else self._restate_all(before)
+        # Cleared first, so that after a refusal it starts again, with less to do.
+        under_way, self._rewriting_state = self._rewriting_state, None
+        steps = under_way[1] if under_way and under_way[0] == before else self._rewrite_tables(before)
         while not self.store.budget.is_spent():
             if next(steps, True):
                 return True
-        self._restating = before, steps
+        self._rewriting_state = before, steps
         return False
 
-    def _restate_all(self, before: int) -> Steps:
-        self.changes.rewrite([journal.StoreIdentified(self.identity), *self.pop_state.clock_state()])
-        offsets = self._offsets._replace(state_of=self._offset_with_books)
+    def _rewrite_tables(self, before: int) -> Steps:
+        self.journal.rewrite([journal.StoreIdentified(self.identity), *self.pop_state.clock_state()])
+        offsets = self._offsets._replace(state_of=self._offset_with_pops)
         for table in (
             *(offsets if each is self._offsets else each for each in self._tables),
-            self._books._replace(state_of=self._book_with_offset),
+            self._pop_queues._replace(state_of=self._pops_with_offset),
             Table(self.store.queues.rows, _queue_end),
         ):
-            yield from rewrite_table(self.store, self.changes, table, before)
+            yield from rewrite_table(self.store, self.journal, table, before)
 
-    def _offset_with_books(self, place: GroupQueue) -> Iterator[Change]:
-        """Whoever replays a reset closes the queue's books, so any that were opened since must follow."""
-        change = self.offsets.state_of(*place)
+    def _offset_with_pops(self, key: GroupQueue) -> Iterator[Change]:
+        """Replaying a reset closes the group's pop queues, so any that were opened since must follow."""
+        change = self.offsets.state_of(*key)
         if change is not None:
             yield change
             queue = self.store.queues.find(change.topic, change.queue_id) if change.is_reset else None
             for pop_queue in self.pop_state.pop_queues_of(queue, change.group) if queue is not None else ():
-                yield from self._books.state_of((change.group, pop_queue.pop_topic.topic, pop_queue.queue_id))
+                yield from self._pop_queues.state_of(
+                    (change.group, pop_queue.pop_topic.topic, pop_queue.queue_id)
+                )
 
-    def _book_with_offset(self, place: GroupQueue) -> Iterator[Change]:
-        if place[2] >= 0:
-            yield from _some(self.offsets.state_of(*place))
-        yield from self._books.state_of(place)
+    def _pops_with_offset(self, key: GroupQueue) -> Iterator[Change]:
+        if key[2] >= 0:
+            yield from _some(self.offsets.state_of(*key))
+        yield from self._pop_queues.state_of(key)
 
 
 def _some(change: Change | None) -> tuple[Change, ...]:

@@ -1,4 +1,4 @@
-"""The journalled state, row by row: encoded for snapshots, and appended again ahead of retention."""
+"""What `state` does alike for every table: encode its rows for a snapshot, and rewrite them for retention."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,9 +14,12 @@ _JOINED_AT_ONCE = 4096
 
 
 class Table(NamedTuple):
+    """One kind of journalled state."""
+
     rows: Rows[Any]
-    # The changes that make up a key's row as it is now. None if it is gone.
+    # The changes that would recreate a key's row as it is now. Empty if the row is gone.
     state_of: Callable[[Any], Iterable[Change]]
+    cascades: bool = False  # Its keys are tuples, and a row goes when a topic or group in its key is deleted.
     rows_per_step: int = _CHANGES_PER_RECORD
 
 
@@ -32,39 +35,39 @@ def encode_captured(table: Table) -> Steps:
 
 
 def keys_naming(rows: Rows[Any], names: set[str]) -> Iterator[Any]:
-    """The keys that hold one of these names, and None for a pause."""
+    """The keys that hold one of these names. Now and then it yields None, so that the caller can pause."""
     return rows.matching(lambda key: not names.isdisjoint(key)) if names else iter(())
 
 
 def rewrite_table(store: Store, journal: Journal, table: Table, before: int) -> Steps:
-    """Append the rows that were last stated before this log offset. Each is appended within one step."""
+    """Append the rows whose last full record is before this log offset. No row is split between steps."""
     keys = table.rows.stated_before(before)
     for first in keys:
         if first is not None:
             at = store.log.end
-            stated: list[object] = []
-            changes = _changes(table, itertools.chain([first], keys), stated)
+            keys_done: list[object] = []
+            changes = _changes(table, itertools.chain([first], keys), keys_done)
             while piece := list(itertools.islice(changes, _CHANGES_PER_RECORD)):
                 journal.rewrite(piece)
-            for key in stated:
+            for key in keys_done:
                 table.rows.note_stated(key, at)
         yield
 
 
-def _changes(table: Table, keys: Iterator[object], stated: list[object]) -> Iterator[Change]:
-    """Of as many whole rows as make a step. Their keys are added to `stated`."""
+def _changes(table: Table, keys: Iterator[object], keys_done: list[object]) -> Iterator[Change]:
+    """The changes of as many whole rows as make a step. Their keys are added to `keys_done`."""
     count = 0
     for key in keys:
         if key is None:
             return
-        stated.append(key)
+        keys_done.append(key)
         earlier = count
         for change in table.state_of(key):
             count += 1
             yield change
-        if count == earlier:  # It has gone without a record, as an old epoch does.
+        if count == earlier:  # The row was dropped with no record, as an old epoch is.
             table.rows.note(key)
-        if max(count, len(stated)) >= table.rows_per_step:
+        if max(count, len(keys_done)) >= table.rows_per_step:
             return
 
 

@@ -67,7 +67,7 @@ class ReplicationService:
 
     def start(self) -> None:
         repair = Repair(self._replica, self._sources, self._reopen)
-        self._broker.is_being_repaired = repair.is_being_repaired
+        self._broker.store.damaged.add_repairer(repair.is_being_repaired)
         self._spawn(repair.run())
         if self._failover is not None:
             self._spawn(self._failover.run())

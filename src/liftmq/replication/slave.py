@@ -82,7 +82,7 @@ class SlaveSide:
                 del offsets.local[cursor]
                 continue
             place = (cursor.group, cursor.topic, cursor.queue_id)
-            found.append(LocalOffset(*place, cursor.committed, replaced, topic.born, cursor.reset_at))
+            found.append(LocalOffset(*place, cursor.committed, replaced, topic.generation, cursor.reset_at))
         return found
 
     def note_offsets_sent(self, sent: list[LocalOffset]) -> None:

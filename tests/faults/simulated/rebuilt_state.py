@@ -7,7 +7,7 @@ def state_of(broker):
     """Without what each start adds, or the offsets that ride on pulls, which may be ahead of the log."""
     offsets = [cursor for cursor in broker.offsets.all() if cursor.committed >= 0]
     return {
-        "topics": {name: (topic.config, topic.born) for name, topic in broker.topics.table.items()},
+        "topics": {name: (topic.config, topic.generation) for name, topic in broker.topics.table.items()},
         "groups": dict(broker.groups.table),
         "queue ends": {
             queue.name: queue.end for topic in broker.topics.table.values() for queue in topic.queues()

@@ -179,7 +179,7 @@ class Positions:
         `replaced` is the slave's offset before that commit. `born` is its topic generation.
         """
         topic, run = self._topics.find(topic_name), self._runs.current
-        if run is None or topic is None or topic.born != born or not 0 <= queue_id < topic.queue_count:
+        if run is None or topic is None or topic.generation != born or not 0 <= queue_id < topic.queue_count:
             return
         if not 0 <= offset <= topic.queue(queue_id).end:
             return
@@ -306,7 +306,7 @@ class Positions:
         return max(self._generation_of(claim.queue), claim.cursor.reset_at)
 
     def _generation_of(self, queue: ConsumeQueue) -> int:
-        return self._topics.get(queue.topic).born
+        return self._topics.get(queue.topic).generation
 
     # Where a stale one goes on.
 

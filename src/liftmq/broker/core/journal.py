@@ -41,7 +41,7 @@ class TopicSet(_Change, tag="TopicSet"):
     """A topic was created or changed."""
 
     config: TopicConfig
-    born: int  # The log offset at which this generation of the topic began.
+    generation: int = msgspec.field(name="born")  # The log offset at which the topic was created.
 
 
 class TopicDeleted(_Change, tag="TopicDeleted"):
@@ -271,7 +271,7 @@ class JournalRows:
         self.modes: Rows[tuple[str, str]] = Rows()
         # A deletion or a reset takes rows of other tables with it. A snapshot finds them by these names.
         self.deleted_names: set[str] = set()
-        self.names_of_closed_books: set[str] = set()
+        self.names_of_closed_pops: set[str] = set()
         self._queues = queues
 
     def note(self, change: Change, log_offset: int) -> None:
@@ -288,7 +288,7 @@ class JournalRows:
             case OffsetSet():
                 self.offsets.note((change.group, change.topic, change.queue_id), log_offset)
                 if change.is_reset:
-                    self.names_of_closed_books.add(change.group)
+                    self.names_of_closed_pops.add(change.group)
             case LockSet():
                 self.locks.note((change.group, change.topic, change.queue_id), log_offset)
             case TopicSet():
@@ -296,13 +296,13 @@ class JournalRows:
             case TopicDeleted(name):
                 self.topics.note(name)
                 self.deleted_names.add(name)
-                self.names_of_closed_books |= {name, name.removeprefix(RETRY_PREFIX)}
+                self.names_of_closed_pops |= {name, name.removeprefix(RETRY_PREFIX)}
             case GroupSet():
                 self.groups.note(change.config.group_name, log_offset)
             case GroupDeleted(name):
                 self.groups.note(name)
                 self.deleted_names.add(name)
-                self.names_of_closed_books.add(name)
+                self.names_of_closed_pops.add(name)
             case QueueReached():
                 queue = self._queues.find(change.topic, change.queue_id)
                 if queue is not None and queue.end == change.end:

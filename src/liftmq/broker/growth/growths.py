@@ -272,7 +272,9 @@ class Growths:
             case Phase.FUNNELLING:
                 following.newer_from, following.older_until = hosted, others
             case Phase.SWITCHING:
-                changes.append(TopicSet(replace(topic.config, write_queue_nums=plan.queues), topic.born))
+                changes.append(
+                    TopicSet(replace(topic.config, write_queue_nums=plan.queues), topic.generation)
+                )
             case Phase.OPEN:
                 following.newer_from = growth.newer_from | others
             case Phase.DONE:

@@ -53,10 +53,10 @@ def resend_window_ms(config: TopicConfig) -> int:
 class Topic:
     """One generation of a topic: its settings, unpacked for the send path, and its consume queues."""
 
-    def __init__(self, store: Store, config: TopicConfig, born: int) -> None:
+    def __init__(self, store: Store, config: TopicConfig, generation: int) -> None:
         self.name: str = config.topic_name
         self.is_retry = self.name.startswith(RETRY_PREFIX)
-        self.born = born
+        self.generation = generation  # The log offset at which it was created. Older records are not its own.
         self.bytes_in = 0
         self.config = config
         self.perm = 0
@@ -223,7 +223,7 @@ class Topics:
                 Status.ILLEGAL_OPERATION,
                 f"a broker holds at most {MAX_TOPICS} topics and {MAX_QUEUES} queues: delete some",
             )
-        self._journal.record(TopicSet(config, self._store.log.end if old is None else old.born))
+        self._journal.record(TopicSet(config, self._store.log.end if old is None else old.generation))
         log.info("topic %s %s", config.topic_name, "created" if old is None else "changed")
 
     def delete(self, name: str) -> None:
@@ -241,21 +241,21 @@ class Topics:
     def destination(self, name: str, log_offset: int) -> Topic | None:
         """The topic that a pending message at this log offset was sent to, unless it was deleted since."""
         topic = self.table.get(name)
-        return topic if topic is not None and topic.born <= log_offset else None
+        return topic if topic is not None and topic.generation <= log_offset else None
 
     def apply_set(self, change: TopicSet) -> None:
-        self._set(change.config, change.born)
+        self._set(change.config, change.generation)
         for tell in self._watchers:
             tell(change.config.topic_name)
 
-    def _set(self, config: TopicConfig, born: int) -> None:
+    def _set(self, config: TopicConfig, generation: int) -> None:
         topic = self.table.get(config.topic_name)
         if topic is None:
-            topic = self.table[config.topic_name] = Topic(self._store, config, born)
+            topic = self.table[config.topic_name] = Topic(self._store, config, generation)
         else:
             self._queue_total -= topic.queue_count
             topic.configure(config)
-            topic.born = born
+            topic.generation = generation
         self._queue_total += topic.queue_count
         self._configs[topic.name] = config
         self.pins.set_ordered(topic.name, is_ordered(config))
@@ -277,7 +277,7 @@ class Topics:
         topic = self.table.get(name)
         if topic is None or topic.config is self._built_in.get(name):
             return None
-        return TopicSet(topic.config, topic.born)
+        return TopicSet(topic.config, topic.generation)
 
     def state(self) -> list[Change]:
         return [change for name in self.table if (change := self.state_of(name)) is not None]

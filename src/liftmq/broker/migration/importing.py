@@ -111,7 +111,7 @@ class ApacheImporter:
             name = config.topic_name
             if name != AUTO_CREATE_TOPIC and not self.topics.is_built_in(name):
                 known = self.topics.find(name)
-                changes.append(journal.TopicSet(config, known.born if known else 0))
+                changes.append(journal.TopicSet(config, known.generation if known else 0))
         names = {config.group_name for config in found.groups}
         changes += [journal.GroupDeleted(name, False) for name in self.groups.table if name not in names]
         changes += [journal.GroupSet(config) for config in found.groups]

@@ -86,7 +86,7 @@ class Resends:
         for record in recent(self._store, holder, key, self._clock.now_ms() - topic.resend_window_ms):
             properties = record.properties()
             is_pending_for_it = (
-                properties.get(Property.REAL_TOPIC) == topic.name and record.log_offset >= topic.born
+                properties.get(Property.REAL_TOPIC) == topic.name and record.log_offset >= topic.generation
             )
             if properties.get(Property.UNIQ_KEY) == key and (holder == topic.name or is_pending_for_it):
                 yield record

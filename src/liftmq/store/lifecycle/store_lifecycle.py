@@ -45,8 +45,7 @@ class StoreLifecycle:
     end `close`, which releases the `StoreLock`. The file `abort` exists from recovery until a close that has
     saved everything, so the next start knows whether the stop was clean.
 
-    The store calls `wake_readers` for a queue that has more to read. It asks `is_being_repaired` before it
-    skips the damaged record at a log offset.
+    The store calls `wake_readers` for a queue that has more to read.
     """
 
     def __init__(
@@ -59,7 +58,6 @@ class StoreLifecycle:
         workers: Workers,
         budget: TurnBudget,
         wake_readers: Callable[[ConsumeQueue], None],
-        is_being_repaired: Callable[[int], bool],
     ) -> None:
         self.used_percent = 0.0
         self._settings = settings
@@ -79,7 +77,7 @@ class StoreLifecycle:
             KeyIndex(layout.index, identity.index_slots, identity.index_entries, self._reader),
             TimerSchedule(layout.timers, self._reader),
             PageCache(commit_log, self._reader, workers.read, is_paced, wake_readers),
-            DamagedRecords(commit_log, is_being_repaired),
+            DamagedRecords(commit_log),
             writer,
             clock,
             budget,
