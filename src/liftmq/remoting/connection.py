@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import mypyc_attr
 
 from liftmq.acl.rules import Account
 from liftmq.broker.core.ack_policy import UNDECIDED, AckPolicy
@@ -21,6 +20,7 @@ from liftmq.protocol.message.hosts import NO_HOST, pack_host
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
 from liftmq.protocol.remoting.scanning import HeaderScanner
+from liftmq.remoting.waiting import WaitingCommand, WaitingReply
 
 # Above this many unread bytes, a client's further requests wait in its socket.
 WRITE_HIGH_WATER: Final = 1024 * 1024
@@ -41,42 +41,6 @@ LINGER_MS: Final = 1000
 _QUIET_MS: Final = 100
 
 log = logging.getLogger(__name__)
-
-
-@mypyc_attr(acyclic=True)
-class WaitingReply:
-    """A reply that waits for the high watermark to reach `log_end`. Subclasses encode it."""
-
-    def __init__(self, log_end: int) -> None:
-        self.log_end = log_end
-        self.since_ms = 0
-
-    def write(self, out: BytesWriter) -> None:
-        raise NotImplementedError
-
-    def is_for_send(self) -> bool:
-        return False
-
-    def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
-        """Write the reply for any status but success."""
-        raise NotImplementedError
-
-
-@mypyc_attr(acyclic=True)
-class WaitingCommand(WaitingReply):
-    """A waiting reply to any request but a send."""
-
-    def __init__(self, log_end: int, reply: Command) -> None:
-        super().__init__(log_end)
-        self._reply = reply
-
-    def write(self, out: BytesWriter) -> None:
-        write_frame(out, self._reply)
-
-    def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
-        write_frame(
-            out, self._reply.reply(status=Status.SYSTEM_ERROR, remark=f"it may or may not last: {remark}")
-        )
 
 
 class Dispatcher:

@@ -2,8 +2,9 @@
 
 from liftmq.broker.core.jobs import Job, Jobs
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.connection import Connection, WaitingCommand
+from liftmq.remoting.connection import Connection
 from liftmq.remoting.front import as_refusal
+from liftmq.remoting.waiting import WaitingCommand
 
 
 def answer_when_done(

@@ -14,7 +14,8 @@ from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.extensions.ordering import MOVE_KEYS_FIELD
 from liftmq.protocol.names import possible_topic
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.connection import Connection, Handler, WaitingCommand
+from liftmq.remoting.connection import Connection, Handler
+from liftmq.remoting.waiting import WaitingCommand
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import Store
 

@@ -23,9 +23,10 @@ from liftmq.protocol.bodies.common import (
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.remoting.command import Command
-from liftmq.remoting.connection import Connection, Handler, WaitingCommand
+from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.front import as_refusal
 from liftmq.remoting.peers import Peers
+from liftmq.remoting.waiting import WaitingCommand
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.log.commit_log import CommitLog
 

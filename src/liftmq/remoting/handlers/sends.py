@@ -19,8 +19,9 @@ from liftmq.protocol.remoting.frames import begin_reply, end_reply, with_fields,
 from liftmq.protocol.remoting.json_header import encode_json
 from liftmq.protocol.remoting.send_fields import send_fields_of
 from liftmq.protocol.remoting.send_header import ScannedSend, read_send_header
-from liftmq.remoting.connection import Connection, Handler, WaitingCommand, WaitingReply
+from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.front import as_refusal
+from liftmq.remoting.waiting import WaitingCommand, WaitingReply
 from liftmq.store.store import Store
 
 
