@@ -22,6 +22,8 @@ _ADMINS = {"remoting": admin, "kafka": kafka, "nats": nats}
 
 @dataclass(frozen=True)
 class Plan:
+    """How many rounds to run, and for how long."""
+
     rounds: int
     seconds: float
     longest_warm_up_seconds: float

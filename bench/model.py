@@ -13,6 +13,8 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Server:
+    """A running broker under measurement, and how to reach it."""
+
     name: str
     broker_port: int
     namesrv_address: str | None = None
@@ -61,6 +63,8 @@ class Load(Protocol):
 
 @dataclass(frozen=True)
 class Workload:
+    """One row of the report: a load, and the servers' settings for it."""
+
     name: str
     title: str
     load: Load
@@ -71,6 +75,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Round:
+    """One run of a load against one server."""
+
     outcome: Outcome
     server_cpu_seconds: float  # until the server fell quiet, so that deferred work counts
     jit_seconds: float  # the part of that which a JVM spent compiling
@@ -93,6 +99,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Result:
+    """A workload's rounds on each server."""
+
     name: str
     title: str
     apache_settings: Settings

@@ -13,6 +13,8 @@ INVISIBLE = 30_000
 
 
 class Popped(NamedTuple):
+    """An in-flight message, as its consumer has it."""
+
     body: bytes
     attempt: int
     receipt: ReceiptHandle
@@ -38,6 +40,8 @@ def attempts(messages):
 
 
 class Popper:
+    """One group on one topic. `defaults` are fields of each `PopRequest`."""
+
     def __init__(self, rig, topic="orders", group="readers", **defaults):
         self.rig, self.topic, self.group = rig, topic, group
         self._defaults = {"invisible_ms": INVISIBLE, "start": pop.EARLIEST} | defaults

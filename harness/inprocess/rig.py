@@ -64,6 +64,12 @@ class UnsyncedDisk(Disk):
 
 
 class Rig:
+    """A broker wired as the server wires it, where nothing happens until the test asks.
+
+    `settle` runs turns, and `advance` moves the clock and runs ticks. A kill or a stop keeps the files and
+    the clock, so `start` recovers as a new process would.
+    """
+
     def __init__(self, root, disk=None, make_workers=Workers, started=True, **settings):
         self.settings = BrokerSettings(store_path_root_dir=root, **(SMALL | settings))
         self.clock = ManualClock()
@@ -257,6 +263,8 @@ def bodies(reply):
 
 
 class Client:
+    """One connection to a rig. `ask` ends the turn and gives the reply, and `post` leaves the turn open."""
+
     def __init__(self, rig, port):
         self._rig = rig
         self._opaque = 0

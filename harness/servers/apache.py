@@ -31,6 +31,8 @@ _REPLICATION = {
 
 @dataclass
 class Apache:
+    """A running name server and broker, and how to reach them."""
+
     namesrv: ServerProcess
     broker: ServerProcess
     address: str

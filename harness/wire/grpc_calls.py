@@ -159,6 +159,8 @@ def collect(stream):
 
 
 class Telemetry:
+    """The two-way stream on which a client states its settings, and is sent commands."""
+
     def __init__(self, command, stub):
         self._command = command
         self._outgoing = queue.SimpleQueue()

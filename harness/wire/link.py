@@ -28,6 +28,8 @@ def succeeded(reply):
 
 
 class Link(Client):
+    """One blocking Remoting connection."""
+
     def __init__(self, address, timeout=30):
         self.socket = dial(address, timeout)
         self.replies = {}

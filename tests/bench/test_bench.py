@@ -1,6 +1,8 @@
 """What the benchmark counts and checks. Nothing here is timed."""
 
+import importlib
 import json
+import pkgutil
 import re
 import socketserver
 import struct
@@ -10,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import bench
 from bench.chart import svg
 from bench.loads import Drain, Sends
 from bench.measure import check_stored
@@ -119,3 +122,11 @@ def test_rivals_and_latencies_have_their_own_tables_and_bars():
     )
     _page, *bars = chart.findall("{*}rect")
     assert [float(bar.get("width")) for bar in bars] == [90, 45, 360, 90, 360]
+
+
+def test_every_benchmark_can_be_imported():
+    """No test runs most of them, so a rename in liftmq would go unnoticed."""
+    names = [each.name for each in pkgutil.walk_packages(bench.__path__, "bench.")]
+    assert "bench.scale.pauses" in names
+    for name in names:
+        importlib.import_module(name)

@@ -61,6 +61,8 @@ class Expected:
 
 
 class History:
+    """Every request and every record seen, kept across the broker's restarts."""
+
     def __init__(self):
         self.attempts = []
         self.next_number = itertools.count(1).__next__

@@ -46,6 +46,8 @@ class Sent:
 
 
 class Ledger:
+    """Outlives each kill, so that the restarted broker can be held to it."""
+
     def __init__(self):
         self.sent = {}
         self.counts = collections.Counter()

@@ -31,6 +31,8 @@ _FLOOD = 150
 
 
 class Simulation:
+    """One seed's run: random requests and faults, with a check after each recovery and at the end."""
+
     def __init__(self, seed, skips_sync=lambda path: False, flush=None):
         self.random = random = Random(seed)
         self.disk = SimulatedDisk(random, skips_sync)
