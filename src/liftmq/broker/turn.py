@@ -2,17 +2,17 @@
 
 A send takes the same three steps whether it arrives by Remoting or by gRPC:
 
-1. Stage. Its handler calls `Sending.send`, which adds the record to a buffer in memory. The handler does
-   not answer. It leaves the reply waiting, marked with the log's end: with `Connection.send_when_decided`
-   for Remoting, or `AckPolicy.when_decided` for gRPC. Both open a turn.
+1. Stage. `SendRequests` (Remoting) or `LocalLink.send` (gRPC) calls `Sending.send`, which adds the record to
+   a buffer in memory. Neither answers yet. Each leaves its reply waiting, marked with the log's end, by
+   `Connection.send_when_decided` or `AckPolicy.when_decided`. Both of these open a turn.
 2. Commit. Once the loop has read all that is ready, `BrokerTurn.commit` writes every staged record with
    one write, and moves the high watermark: the lower of the durable and the replicated offset.
-3. Acknowledge. A reply is released in the first turn whose commit leaves the high watermark at or past
-   its mark. gRPC's is released at the end of `commit`, and Remoting's right after, in `Turn.finish`.
+3. Acknowledge. A send succeeds only after a commit has left the high watermark at or past its mark. gRPC's
+   replies are released within `commit`, and Remoting's right after it, in `Turn.finish`.
 
-With ASYNC_FLUSH and no slave to wait for, that is the turn in which the send was read. SYNC_FLUSH waits for
-the flush thread, and a synchronous master for its slaves. Their news opens a later turn. `AckPolicy` has the
-answers for a write whose watermark does not come in time.
+With ASYNC_FLUSH and no slave to wait for, all three happen in the turn that read the send, time allowing.
+SYNC_FLUSH waits for the flush thread, and a master that needs slaves waits for their reports. Either opens a
+later turn. `AckPolicy` has the answers for a write that the watermark does not reach in time.
 """
 
 from collections.abc import Callable

@@ -68,7 +68,7 @@ class BrokerRequests:
             ).handlers(),
             **replication.handlers(),
             **proxies.handlers(),
-            **GrowthRequests(broker, sends).handlers(),
+            **GrowthRequests(broker.growths, broker.jobs, sends).handlers(),
             **TopicRequests(broker.topics, broker.store, broker.lookup, registrar, broker.clock).handlers(),
             **OutcomeRequests(broker, sends).handlers(),
             **BrokerAdminRequests(broker, replica.status).handlers(),

@@ -1,7 +1,7 @@
 """The requests about growing a topic, from an operator and from the topic's other brokers."""
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.growth.growths import Growths
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal
@@ -18,9 +18,9 @@ from liftmq.remoting.replies import body_reply
 class GrowthRequests:
     """Translates requests for `Growths`. This broker's own calls are made by `GrowthCoordinator`."""
 
-    def __init__(self, broker: Broker, sends: SendRequests) -> None:
-        self._jobs = broker.jobs
-        self._growths = broker.growths
+    def __init__(self, growths: Growths, jobs: Jobs, sends: SendRequests) -> None:
+        self._jobs = jobs
+        self._growths = growths
         self._sends = sends
 
     def handlers(self) -> dict[int, Handler]:
