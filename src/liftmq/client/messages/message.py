@@ -97,7 +97,11 @@ class Message:
         return self.body.decode()
 
     def json(self, shape: Any = Any) -> Any:
-        """The body as JSON, checked against `shape`: a dataclass, TypedDict, msgspec Struct or the like."""
+        """The body, decoded as JSON.
+
+        A `shape`, if given, is the type to check it against and return: a dataclass, TypedDict, msgspec
+        Struct or the like.
+        """
         return msgspec.json.decode(self.body, type=shape)
 
     @property
