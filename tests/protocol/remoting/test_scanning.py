@@ -36,7 +36,7 @@ READERS = {
         read_pull_header,
         (
             *("group", "topic", "queue_id", "offset", "max_count", "max_bytes", "flags", "commit_offset"),
-            *("hold", "filter_kind", "expression", "subscription_version"),
+            *("hold_ms", "filter_kind", "expression", "subscription_version"),
         ),
     ),
 }

@@ -9,11 +9,11 @@ from typing import Final
 
 from liftmq.broker.core.setbacks import TOLERANCE_MS, Setbacks
 from liftmq.broker.deferred.delays import Delays
-from liftmq.broker.deferred.parsed_message import first_place, own_place
+from liftmq.broker.deferred.parsed_message import first_place, own_place, record_at
 from liftmq.clock import Clock, Every
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record
-from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
+from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import END_OF_TIME, Store
 
 _BLOCK: Final = 4096  # Entries of the timer queue.
@@ -57,8 +57,7 @@ class FutureTimers:
         """The records whose delay has passed, in order of arrival, and None for each of the others."""
         setback_count, needed_ms, end = self._setback_count, END_OF_TIME, queue.end
         for offset in range(block * _BLOCK, min((block + 1) * _BLOCK, end)):
-            log_offset, size = queue.entry(offset) if offset >= queue.first else (0, NO_RECORD)
-            record = None if size == NO_RECORD else self._store.pending_record(log_offset)
+            record = record_at(self._store, queue, offset)
             wait_ms = None if record is None else self._delay_ms(record)
             if wait_ms is not None and wait_ms > self._setbacks.least_age_ms():
                 needed_ms = min(needed_ms, wait_ms)

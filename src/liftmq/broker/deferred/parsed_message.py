@@ -12,7 +12,7 @@ from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
 from liftmq.protocol.message.record import Message, Record, RecordWriter
-from liftmq.store.index.consume_queue import ConsumeQueue
+from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
 from liftmq.store.store import Store
 
 # On the records of a timer that fired early because the calendar was set back: its original due time.
@@ -35,6 +35,14 @@ class RecordPlace(NamedTuple):
     log_offset: int
     queue_offset: int
     store_time_ms: int
+
+
+def record_at(store: Store, queue: ConsumeQueue, offset: int) -> Record | None:
+    """The record at a queue offset, even above the high watermark. None if it has expired or is damaged."""
+    if not queue.first <= offset < queue.end:
+        return None
+    log_offset, size = queue.entry(offset)
+    return None if size == NO_RECORD else store.pending_record(log_offset)
 
 
 def own_place(record: Record) -> RecordPlace:

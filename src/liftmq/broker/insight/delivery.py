@@ -54,13 +54,13 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
     if pop_queues and pop_queues[0].is_current:
         message = pop_queues[0].find(offset)
         if message is not None:
-            until = broker.pop_state.clock.to_calendar_ms(message.until_ms)
+            until_ms = broker.pop_state.clock.to_calendar_ms(message.until_ms)
             if message.state == ACKED:
                 return "consumed", message.attempts - 1, None
-            if message.state == IN_FLIGHT and until > now_ms:
-                return "in_flight", message.attempts - 1, until
+            if message.state == IN_FLIGHT and until_ms > now_ms:
+                return "in_flight", message.attempts - 1, until_ms
             if message.attempts > 0:
-                return "retrying", message.attempts, until if until > now_ms else None
+                return "retrying", message.attempts, until_ms if until_ms > now_ms else None
             return "ready", 0, None
         finished = taken = pop_queues[0].scanned_offset
         seen = pop_queues[0].served

@@ -14,7 +14,7 @@ from liftmq.broker.consume.pop.picker import order_key
 from liftmq.broker.consume.pop.queues import UNORDERED
 from liftmq.broker.core import journal
 from liftmq.broker.core.journal import Journal
-from liftmq.broker.deferred.parsed_message import ParsedMessage, skipping_unstorable
+from liftmq.broker.deferred.parsed_message import ParsedMessage, record_at, skipping_unstorable
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.deferred.transactions import Transactions
 from liftmq.broker.metadata.groups import Groups
@@ -49,7 +49,7 @@ def prepare(
                 f"{layout.root} is the store of an Apache slave, which cannot be taken over: "
                 "move the master in, and set storePathRootDir here to an empty folder."
             )
-        log.warning("taking over the RocketMQ store %s: its whole log is read, twice", layout.root)
+        log.warning("importing the RocketMQ store %s: its whole log is read, twice", layout.root)
         found: Survey | None = survey(store_lock, settings, known, progress)
         store_lock.make_folders()
         disk.replace_file(layout.arrival, seal(found))
@@ -90,8 +90,7 @@ class ApacheImporter:
         disk.remove(layout.arrival)
         disk.sync_folder(layout.own)
         log.warning(
-            "took over %d records, with %d delayed, %d timer and %d half messages pending, "
-            "and %d pops in flight",
+            "imported %d records, with %d delayed, %d timer and %d half messages pending, %d in flight",
             found.record_count,
             len(found.delayed),
             len(found.timers),
@@ -137,14 +136,11 @@ class ApacheImporter:
         queue = self.store.queues.get(popped.topic, popped.queue_id)
         pops, keys = [], []
         for pop in popped.pops:
-            record = self.pop_retries.record_at(queue, pop.offset)
+            record = record_at(self.store, queue, pop.offset)
             if record is not None and not self.pop_retries.is_revived(popped, pop, record):
                 pops.append(pop)
-                keys.append(
-                    order_key(self.store.log.read(record.log_offset, record.size))
-                    if pop.is_ordered
-                    else UNORDERED
-                )
+                data = self.store.log.read(record.log_offset, record.size) if pop.is_ordered else None
+                keys.append(UNORDERED if data is None else order_key(data))
         # After a power cut, Apache's consumer offset may be ahead of its log.
         kept = msgspec.structs.replace(popped, end=min(popped.end, queue.end), pops=pops)
         self.journal.record(*as_journal_changes(kept, keys))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from liftmq.broker.consume.pop.queues import ACKED
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
 from liftmq.broker.core.journal import Journal, OffsetSet, TopicSet
-from liftmq.broker.deferred.parsed_message import ParsedMessage, skipping_unstorable
+from liftmq.broker.deferred.parsed_message import ParsedMessage, record_at, skipping_unstorable
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.offsets import ConsumerOffsets
@@ -20,7 +20,7 @@ from liftmq.protocol.bodies.routes import TopicTable
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import RETRY_PREFIX, retry_topic
-from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
+from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.io.identity import Identity
 from liftmq.store.io.lock import StoreLock
 from liftmq.store.log.scanner import Scanner
@@ -105,7 +105,7 @@ class PopRetries:
     def _copy_queue(self, source: _Source, queue: ConsumeQueue) -> Iterator[None]:
         unread, count = self._unread(source, queue), 0
         for offset in unread:
-            record = self.record_at(queue, offset)
+            record = record_at(self.store, queue, offset)
             if record is not None and self._belongs_to(source, record):
                 yield from self._load_copied(source.group)
                 if offset not in self._unread(source, queue):
@@ -157,7 +157,7 @@ class PopRetries:
                 continue
             yield from self._load_copied(group)
             for pop in popped.pops:
-                record = self.record_at(queue, pop.offset)
+                record = record_at(self.store, queue, pop.offset)
                 if record and self._belongs_to(source, record) and not self.is_revived(popped, pop, record):
                     self._copy(source, record, record.reconsume_times + pop.attempts, pop.invisible_until_ms)
                 yield
@@ -174,13 +174,6 @@ class PopRetries:
             for name in names
             for data in self.store.search(name, message_id, past_watermark=True)
         )
-
-    def record_at(self, queue: ConsumeQueue, offset: int) -> Record | None:
-        """None if it has expired or is damaged."""
-        if not queue.first <= offset < queue.end:
-            return None
-        log_offset, size = queue.entry(offset)
-        return None if size == NO_RECORD else self.store.pending_record(log_offset)
 
     def _belongs_to(self, source: _Source, record: Record) -> bool:
         """`%RETRY%a_b_c` serves the group a on b_c, the group a_b on c, and the pulls of the group a_b_c."""
@@ -230,7 +223,7 @@ class PopRetries:
         name, timers = retry_topic(group), self.timers.queue
         for _, imported_at in self.identity.foreign:
             for offset in range(timers.offset_after(imported_at), timers.end):
-                record = self.record_at(timers, offset)
+                record = record_at(self.store, timers, offset)
                 original = None if record is None else _original_of(record)
                 if record is None or original is None:
                     break
@@ -240,7 +233,7 @@ class PopRetries:
             cursor = self.offsets.find(group, name, queue.queue_id)
             offset = max(queue.first, 0 if cursor is None else cursor.committed)
             while offset < queue.end:  # A timer may fire meanwhile.
-                record = self.record_at(queue, offset)
+                record = record_at(self.store, queue, offset)
                 yield None if record is None or self._is_acked(group, record) else _original_of(record)
                 offset += 1
 

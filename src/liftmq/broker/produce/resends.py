@@ -57,9 +57,8 @@ class Resends:
     def first_result(self, topic: Topic, message: Message) -> PutResult | None:
         """The answer to an earlier send of this id to this topic, within the topic's window."""
         message_id = message.property_index.unique_key()
-        holders = (
-            (topic.name, TIMER_TOPIC, HALF_TOPIC) if message.property_index.has_directive else (topic.name,)
-        )
+        may_be_pending = message.property_index.has_directive
+        holders = (topic.name, TIMER_TOPIC, HALF_TOPIC) if may_be_pending else (topic.name,)
         # Log offsets of half messages. The search meets a commit before the half message that it names.
         committed: set[int] = set()
         for holder in holders:

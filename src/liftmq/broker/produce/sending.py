@@ -63,6 +63,7 @@ class Sending:
         self._topics = topics
         self._groups = groups
         self._timers = timers
+        self._delays = timers.delays
         self._transactions = transactions
         self._retries = retries
         self._resends = resends
@@ -93,12 +94,8 @@ class Sending:
         if message.property_index.has_directive or topic.is_retry:
             result = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
         else:
-            result = PutResult(
-                queue.queue_id,
-                queue.end,
-                self._store.put(queue, message),
-                message.property_index.unique_key(),
-            )
+            queue_offset, log_offset = queue.end, self._store.put(queue, message)
+            result = PutResult(queue.queue_id, queue_offset, log_offset, message.property_index.unique_key())
         topic.bytes_in += len(message.body)
         return result
 
@@ -107,9 +104,7 @@ class Sending:
         return message.property_index.has_directive and self._asks_to_wait(ParsedMessage.of(message))
 
     def _asks_to_wait(self, parsed: ParsedMessage) -> bool:
-        return (
-            _is_transactional(parsed) or self._timers.delays.requested_due_ms(parsed.properties) is not None
-        )
+        return _is_transactional(parsed) or self._delays.requested_due_ms(parsed.properties) is not None
 
     def check_batch(self, packed: Message) -> None:
         """Make the checks that do not need the batch unpacked."""
@@ -270,7 +265,7 @@ class Sending:
         else:
             parsed.properties.pop(Property.TRANSACTIONAL, None)
             dead_letters = self._retries.divert(topic.name.removeprefix(RETRY_PREFIX), parsed, max_retries)
-        due_ms = self._timers.delays.requested_due_ms(parsed.properties) if dead_letters is None else None
+        due_ms = self._delays.requested_due_ms(parsed.properties) if dead_letters is None else None
         handle = None
         if _is_transactional(parsed):
             stored_in, log_offset = (
