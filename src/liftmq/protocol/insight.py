@@ -76,6 +76,7 @@ class Backlog(Struct, kw_only=True):
     oldest_age: float | None = None
 
     def add(self, other: "Backlog") -> None:
+        """Add another backlog's counts to this one, and keep the greater age."""
         self.ready += other.ready
         self.in_flight += other.in_flight
         self.retrying += other.retrying
