@@ -5,9 +5,9 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from harness.inprocess.filters import compile_sql92
 from harness.inprocess.rig import Rig
 from harness.servers.masters import Masters
-from liftmq.broker.filter.sql92 import compile_sql92
 
 # A busy machine is no fault of the code under test.
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])

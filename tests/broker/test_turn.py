@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from harness.inprocess.filters import compile_sql92
 from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from liftmq.broker.consume import held_pulls
 from liftmq.broker.filter import sql92
@@ -131,9 +132,9 @@ def test_more_long_filters_than_are_compiled_at_once_all_finish(rig):
 
 def test_a_filter_cannot_search_a_long_property_without_bound():
     most = " or ".join(["a CONTAINS 'b'"] * sql92.MAX_CONTAINS)
-    assert sql92.compile_sql92(most)({"a": "abc"})
+    assert compile_sql92(most)({"a": "abc"})
     with pytest.raises(sql92.Sql92Error, match="CONTAINS at most 256 times"):
-        sql92.compile_sql92(f"{most} or a CONTAINS 'c'")
+        compile_sql92(f"{most} or a CONTAINS 'c'")
 
 
 def test_held_pulls_are_swept_a_part_at_a_time(rig):

@@ -254,8 +254,8 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
     monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 700_000)
     taken, filled = [], []
-    note, encode = PopState.giving, deliveries.encode_handle
-    monkeypatch.setattr(PopState, "giving", lambda *given: taken.append(1) or note(*given))
+    note, encode = PopState.popped_change, deliveries.encode_handle
+    monkeypatch.setattr(PopState, "popped_change", lambda *given: taken.append(1) or note(*given))
     monkeypatch.setattr(deliveries, "encode_handle", lambda *given: filled.append(1) or encode(*given))
     caller = connect(server.grpc_address)
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"

@@ -21,7 +21,6 @@ from typing import assert_never
 import msgspec
 
 from liftmq.broker.consume.long_polling import Wakeups
-from liftmq.broker.consume.pop.packing import packed_state_of
 from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core import journal
@@ -92,7 +91,7 @@ class BrokerState:
 
     def __post_init__(self) -> None:
         rows = self.journal.rows
-        self._pop_queues = Table(rows.pop_queues, lambda key: packed_state_of(self.pop_state, *key))
+        self._pop_queues = Table(rows.pop_queues, lambda key: self.pop_state.state_of(*key, packed=True))
         self._offsets = Table(rows.offsets, lambda key: _some(self.offsets.state_of(*key)), cascades=True)
         # In the order in which they are restored. The pop queues follow, since they need their offsets.
         self._tables = [

@@ -91,7 +91,7 @@ class Connection:
         self.is_deferred = False
         self._slow_runs = _SLOW_AFTER  # In a row. A new connection has yet to show that it is quick.
         self.last_active_ms = front.clock.monotonic_ms()
-        self.held_pulls = 0
+        self.held_requests = 0
         self.account: Account | None = None  # Under access control, who made the request in hand.
         self.accounts: dict[str, Account] = {}  # All that it has used, by key.
         self._front = front

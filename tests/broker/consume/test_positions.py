@@ -1,4 +1,4 @@
-"""A position belongs to one life of a topic, to one reset and to one history of the log."""
+"""A position belongs to one topic generation, to one reset and to one history of the log."""
 
 import random
 

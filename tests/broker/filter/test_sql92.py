@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from liftmq.broker.filter.sql92 import MAX_LENGTH, MAX_PARENTHESES, Sql92Error, compile_sql92
+from harness.inprocess.filters import compile_sql92
+from liftmq.broker.filter.sql92 import MAX_LENGTH, MAX_PARENTHESES, Sql92Error
 from liftmq.broker.filter.sql92_terms import MAX_DEPTH
 
 ORDER = {

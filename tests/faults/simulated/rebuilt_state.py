@@ -29,7 +29,7 @@ def state_of(broker):
 def _in_flight(pop_queue):
     messages = (*pop_queue.messages.values(), *pop_queue.copies.values())
     return pop_queue.next_offset, [
-        (each.offset, each.state, each.attempts, each.pop_id, each.until_ms, each.copied_to)
+        (each.offset, each.state, each.attempts, each.pop_id, each.until_ms, each.copy_at)
         for each in messages
     ]
 

@@ -143,11 +143,11 @@ def test_assignments_cover_every_broker_and_follow_the_mode(rig):
     ("group", "topic", "is_allowed"),
     [("billing", "stock", True), ("other", "stock", False), ("billing", "orders", False)],
 )
-def test_every_lease_request_needs_the_group_and_the_topic(make_rig, group, topic, is_allowed):
+def test_every_pop_request_needs_the_group_and_the_topic(make_rig, group, topic, is_allowed):
     rig = make_rig(acl_file=PLAIN_ACL)
     rig.client.send(topic)
     names = {"topic": topic, "group": group}
-    popped, leaser = rig.client.ask(pop(**names)), Popper(rig, **names)
+    popped, popper = rig.client.ask(pop(**names)), Popper(rig, **names)
     access = AccessControl(rig.settings, rig.clock)
     rig.front._guard = BrokerGuard(access, rig.settings, rig.broker.lookup.topic_at)
 
@@ -160,8 +160,8 @@ def test_every_lease_request_needs_the_group_and_the_topic(make_rig, group, topi
         about(Request.CHANGE_MESSAGE_INVISIBLETIME, popped, 0, invisibleTime=1, **names),
         about(Request.ACK_MESSAGE, popped, 0, **names),
         batch_ack(popped, b"\1", **names),
-        leaser.request(),
-        leaser.settlement("ack", [ReceiptHandle(0, 0, 0)]),
+        popper.request(),
+        popper.settlement("ack", [ReceiptHandle(0, 0, 0)]),
     ]
     assert [is_denied(each) for each in requests] == [not is_allowed] * len(requests)
     assert is_allowed or is_denied(query("one", **names))

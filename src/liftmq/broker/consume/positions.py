@@ -112,10 +112,9 @@ class Positions:
     def admit_pull(self, claim: ClaimedPosition) -> bool:
         """Whether the position holds. If not, the caller must `send_back`."""
         session, cursor = claim.session, claim.cursor
-        is_unchanged = (
-            session.cursor is cursor and session.reset_at == cursor.reset_at and not cursor.is_reset
-        )
-        if not is_unchanged or claim.stamp != session.stamp:  # Steady pulling skips all of the judging.
+        # Steady pulling skips all of the judging.
+        is_steady = session.cursor is cursor and session.reset_at == cursor.reset_at and not cursor.is_reset
+        if not is_steady or claim.stamp != session.stamp:
             if not self._is_current(claim):
                 return False
             self._take_up(claim)

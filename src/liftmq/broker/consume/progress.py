@@ -75,9 +75,6 @@ class Progress:
                 found.add(retry_topic(group))
         return sorted(found)
 
-    def is_broadcasting(self, group: str) -> bool:
-        return self._clients.is_broadcasting(group)
-
     def each_queue(self, group: str, topic_name: str) -> Iterator[QueueLag]:
         """Gives nothing for a topic that is not here, since tools ask every broker of the group."""
         stored_ms = self._store.store_time_ms

@@ -16,6 +16,8 @@ PATIENCE_MS: Final = 1000
 MOVING_MS: Final = 15_000  # How long they get to carry a notice out.
 _QUEUES_PER_STEP: Final = 2048
 
+_Addressee = tuple[ConsumerConnection, str, str]  # With a group and a topic.
+
 
 @dataclass(slots=True)
 class _Notice:
@@ -24,17 +26,15 @@ class _Notice:
     queues: dict[Cursor, tuple[QueueSession, ConsumeQueue]] = field(default_factory=dict)
 
 
+@dataclass
 class ResetNotices:
     """The notices that are yet to be sent. One covers all of a member's queues in a topic."""
 
-    def __init__(
-        self, store: Store, clients: Clients, consumers: dict[Peer, ConsumerConnection], clock: Clock
-    ) -> None:
-        self._store = store
-        self._clients = clients
-        self._consumers = consumers
-        self._clock = clock
-        self._waiting: dict[tuple[ConsumerConnection, str, str], _Notice] = {}  # Then by group and topic.
+    _store: Store
+    _clients: Clients
+    _consumers: dict[Peer, ConsumerConnection]
+    _clock: Clock
+    _waiting: dict[_Addressee, _Notice] = field(default_factory=dict)
 
     def after_reset(self, cursor: Cursor, queue: ConsumeQueue) -> None:
         """liftmq's SDK needs no pause, and is told at once. Other clients commit every 5 s: see `remind`."""
@@ -71,12 +71,11 @@ class ResetNotices:
             if count >= _QUEUES_PER_STEP:
                 return True
             count += len(self._waiting[key].queues)
-            self._send(*key, self._waiting.pop(key), now_ms)
+            self._send(key, self._waiting.pop(key), now_ms)
         return False
 
-    def _send(
-        self, consumer: ConsumerConnection, group: str, topic: str, notice: _Notice, now_ms: int
-    ) -> None:
+    def _send(self, addressee: _Addressee, notice: _Notice, now_ms: int) -> None:
+        consumer, group, topic = addressee
         offsets = {}
         for cursor, (session, queue) in notice.queues.items():
             has_heard = session.reset_at == cursor.reset_at or session.given_at > cursor.reset_at

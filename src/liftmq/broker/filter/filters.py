@@ -5,7 +5,8 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from liftmq.broker.filter.sql92 import MAX_LENGTH, Predicate, Sql92Error, compile_in_steps
+from liftmq.broker.filter.sql92 import MAX_LENGTH, Predicate, compile_in_steps
+from liftmq.broker.filter.sql92_terms import Sql92Error
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal, Unfinished, quoted
 from liftmq.protocol.message.properties import has_tag_among, hash_text, parse_properties

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
     from liftmq.broker.filter.sql92_terms import Term
 
-__all__ = ["MAX_LENGTH", "MAX_PARENTHESES", "Predicate", "Sql92Error", "compile_in_steps", "compile_sql92"]
-
 MAX_LENGTH: Final = 65_536
 MAX_PARENTHESES: Final = 100
 MAX_CONTAINS: Final = 256  # Each may have to read a property of 32 KiB.
@@ -85,23 +83,11 @@ _HINTS: Final = {
 }
 
 
-def compile_sql92(expression: str) -> Predicate:
+def compile_in_steps(expression: str) -> Generator[None, None, Predicate]:
     """Return a predicate that says whether `expression` is TRUE for a message's properties.
 
-    Raises Sql92Error for a bad expression. The predicate never raises.
+    It yields every few milliseconds, and raises Sql92Error for a bad expression. The predicate never raises.
     """
-    _parser().result()
-    steps = compile_in_steps(expression)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as finished:
-        predicate: Predicate = finished.value
-        return predicate
-
-
-def compile_in_steps(expression: str) -> Generator[None, None, Predicate]:
-    """The same, yielding every few milliseconds."""
     if len(expression) > MAX_LENGTH:
         raise refusal(MAX_LENGTH, f"the expression is longer than {MAX_LENGTH} characters")
     while not _parser().done():

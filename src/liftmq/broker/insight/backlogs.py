@@ -89,7 +89,7 @@ class Backlogs:
     def queues_of(self, group: str, topic_name: str) -> list[ConsumeQueue]:
         """Empty for a broadcasting group, whose members keep their own offsets."""
         topic = self._broker.topics.find(topic_name)
-        if topic is None or self._broker.progress.is_broadcasting(group):
+        if topic is None or self._broker.clients.is_broadcasting(group):
             return []
         return topic.queues()[: topic.read_count]
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from liftmq.broker.consume.pop.queues import ACKED, IN_FLIGHT
+from liftmq.broker.consume.pop.messages import ACKED, IN_FLIGHT
 from liftmq.broker.filter.filters import Filter, filter_for
 from liftmq.broker.insight.records import StoredCopy
 from liftmq.broker.insight.view import BrokerView
@@ -45,7 +45,7 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
     """The message's state with the group, how many pops of it have failed, and when it is next due."""
     record, now_ms = copy.record, broker.clock.now_ms()
     queue, offset = broker.store.queues.find(record.topic, record.queue_id), record.queue_offset
-    if queue is None or broker.progress.is_broadcasting(group):
+    if queue is None or broker.clients.is_broadcasting(group):
         return "unknown", 0, None
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     pop_queues = [

@@ -137,7 +137,7 @@ class Listing:
             members=len(broker.clients.consumers.get(name, ())),
             topics=heapq.nsmallest(_TOPICS_NAMED, topics),
             topic_count=len(topics),
-            broadcast=broker.progress.is_broadcasting(name),
+            broadcast=broker.clients.is_broadcasting(name),
             mismatched=bool(broker.clients.conflicts(name)),
             max_retries=broker.groups.table[name].retry_max_times,
         )

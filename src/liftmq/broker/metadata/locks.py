@@ -105,10 +105,8 @@ class QueueLocks:
         if (old := locks.pop((group, queue_id), None)) is not None:
             self._unlist(old)
         if change.client_id is not None:
-            lock = _Lock(
-                group, topic, queue_id, change.client_id, self._clock.monotonic_ms() + LOCK_LIFETIME_MS
-            )
-            locks[group, queue_id] = lock
+            expires_ms = self._clock.monotonic_ms() + LOCK_LIFETIME_MS
+            lock = locks[group, queue_id] = _Lock(group, topic, queue_id, change.client_id, expires_ms)
             self._all[lock] = self._of_group.setdefault(group, OrderedDict())[lock] = None
         elif not locks:
             del self._topics[topic]

@@ -68,9 +68,7 @@ class Cursor:
         self.committed = -1  # The consumer offset: the first message that is not finished. -1 for none yet.
         self.is_reset = False  # No consumer has taken up the last reset yet.
         self.reset_at = 0  # The log's end at the last reset.
-        self.is_doubted = (
-            False  # Members may still hold positions from before a reset, or in an earlier topic.
-        )
+        self.is_doubted = False  # Members may hold positions from before a reset, or in an earlier topic.
         self.run_start = 0  # The log offset at which the last run began that the group has pulled in.
         # In memory only.
         self.is_doubt_ending = False
@@ -84,16 +82,9 @@ class Cursor:
         self.missed_before = 0  # The offset up to which those have been counted.
 
     def change(self) -> OffsetSet:
-        return OffsetSet(
-            self.group,
-            self.topic,
-            self.queue_id,
-            self.committed,
-            self.is_reset,
-            self.reset_at,
-            self.is_doubted,
-            self.run_start,
-        )
+        change = OffsetSet(self.group, self.topic, self.queue_id, self.committed, self.is_reset)
+        change.reset_at, change.is_doubted, change.run_start = self.reset_at, self.is_doubted, self.run_start
+        return change
 
     def note_missed(self, queue: ConsumeQueue, count: int) -> None:
         self.missed_before = queue.first

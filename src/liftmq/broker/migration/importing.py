@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from liftmq.broker.consume.pop.messages import UNORDERED
 from liftmq.broker.consume.pop.picker import order_key
-from liftmq.broker.consume.pop.queues import UNORDERED
 from liftmq.broker.core import journal
 from liftmq.broker.core.journal import Journal
 from liftmq.broker.deferred.parsed_message import ParsedMessage, record_at, skipping_unstorable

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from liftmq.broker.consume.pop.queues import ACKED
+from liftmq.broker.consume.pop.messages import ACKED
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
 from liftmq.broker.core.journal import Journal, OffsetSet, TopicSet
 from liftmq.broker.deferred.parsed_message import ParsedMessage, record_at, skipping_unstorable

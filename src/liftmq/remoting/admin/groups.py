@@ -117,7 +117,7 @@ class GroupAdminRequests:
         answer_when_done(self._broker.jobs, connection, request, job())
 
     def reset(self, connection: Connection, request: Command) -> None:
-        progress, group, topic = self._broker.progress, request.text("group"), request.text("topic")
+        group, topic = request.text("group"), request.text("topic")
         queue_id, offset = request.int32("queueId", -1), request.int64("offset", -1)
         is_one_queue = queue_id >= 0
         resetting = self._broker.resets.reset(
@@ -134,7 +134,11 @@ class GroupAdminRequests:
             return body_reply(request, b'{"offsetTable":{%s}}' % table)
 
         answer_when_done(
-            self._broker.jobs, connection, request, job(), writes=not progress.is_broadcasting(group)
+            self._broker.jobs,
+            connection,
+            request,
+            job(),
+            writes=not self._broker.clients.is_broadcasting(group),
         )
 
     def _row(self, topic: str, queue_id: int, value: object) -> bytes:

@@ -82,9 +82,8 @@ class JavaPopRequests:
             attempt_id=request.fields.get("attemptId", ""),
             with_retry_topic=False,  # These clients pull it.
         )
-        return self._pops.serve(
-            connection, request, pop, functools.partial(self._popped, pop.group, pop.topic)
-        )
+        form = functools.partial(self._popped, pop.group, pop.topic)
+        return self._pops.serve(connection, request, pop, form)
 
     def _popped(self, group: str, topic: str, reply: Command, result: PopResult) -> Command:
         pop_topic = self._state.pop_topic(group, topic)

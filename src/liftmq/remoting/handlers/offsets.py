@@ -42,10 +42,8 @@ class OffsetRequests:
 
     def _noting(self, look_up: Handler) -> Handler:
         def handle(connection: Connection, request: Command) -> Command | None:
-            reply = look_up(connection, request)
-            self._positions.note_lookup(
-                self._peers.of(connection), request.text("topic"), request.int32("queueId")
-            )
+            reply, peer = look_up(connection, request), self._peers.of(connection)
+            self._positions.note_lookup(peer, request.text("topic"), request.int32("queueId"))
             return reply
 
         return handle
@@ -78,9 +76,8 @@ class OffsetRequests:
         try:
             self._offsets.save_one(claim.cursor)
         except Refusal as refusal:  # Consuming goes on while the log takes nothing.
-            raise Refusal(
-                refusal.status, f"it holds now, but may or may not last: {refusal.remark}"
-            ) from None
+            remark = f"it holds now, but may or may not last: {refusal.remark}"
+            raise Refusal(refusal.status, remark) from None
         if not self._role.is_active_master:  # A slave keeps it in memory, for its master.
             return request.reply()
         # A repeated commit appends nothing, but the first may not be safe yet, so this one waits too.

@@ -16,7 +16,8 @@ from liftmq.remoting.handlers.pulls import require_room_to_hold
 from liftmq.remoting.long_requests import answer_when_done
 
 # From a reply that has only the request's number and encoding, to the whole reply.
-ReplyFormat = Callable[[Command, PopResult], Command]
+PopFormat = Callable[[Command, PopResult], Command]
+AcksFormat = Callable[[Command, list[bool]], Command]
 
 
 @dataclass(slots=True)
@@ -26,7 +27,7 @@ class _RemoteWaiter:
     _ack_policy: AckPolicy
     _connection: Connection
     _reply: Command
-    _format: ReplyFormat
+    _format: PopFormat
 
     def is_abandoned(self) -> bool:
         return self._connection.is_ending
@@ -48,7 +49,7 @@ class _RemoteWaiter:
             )
 
     def _send(self, reply: Command) -> None:
-        self._connection.held_pulls -= 1
+        self._connection.held_requests -= 1
         self._connection.send(reply)
 
 
@@ -68,7 +69,7 @@ class PopRequests:
         return self.serve(connection, request, decode(request.body, PopRequest), _packed)
 
     def serve(
-        self, connection: Connection, request: Command, pop: PopRequest, form: ReplyFormat
+        self, connection: Connection, request: Command, pop: PopRequest, form: PopFormat
     ) -> Command | None:
         if request.is_one_way:  # Nobody would get the messages.
             return None
@@ -77,7 +78,7 @@ class PopRequests:
         reply = request.reply()
         result = self._held_pops.pop(pop, _RemoteWaiter(self._ack_policy, connection, reply, form))
         if result is None:
-            connection.held_pulls += 1
+            connection.held_requests += 1
             return None
         return form(reply, result)
 
@@ -85,11 +86,7 @@ class PopRequests:
         return self.serve_acks(connection, request, [decode(request.body, AckRequest)], _packed)
 
     def serve_acks(
-        self,
-        connection: Connection,
-        request: Command,
-        acks: list[AckRequest],
-        form: Callable[[Command, list[bool]], Command],
+        self, connection: Connection, request: Command, acks: list[AckRequest], form: AcksFormat
     ) -> Command | None:
         """Answer at once, or over several turns if there may be much to do."""
         if len(acks) == 1 and not self._acks.may_take_long(acks[0]):

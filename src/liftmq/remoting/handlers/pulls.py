@@ -37,10 +37,9 @@ _REMARKS: Final[dict[int, str]] = {
 
 def require_room_to_hold(connection: Connection) -> None:
     """Held pulls and held pops count together."""
-    if connection.held_pulls >= MAX_HELD_PER_CONNECTION:
-        raise Refusal(
-            Status.FLOW_CONTROL, f"this connection already has {MAX_HELD_PER_CONNECTION} requests waiting"
-        )
+    if connection.held_requests >= MAX_HELD_PER_CONNECTION:
+        remark = f"this connection already has {MAX_HELD_PER_CONNECTION} requests waiting"
+        raise Refusal(Status.FLOW_CONTROL, remark)
 
 
 class RemotePull(Pull):
@@ -67,7 +66,7 @@ class RemotePull(Pull):
         return not self._connection.is_congested
 
     def answer(self, outcome: PullResult | Refusal) -> None:
-        self._connection.held_pulls -= 1
+        self._connection.held_requests -= 1
         if isinstance(outcome, Refusal):
             self._connection.send(self._reply.refuse(outcome))
         else:
@@ -171,5 +170,5 @@ class PullRequests:
             return None
         require_room_to_hold(connection)
         self._pulls.held.hold(pull, hold_ms)
-        connection.held_pulls += 1
+        connection.held_requests += 1
         return None

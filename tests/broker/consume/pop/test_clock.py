@@ -1,4 +1,4 @@
-"""A calendar that was wrong does no lasting harm to leases."""
+"""A calendar that was wrong does no lasting harm to invisible times."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def reader(rig):
 
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("restart", [lambda rig: None, *RESTARTS.values()], ids=["running", *RESTARTS])
-def test_a_lease_taken_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, reader, restart, ordered):
+def test_a_pop_made_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, reader, restart, ordered):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND, ordered=ordered)
     step_calendar(rig, -DAY)
@@ -43,7 +43,7 @@ def test_so_does_a_renewal_or_a_retry(rig, reader, action):
     assert_back_after(rig, reader, SECOND)
 
 
-def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
+def test_a_held_pop_wakes_when_such_a_pop_expires(rig, reader):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND)
     reply = reader.hold()
@@ -54,7 +54,7 @@ def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
 
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
-def test_a_lease_taken_after_the_correction_is_not_cut_short_by_a_restart(rig, reader, restart):
+def test_a_pop_made_after_the_correction_is_not_cut_short_by_a_restart(rig, reader, restart):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND)
     rig.advance(SECOND)
@@ -65,7 +65,7 @@ def test_a_lease_taken_after_the_correction_is_not_cut_short_by_a_restart(rig, r
 
 
 @pytest.mark.parametrize("wrong", ["master", "slave"])
-def test_a_new_master_keeps_a_lease_for_its_length_whichever_clock_was_ahead(make_rig, wrong):
+def test_a_new_master_keeps_an_invisible_time_whichever_clock_was_ahead(make_rig, wrong):
     old, new = make_rig(**FAILOVER), make_rig(**FAILOVER)
     promote(old)
     old.client.send("orders", b"a")

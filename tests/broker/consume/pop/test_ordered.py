@@ -33,7 +33,7 @@ def test_a_stuck_group_holds_up_only_itself(rig, reader):
     assert words(reader.drain()) == " ".join(f"a{number}" for number in range(2, 300))
 
 
-def test_an_ack_wakes_the_receive_that_waits_for_the_next_of_the_group(rig, reader):
+def test_an_ack_wakes_the_pop_that_waits_for_the_next_of_the_group(rig, reader):
     send(rig, "a1 a2")
     (first,) = reader.receive(1)
     reply = reader.hold()

@@ -1,4 +1,4 @@
-"""A message that is leased at any point in a round of retention comes back if it is not acknowledged."""
+"""A message that is popped at any point in a round of retention comes back if it is not acknowledged."""
 
 import pytest
 
@@ -8,18 +8,18 @@ from harness.inprocess.rig import DAY, EVERY_HOUR
 
 @pytest.mark.parametrize("is_acknowledged", [False, True])
 @pytest.mark.parametrize("ticks", [1, 2])
-def test_a_lease_taken_in_the_midst_of_a_round_outlasts_it(rig, ticks, is_acknowledged):
+def test_a_pop_made_in_the_midst_of_a_round_outlasts_it(rig, ticks, is_acknowledged):
     rig.restart("stop", delete_when=EVERY_HOUR)
     rig.client.send("orders", b"old")
     rig.fill_segments(2)
     rig.clock.advance(10 * DAY)
     for _ in range(ticks):
         rig.ticker.tick()
-    leaser = Popper(rig)
-    [message] = leaser.receive()
+    popper = Popper(rig)
+    [message] = popper.receive()
     rig.advance(ticks=8)
     assert rig.store.log.start > message.record.log_offset
     if is_acknowledged:
-        leaser.ack(message)
+        popper.ack(message)
     rig.advance(INVISIBLE + 1000)
-    assert bodies(leaser.receive()) == ([] if is_acknowledged else [b"old"])
+    assert bodies(popper.receive()) == ([] if is_acknowledged else [b"old"])

@@ -36,7 +36,7 @@ def test_consumers_share_a_queue_and_an_unacknowledged_message_returns(rig, read
     assert reader.receive() == []
 
 
-def test_one_receive_covers_all_queues_and_none_starves(rig, reader):
+def test_one_pop_covers_all_queues_and_none_starves(rig, reader):
     for queue in range(4):
         send(rig, *[b"%d" % queue] * 10, queue=queue)
     assert {reader.receive(1)[0].body for _ in range(4)} == {b"0", b"1", b"2", b"3"}
@@ -85,7 +85,7 @@ def test_each_group_gets_back_only_its_own_whatever_the_names(rig, pairs):
         assert attempts(each.receive()) == [(each.topic.encode(), 2)]
 
 
-def test_a_receipt_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
+def test_a_handle_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
     send(rig, b"a")
     (first,) = reader.receive()
     other = Popper(rig, group="others")
@@ -104,7 +104,7 @@ def test_a_receipt_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
     assert reader.settle("renew", second, delay_ms=SECOND) == [False]
 
 
-def test_a_late_ack_counts_unless_the_receipt_names_its_end(rig, reader):
+def test_a_late_ack_counts_unless_the_handle_names_its_end(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
     strict = a.receipt._replace(expires_ms=rig.clock.now_ms() + INVISIBLE)
@@ -194,13 +194,13 @@ def test_filters_pass_over_messages_and_the_offset_follows(rig, reader, kind, ex
     assert bodies(popped_in(reply())) == [b"yes"]
 
 
-def test_a_waiting_receive_looks_through_a_long_stretch_that_the_filter_rules_out(rig, reader):
+def test_a_held_pop_looks_through_a_long_stretch_that_the_filter_rules_out(rig, reader):
     send(rig, *[b"no"] * 1700, size=1)
     send(rig, b"yes", size=9)
     assert bodies(reader.receive(wait_ms=SECOND, expression_type="SQL92", expression="size > 5")) == [b"yes"]
 
 
-def test_a_waiting_receive_wakes_for_new_due_expired_and_retried_messages(rig, reader):
+def test_a_held_pop_wakes_for_new_due_expired_and_retried_messages(rig, reader):
     reply = reader.hold()
     send(rig, b"new", queue=3)
     assert attempts(popped_in(reply())) == [(b"new", 1)]
@@ -218,7 +218,7 @@ def test_a_waiting_receive_wakes_for_new_due_expired_and_retried_messages(rig, r
     assert bodies(popped_in(reply())) == [b"due"]
 
 
-def test_waiting_receives_take_turns_and_end_empty(rig, reader):
+def test_held_pops_take_turns_and_end_empty(rig, reader):
     gone = rig.connect()
     gone.post(reader.request(wait_ms=20 * SECOND))
     first, second = reader.hold(), reader.hold()
@@ -232,7 +232,7 @@ def test_waiting_receives_take_turns_and_end_empty(rig, reader):
     assert rig.broker.held_pops.held_count == 0
 
 
-def test_a_watch_tells_of_a_wanted_message_and_leases_nothing(rig, reader):
+def test_a_probe_tells_of_a_wanted_message_and_takes_nothing(rig, reader):
     reply = reader.hold(0, expression="red")
     send(rig, b"yes", TAGS="red")
     assert pop.decode(reply().body, PopResult) == PopResult([], has_more=True)
@@ -240,14 +240,14 @@ def test_a_watch_tells_of_a_wanted_message_and_leases_nothing(rig, reader):
 
 
 @pytest.mark.parametrize("tag", ["red", "green"])
-def test_a_watch_that_outlives_its_consumer_decides_nothing_for_the_next_filter(rig, reader, tag):
+def test_a_probe_that_outlives_its_consumer_decides_nothing_for_the_next_filter(rig, reader, tag):
     reader.hold(0, expression="red")
     send(rig, tag.encode(), TAGS=tag)
     assert bodies(reader.drain(expression="green")) == [b"green"] * (tag == "green")
     reader.hold(0, expression="green")
 
 
-def test_renewals_take_no_more_memory_than_their_leases(rig, reader):
+def test_renewals_take_no_more_memory_than_their_messages(rig, reader):
     send(rig, *[b"x"] * 64)
     held = reader.receive(64)
     for step in range(100):
@@ -282,7 +282,7 @@ def test_where_a_new_group_starts(rig, reader):
     assert len(Popper(rig, group=f"g{pop.LATEST}").drain(start=pop.LATEST)) == 1
 
 
-def test_a_group_can_go_from_pulling_to_leases_and_back(rig, reader):
+def test_a_group_can_go_from_pulling_to_popping_and_back(rig, reader):
     send(rig, b"a", b"b", b"c", b"d", b"e")
     rig.client.commit("orders", 1)
     b, c = reader.receive(2)
@@ -294,7 +294,7 @@ def test_a_group_can_go_from_pulling_to_leases_and_back(rig, reader):
     assert bodies(reader.drain()) == [b"e"]
 
 
-def test_a_reset_voids_leases_and_wakes_a_waiting_receive(rig, reader):
+def test_a_reset_voids_in_flight_messages_and_wakes_a_held_pop(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
     reader.ack(a)
@@ -311,7 +311,7 @@ def test_a_reset_voids_leases_and_wakes_a_waiting_receive(rig, reader):
     assert reader.receive() == [] and rig.client.committed("orders") == 2
 
 
-def test_leases_go_with_their_topic(rig, reader):
+def test_in_flight_messages_go_with_their_topic(rig, reader):
     send(rig, b"old")
     (old,) = reader.receive()
     reply = reader.hold()
@@ -325,7 +325,7 @@ def test_leases_go_with_their_topic(rig, reader):
 
 
 @pytest.mark.parametrize(("with_offsets", "left"), [(True, [(b"a", 1), (b"b", 1)]), (False, [(b"a", 2)])])
-def test_leases_go_with_their_groups_offsets(rig, reader, with_offsets, left):
+def test_in_flight_messages_go_with_their_groups_offsets(rig, reader, with_offsets, left):
     send(rig, b"a", b"b")
     reader.ack(reader.receive()[1])
     rig.broker.groups.delete("readers", with_offsets)
@@ -360,7 +360,7 @@ def test_an_ask_out_of_bounds_is_refused(rig, reader, options, status, words):
     refused(rig.client.ask(reader.request(**options)), status, words)
 
 
-def test_a_settlement_out_of_bounds_is_refused(rig, reader):
+def test_an_ack_request_out_of_bounds_is_refused(rig, reader):
     send(rig, b"a")
     held = reader.receive()
     for request in (
@@ -373,12 +373,12 @@ def test_a_settlement_out_of_bounds_is_refused(rig, reader):
         refused(rig.client.ask(request), Status.INVALID_PARAMETER)
 
 
-def test_a_receive_is_bounded_in_bytes_but_always_takes_one(rig, reader):
+def test_a_pop_is_bounded_in_bytes_but_always_takes_one(rig, reader):
     send(rig, *[b"x" * 3000] * 4)
     assert [len(reader.receive(max_bytes=size)) for size in (10, 7000)] == [1, 2]
 
 
-def test_unacknowledged_messages_and_waiting_receives_are_bounded(rig, reader, monkeypatch):
+def test_unacknowledged_messages_and_held_pops_are_bounded(rig, reader, monkeypatch):
     monkeypatch.setattr(picker, "MAX_TRACKED_PER_POP_TOPIC", 3)
     monkeypatch.setattr(held_pops, "MAX_HELD", 1)
     reader.hold(queue_id=1)

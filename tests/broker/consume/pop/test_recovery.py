@@ -1,4 +1,4 @@
-"""Leases over restarts, damage and retention. tests/faults/simulated/simulation.py adds power cuts."""
+"""Pops over restarts, damage and retention. tests/faults/simulated/simulation.py adds power cuts."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def send(rig, *texts):
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
 @pytest.mark.parametrize("ordered", [False, True])
-def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
+def test_pops_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
     reader = Popper(rig, ordered=ordered)
     send(rig, b"acked", b"held", b"failed", b"timed out")
     acked, held, failed, _ = reader.receive()
@@ -42,7 +42,7 @@ def test_leases_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
     assert (reader.receive(), rig.client.committed("orders")) == ([], 4)
 
 
-def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig):
+def test_a_log_that_begins_after_a_groups_first_pop_still_has_its_in_flight_messages(rig):
     reader = Popper(rig, invisible_ms=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
@@ -59,7 +59,7 @@ def test_a_log_that_begins_after_a_groups_first_receive_still_has_its_leases(rig
 
 
 @pytest.mark.parametrize("kept", [slice(-1), slice(-3, None)], ids=["no end", "no start"])
-def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
+def test_a_whole_rewrite_makes_up_for_one_that_is_cut_short(rig, kept):
     reader = Popper(rig, invisible_ms=12 * HOUR)
     reader.receive()
     rig.fill_segments(2)
@@ -67,7 +67,10 @@ def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
     rig.fill_segments(1)
     send(rig, *[b"x"] * 61)
     reader.receive(60)
-    rig.broker.journal.append_applied([*rig.broker.offsets.state(), *rig.broker.pop_state.state()][kept])
+    pop_state = rig.broker.pop_state
+    changes = rig.broker.offsets.state() + pop_state.clock_state()
+    changes += [change for each in pop_state.all() for change in pop_state.state_of(*each.row_key)]
+    rig.broker.journal.append_applied(changes[kept])
     reader.receive()
     rig.run_retention()
     assert rig.store.log.start > 0
@@ -76,7 +79,7 @@ def test_a_whole_restatement_makes_up_for_one_that_is_cut_short(rig, kept):
     assert (len(reader.drain()), rig.client.committed("orders")) == (61, 61)
 
 
-def test_a_damaged_record_of_a_receive_costs_repeats_and_no_message(rig):
+def test_a_damaged_record_of_a_pop_costs_repeats_and_no_message(rig):
     reader = Popper(rig)
     reader.receive()
     send(rig, b"a", b"b")
@@ -130,7 +133,7 @@ def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails
     assert rig.client.bodies("%DLQ%readers") == dead
 
 
-def test_a_receive_is_answered_only_once_its_leases_are_stable(rig):
+def test_a_pop_is_answered_only_once_its_record_is_safe(rig):
     reader = Popper(rig)
     reply = reader.hold()
     opaque = rig.client.post(send_request("orders"))

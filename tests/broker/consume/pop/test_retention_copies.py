@@ -1,11 +1,11 @@
-"""A leased message that retention has copied is still its holder's."""
+"""An in-flight message that retention has copied is still its holder's."""
 
 import pytest
 
 from harness.inprocess.popping import RESTARTS, Popper, attempts, bodies, step_calendar
 from harness.inprocess.rig import DAY, EVERY_HOUR, HOUR, SECOND
 
-LEASE = 12 * HOUR
+INVISIBLE_MS = 12 * HOUR
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def expire_all(rig):
 
 @pytest.fixture
 def reader(rig):
-    return Popper(rig, invisible_ms=LEASE)
+    return Popper(rig, invisible_ms=INVISIBLE_MS)
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def test_an_ack_in_time_counts(rig, reader, held, then):
 
 
 def test_a_renewal_keeps_it_hidden(rig, reader, held):
-    assert reader.settle("renew", held, delay_ms=LEASE) == [True]
-    assert after(rig, reader, LEASE - 1) == []
+    assert reader.settle("renew", held, delay_ms=INVISIBLE_MS) == [True]
+    assert after(rig, reader, INVISIBLE_MS - 1) == []
     reader.ack(held)
     assert after(rig, reader, DAY) == []
 
@@ -76,7 +76,7 @@ def test_it_can_be_made_a_dead_letter(rig, reader, held, action, options):
 
 
 def test_a_late_ack_is_not_a_success(rig, reader, held):
-    rig.advance(LEASE)
+    rig.advance(INVISIBLE_MS)
     assert reader.settle("ack", held) == [False]
     assert attempts(reader.drain()) == [(b"a", 2)]
 
@@ -101,7 +101,7 @@ def test_a_last_attempt_is_a_dead_letter_only_if_its_holder_fails(rig, reader):
     done, _ = reader.receive()
     expire_all(rig)
     reader.ack(done)
-    assert after(rig, reader, LEASE) == []
+    assert after(rig, reader, INVISIBLE_MS) == []
     assert rig.client.bodies("%DLQ%readers") == [b"dropped"]
 
 
@@ -114,4 +114,4 @@ def test_a_copy_made_while_the_clock_was_ahead_returns_on_time(rig, reader, rest
     step_calendar(rig, -365 * DAY)
     restart(rig)
     assert after(rig, reader, 0) == []
-    assert bodies(after(rig, reader, LEASE)) == [b"a"]
+    assert bodies(after(rig, reader, INVISIBLE_MS)) == [b"a"]

@@ -15,7 +15,7 @@ def other(rig):
     return Popper(rig, group="others")
 
 
-def test_leases_over_many_topics(rig, other, monkeypatch):
+def test_in_flight_messages_over_many_topics(rig, other, monkeypatch):
     monkeypatch.setattr(picker, "MAX_TRACKED", 12)
     monkeypatch.setattr(picker, "MAX_TRACKED_PER_GROUP", 6)
     for topic in ("orders", "a", "b"):
@@ -35,7 +35,7 @@ def test_queues(rig, other, monkeypatch):
     assert other.receive() == []
 
 
-def test_waiting_receives(rig, other, monkeypatch):
+def test_held_pops(rig, other, monkeypatch):
     monkeypatch.setattr(held_pops, "MAX_HELD", 4)
     greedy = Popper(rig)
     greedy.hold(), greedy.hold()
@@ -45,7 +45,7 @@ def test_waiting_receives(rig, other, monkeypatch):
     greedy.hold()
 
 
-def test_the_filters_of_waiting_receives(rig, other, monkeypatch):
+def test_the_filters_of_held_pops(rig, other, monkeypatch):
     monkeypatch.setattr(long_polling, "MAX_HELD_FILTERS_SIZE", 20)
     greedy = Popper(rig)
     greedy.hold(expression="a" * 10), greedy.hold(expression="a" * 10)
@@ -64,7 +64,7 @@ def test_attempt_ids(rig, other, monkeypatch):
     assert greedy.receive(1, attempt_id="0")[0].receipt != taken[0]
 
 
-def test_leased_messages_are_delivered_though_a_dead_letter_cannot_be_read(rig, other, monkeypatch):
+def test_popped_messages_are_delivered_though_a_dead_letter_cannot_be_read(rig, other, monkeypatch):
     def fail(*given):
         raise OSError("the disk is gone")
 

@@ -1,4 +1,4 @@
-"""A receipt or an attempt id belongs to one life of its topic and group, to one reset and to one master."""
+"""A handle or an attempt id belongs to one generation of its topic and group, one reset and one master."""
 
 import pytest
 
@@ -39,8 +39,8 @@ def holds(reader, message):
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
 @pytest.mark.parametrize("end", ENDINGS.values(), ids=ENDINGS)
-def test_a_receipt_from_an_earlier_life_settles_nothing_and_claims_nothing(rig, end, restart):
-    """The clock stands still, so nothing but the last ticket keeps the next from being the same."""
+def test_a_handle_from_an_earlier_generation_acks_nothing_and_claims_nothing(rig, end, restart):
+    """The clock stands still, so nothing but the last pop id keeps the next from being the same."""
     rig.client.send("orders", b"a")
     reader = Popper(rig)
     (stale,) = reader.receive()
@@ -64,7 +64,7 @@ def test_an_ack_of_what_a_reset_skipped_is_no_success(rig):
 
 
 @pytest.mark.parametrize("end", ENDINGS.values(), ids=ENDINGS)
-def test_an_attempt_id_from_an_earlier_life_repeats_nothing(rig, end):
+def test_an_attempt_id_from_an_earlier_generation_repeats_nothing(rig, end):
     rig.client.send("orders", b"a")
     reader = Popper(rig)
     reader.receive(attempt_id="x")
@@ -73,7 +73,7 @@ def test_an_attempt_id_from_an_earlier_life_repeats_nothing(rig, end):
     assert reader.receive(attempt_id="x") == []
 
 
-def test_an_attempt_id_whose_leases_have_run_out_is_a_new_delivery(rig):
+def test_an_attempt_id_whose_messages_are_visible_again_is_a_new_delivery(rig):
     rig.client.send("orders", b"a")
     reader = Popper(rig)
     for attempt in (1, 2, 3):
@@ -81,7 +81,7 @@ def test_an_attempt_id_whose_leases_have_run_out_is_a_new_delivery(rig):
         rig.clock.advance(INVISIBLE)
 
 
-def test_a_receipt_whose_record_a_failover_lost_holds_no_other_message(make_rig):
+def test_a_handle_whose_record_a_failover_lost_holds_no_other_message(make_rig):
     old, new = make_rig(**FAILOVER), make_rig(**FAILOVER)
     promote(old)
     old.create_topic("orders")

@@ -1,4 +1,4 @@
-"""Work on leases that grows with queues, leases or waiting receives is spread over turns."""
+"""Work that grows with queues, in-flight messages or held pops is spread over turns."""
 
 import itertools
 
@@ -52,7 +52,7 @@ class Waiter:
 
 
 @pytest.mark.parametrize("wait", [0, 20 * SECOND])
-def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeypatch, wait):
+def test_a_filtered_pop_over_many_queues_goes_on_in_later_turns(rig, monkeypatch, wait):
     rig.create_topic("orders", queues=128)
     reader = Popper(rig)
     reader.receive()
@@ -71,13 +71,13 @@ def test_a_filtered_receive_over_many_queues_goes_on_in_later_turns(rig, monkeyp
     assert largest < 200 and sum(each.scanned_offset for each in pop_queues) > 2000
 
 
-def test_a_receive_with_no_wait_says_nothing_only_once_it_has_seen_everything(rig):
+def test_a_pop_with_no_wait_says_nothing_only_once_it_has_seen_everything(rig):
     fill(rig, 1700, size=1)
     assert Popper(rig).receive(**SQL) == []
     assert rig.broker.pop_state.pop_queue("readers", "orders", 0).scanned_offset == 1700
 
 
-def test_a_receive_that_runs_out_of_time_is_told_so_and_the_next_goes_on(rig, monkeypatch):
+def test_a_pop_that_runs_out_of_time_is_told_so_and_the_next_goes_on(rig, monkeypatch):
     fill(rig, 1000, size=1)
     rig.client.send("orders", b"wanted", size=9)
     make_work_take_time(rig, monkeypatch)
@@ -88,7 +88,7 @@ def test_a_receive_that_runs_out_of_time_is_told_so_and_the_next_goes_on(rig, mo
     assert bodies(reader.receive(**SQL)) == [b"wanted"]
 
 
-def test_a_costly_receive_holds_up_no_other_group(rig, monkeypatch):
+def test_a_costly_pop_holds_up_no_other_group(rig, monkeypatch):
     fill(rig, 2000, size=1)
     rig.create_topic("other")
     reply = Popper(rig, "other", "others").hold()
@@ -100,7 +100,7 @@ def test_a_costly_receive_holds_up_no_other_group(rig, monkeypatch):
     assert len(popped_in(reply())) == 1
 
 
-def test_the_first_receive_opens_queues_in_steps_and_as_of_its_arrival(rig, monkeypatch):
+def test_the_first_pop_opens_queues_in_steps_and_as_of_its_arrival(rig, monkeypatch):
     rig.create_topic("orders", queues=4096)
     for queue in (0, 4000, 4095):
         rig.client.send("orders", b"old", queue)
@@ -114,7 +114,7 @@ def test_the_first_receive_opens_queues_in_steps_and_as_of_its_arrival(rig, monk
     assert opened[-1] == 4096 and max(b - a for a, b in itertools.pairwise(opened)) < 200
 
 
-def test_leases_that_run_out_together_are_collected_in_steps(rig):
+def test_invisible_times_that_end_together_are_collected_in_steps(rig):
     fill(rig, MANY)
     reader = Popper(rig)
     while reader.receive(256):
@@ -126,7 +126,7 @@ def test_leases_that_run_out_together_are_collected_in_steps(rig):
     assert [each.attempt for each in reader.drain(max_count=256)] == [2] * MANY
 
 
-def test_waiting_receives_are_woken_and_ended_in_steps(rig):
+def test_held_pops_are_woken_and_ended_in_steps(rig):
     rig.create_topic("orders")
     waits, answers = rig.broker.held_pops, []
     for number in range(MANY):
@@ -146,7 +146,7 @@ def test_waiting_receives_are_woken_and_ended_in_steps(rig):
     assert [each.has_more for each in answers[MANY:]] == [True] * MANY
 
 
-def test_a_receive_whose_consumer_is_not_reading_lets_the_next_go_first(rig):
+def test_a_pop_whose_consumer_is_not_reading_lets_the_next_go_first(rig):
     rig.create_topic("orders")
     slow, quick = [], []
     waiters = [Waiter(slow), Waiter(quick)]
@@ -171,7 +171,7 @@ def test_burials_of_one_request_take_several_turns(rig, monkeypatch):
     assert largest < 20 and len(rig.client.bodies("%DLQ%readers")) == 100
 
 
-def test_a_dropped_topic_frees_its_room_at_once_and_its_books_in_steps(rig):
+def test_a_dropped_topic_frees_its_room_at_once_and_its_pop_queues_in_steps(rig):
     rig.create_topic("orders", queues=1000)
     fill(rig, 10)
     Popper(rig).receive()
@@ -197,7 +197,7 @@ def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_
     readers[-1].ack(new)
 
 
-def test_retention_goes_through_many_books_once_and_in_steps(rig):
+def test_retention_goes_through_many_pop_queues_once_and_in_steps(rig):
     rig.create_topic("orders", queues=MANY)
     rig.client.send("orders", b"held", MANY - 1)
     Popper(rig).receive()

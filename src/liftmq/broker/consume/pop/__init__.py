@@ -7,6 +7,7 @@ order gets the messages of one *message group* from the oldest on, and no later 
 
 No message is copied for this. A pop is one journal record that lists offsets, and so is an ack.
 
+    messages.py    one unfinished message, and its states
     queues.py      one group's state in one queue. state.py has them all, and applies the journal to them
     held_pops.py   where a front hands a pop in, and where it waits
     pops.py        one look through the queues. opening.py opens them, and picker.py chooses the messages

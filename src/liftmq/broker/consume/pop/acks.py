@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from liftmq.broker.consume.pop.queues import ACKED, IN_FLIGHT, RETURNED, WAITING, PopQueue, TrackedMessage
+from liftmq.broker.consume.pop.messages import ACKED, IN_FLIGHT, RETURNED, WAITING, TrackedMessage
+from liftmq.broker.consume.pop.queues import PopQueue
 from liftmq.broker.consume.pop.redelivery import Redelivery, max_retries_of
 from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState
@@ -67,15 +68,10 @@ class PopAcks:
         held: dict[PopQueue, list[int]] = {}
         for index, handle in enumerate(request.handles):
             pop_queue = None if pop_topic is None else pop_topic.pop_queues.get(handle.queue_id)
-            if pop_queue is None:
+            if pop_queue is None or not self._holds(pop_queue, handle, action, now_ms):
                 continue
             message = pop_queue.find(handle.offset)
-            if not self._holds(pop_queue, message, handle, action, now_ms):
-                continue
-            dies = (
-                may_die and message is not None and message.state != ACKED and message.attempts > max_retries
-            )
-            if dies or (message is not None and message.copied_to != 0):
+            if message is not None and (message.copy_at != 0 or (may_die and _dies(message, max_retries))):
                 left.append(index)
             else:
                 held.setdefault(pop_queue, []).append(handle.offset)
@@ -87,14 +83,8 @@ class PopAcks:
                 pop_queue.wake_held_pops()
         return results, left
 
-    def _holds(
-        self,
-        pop_queue: PopQueue,
-        message: TrackedMessage | None,
-        handle: ReceiptHandle,
-        action: str,
-        now_ms: int,
-    ) -> bool:
+    def _holds(self, pop_queue: PopQueue, handle: ReceiptHandle, action: str, now_ms: int) -> bool:
+        message = pop_queue.find(handle.offset)
         if message is None or (message.state == ACKED and message.pop_id == handle.pop_id):
             return (action == "ack" or action == "bury") and self._is_repeat(pop_queue, handle)
         if message.pop_id != handle.pop_id or message.state == WAITING:
@@ -112,9 +102,8 @@ class PopAcks:
         return max(pop_queue.copied_before, pop_queue.queue.first) <= handle.offset < pop_queue.next_offset
 
     def _change(self, action: str, pop_queue: PopQueue, offsets: list[int], until_ms: int) -> Change:
-        if (
-            action == "ack" or action == "bury"
-        ):  # A repeat is recorded too, so its answer waits for the first.
+        # A repeat is recorded too, so that its answer waits for the first.
+        if action == "ack" or action == "bury":
             return MessagesFinished(*pop_queue.row_key, offsets)
         return self._state.invisible_change(pop_queue, offsets, until_ms, action)
 
@@ -122,14 +111,13 @@ class PopAcks:
         """For a message that becomes a dead letter, or that retention has copied. Turns may have passed."""
         self._journal.require_writable()
         pop_queue = self._state.pop_queue(request.group, request.topic, handle.queue_id)
-        if pop_queue is None:
+        action, now_ms = request.action, self._state.clock.now_ms()
+        if pop_queue is None or not self._holds(pop_queue, handle, action, now_ms):
             return False
-        message, action, now_ms = pop_queue.find(handle.offset), request.action, self._state.clock.now_ms()
-        if not self._holds(pop_queue, message, handle, action, now_ms):
-            return False
+        message = pop_queue.find(handle.offset)
         if message is None or message.state == ACKED:
             return True
-        if message.copied_to == 0:
+        if message.copy_at == 0:
             self._redelivery.dead_letter(pop_queue, message)
         elif (pending := self._retention.pending_copy(message)) is None:
             return False
@@ -148,3 +136,7 @@ class PopAcks:
         if request.action == "bury":
             return -1  # So that any attempt is the last.
         return max_retries_of(self._groups, request.group) if request.max_retries < 0 else request.max_retries
+
+
+def _dies(message: TrackedMessage, max_retries: int) -> bool:
+    return message.state != ACKED and message.attempts > max_retries

@@ -70,10 +70,8 @@ class _HeldPop:
 
     def join_list(self) -> None:
         self.leave_list()
-        rivals, queues = self.rivals, (self.request.queue_id, self.request.with_retry_topic)
-        self.wait_list = (
-            rivals.scanning if self.is_scanning else rivals.by_queues.setdefault(queues, OrderedDict())
-        )
+        lists, queues = self.rivals.by_queues, (self.request.queue_id, self.request.with_retry_topic)
+        self.wait_list = self.rivals.scanning if self.is_scanning else lists.setdefault(queues, OrderedDict())
         self.wait_list[self] = None
 
     def leave_list(self) -> None:

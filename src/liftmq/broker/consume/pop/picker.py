@@ -6,7 +6,8 @@ from typing import Final
 
 from librt.strings import read_i64_be
 
-from liftmq.broker.consume.pop.queues import UNORDERED, PopQueue, PopTopic, TrackedMessage
+from liftmq.broker.consume.pop.messages import UNORDERED, TrackedMessage
+from liftmq.broker.consume.pop.queues import PopQueue, PopTopic
 from liftmq.broker.consume.pull import MAX_BYTES
 from liftmq.broker.core.journal import Change, MessagesFound
 from liftmq.broker.filter.filters import Filter

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from liftmq.broker.consume.pop.attempt_ids import Attempt, AttemptIds
+from liftmq.broker.consume.pop.messages import IN_FLIGHT
 from liftmq.broker.consume.pop.opening import QueueOpener
 from liftmq.broker.consume.pop.picker import Picker, read_record, skipped_change, too_many_unacked
-from liftmq.broker.consume.pop.queues import IN_FLIGHT, STEP, PopQueue, PopTopic
+from liftmq.broker.consume.pop.queues import STEP, PopQueue, PopTopic
 from liftmq.broker.consume.pop.redelivery import Redelivery
 from liftmq.broker.consume.pop.retention import PopRetention
 from liftmq.broker.consume.pop.state import PopState, retry_queue_id
@@ -201,11 +202,8 @@ class Pops:
                 continue
             renewed: list[int] = []
             for message in filter(None, map(pop_queue.messages.get, offsets)):
-                if (
-                    message.pop_id == attempt.pop_id
-                    and message.state == IN_FLIGHT
-                    and message.until_ms > now_ms
-                ):
+                is_invisible = message.state == IN_FLIGHT and message.until_ms > now_ms
+                if is_invisible and message.pop_id == attempt.pop_id:
                     record = read_record(self._store, pop_queue, message.offset)
                     if record is not None:
                         deliveries.append(PoppedMessage(queue_id, message.offset, message.attempts, record))

@@ -11,77 +11,13 @@ import heapq
 from collections import deque
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from liftmq.broker.consume.long_polling import Wakeups
+from liftmq.broker.consume.pop.messages import ACKED, IN_FLIGHT, RETURNED, UNORDERED, WAITING, TrackedMessage
 from liftmq.broker.core.journal import InFlightRow
 from liftmq.broker.metadata.offsets import Cursor, ServedRange
 from liftmq.store.index.consume_queue import ConsumeQueue
 
-UNORDERED: Final = -1
 STEP: Final = 1024  # Messages that one step of a long task may go through.
-
-# The states of a tracked message. The numbers are in the log.
-WAITING: Final = 0  # Found, and not handed out.
-IN_FLIGHT: Final = (
-    1  # Popped. It stays in this state when its invisible time runs out, and an ack still counts.
-)
-RETURNED: Final = 2  # Its consumer has given it back, to be redelivered when its invisible time is over.
-ACKED: Final = 3  # It is finished only once those before it in its message group are acked too.
-
-
-@mypyc_attr(acyclic=True)
-class TrackedMessage:
-    """A message that a group has found and not finished. Its bytes stay in the commit log."""
-
-    __slots__ = (
-        "attempts",
-        "copied_to",
-        "expiry_id",
-        "key",
-        "offset",
-        "pop_id",
-        "state",
-        "until_ms",
-        "voided",
-    )
-
-    def __init__(self, offset: int, key: int, attempts: int) -> None:
-        self.offset = offset
-        self.key = key  # A hash of its message group, or UNORDERED.
-        self.attempts = attempts
-        self.voided = 0  # Deliveries that are not among its attempts, because a message before it failed.
-        self.state = WAITING
-        self.pop_id = 0  # Of its last delivery.
-        self.until_ms = 0  # When its invisible time ends.
-        self.expiry_id = 0  # Its entry in `Expiries` while it is invisible, and otherwise 0.
-        self.copied_to = 0  # The log offset of the timer that retention has copied it to, if any.
-
-    def clone(self) -> "TrackedMessage":
-        """One that nothing tracks, for describing a change before the log has taken it."""
-        clone = TrackedMessage(self.offset, self.key, self.attempts)
-        clone.state, clone.pop_id, clone.until_ms = self.state, self.pop_id, self.until_ms
-        clone.copied_to = self.copied_to
-        return clone
-
-
-def rows_of(messages: list[TrackedMessage], set_back_ms: int) -> list[InFlightRow]:
-    return [
-        (each.offset, each.key, each.attempts, each.state, each.pop_id, each.until_ms - set_back_ms)
-        for each in messages
-    ]
-
-
-def voided_of(messages: list[TrackedMessage]) -> list[int]:
-    """Empty in the usual case, in which none has a voided delivery."""
-    return [each.voided for each in messages] if any(each.voided > 0 for each in messages) else []
-
-
-def message_from(row: InFlightRow, set_back_ms: int) -> TrackedMessage:
-    offset, key, attempts, state, pop_id, until_ms = row
-    message = TrackedMessage(offset, key, attempts)
-    message.state, message.pop_id, message.until_ms = state, pop_id, until_ms + set_back_ms
-    return message
 
 
 class PopUsage:
@@ -148,7 +84,7 @@ class Expiries:
         return False
 
     def _expire(self, pop_queue: "PopQueue", message: TrackedMessage) -> None:
-        if message.copied_to != 0:
+        if message.copy_at != 0:
             message.expiry_id = 0
             self.expired_copies[message] = pop_queue
         else:
@@ -434,7 +370,7 @@ class PopQueue:
         invisible: dict[int, list[TrackedMessage]] = {}
         for index, row in enumerate(rows):
             if row[0] > last:
-                message = message_from(row, set_back_ms)
+                message = TrackedMessage.from_row(row, set_back_ms)
                 message.voided = voided[index] if voided else 0
                 self._add(message)
                 self.pop_topic.count(1)

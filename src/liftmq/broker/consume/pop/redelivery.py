@@ -3,8 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
+from liftmq.broker.consume.pop.messages import UNORDERED, TrackedMessage
 from liftmq.broker.consume.pop.picker import read_record
-from liftmq.broker.consume.pop.queues import UNORDERED, PopQueue, TrackedMessage
+from liftmq.broker.consume.pop.queues import PopQueue
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core.journal import Journal, MessagesFinished
 from liftmq.broker.deferred.parsed_message import skipping_unstorable

@@ -11,16 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
+from liftmq.broker.consume.pop.messages import ACKED, IN_FLIGHT, RETURNED, UNORDERED, TrackedMessage
 from liftmq.broker.consume.pop.picker import read_record
-from liftmq.broker.consume.pop.queues import (
-    ACKED,
-    IN_FLIGHT,
-    RETURNED,
-    STEP,
-    UNORDERED,
-    PopQueue,
-    TrackedMessage,
-)
+from liftmq.broker.consume.pop.queues import STEP, PopQueue
 from liftmq.broker.consume.pop.redelivery import max_retries_of
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core.journal import Journal
@@ -51,28 +44,27 @@ class PopRetention:
 
     def pending_copy(self, message: TrackedMessage) -> Record | None:
         """None once its timer has fired."""
-        return self._retries.pending_copy(message.copied_to)
+        return self._retries.pending_copy(message.copy_at)
 
     def copy(self, pop_queue: PopQueue, message: TrackedMessage, record: Record, max_retries: int) -> None:
         """Put a copy in the place of what is tracked at `message.offset`, on the terms that `message` gives.
 
-        `record` is the original, or the former copy if `message.copied_to` is set.
+        `record` is the original, or the former copy if `message.copy_at` is set.
         """
         group, topic, _ = pop_queue.row_key
         clock, attempts, until_ms = self._state.clock, message.attempts, message.until_ms
         now_ms, is_dead = clock.now_ms(), message.key != UNORDERED or attempts > max_retries
         kept: list[TrackedMessage] = []
         with skipping_unstorable(self._store, record):
-            if is_dead and (
-                message.state != IN_FLIGHT or until_ms <= now_ms
-            ):  # No consumer can still ack it.
+            # With no consumer left that could ack it, a copy would only be waiting to become a dead letter.
+            if is_dead and (message.state != IN_FLIGHT or until_ms <= now_ms):
                 self._retries.dead_letter(group, record, attempts)
             else:
                 due_ms, copy = clock.to_calendar_ms(max(until_ms, now_ms + 1)), message.clone()
-                copy.copied_to = self._retries.copy_to_timer(group, topic, record, attempts, due_ms, is_dead)
+                copy.copy_at = self._retries.copy_to_timer(group, topic, record, attempts, due_ms, is_dead)
                 kept.append(copy)
         self._journal.record(self._state.copy_change(pop_queue, [message.offset], kept))
-        if message.copied_to != 0:
+        if message.copy_at != 0:
             self._retries.cancel_copy(record)
 
     def finish(self, pop_queue: PopQueue, message: TrackedMessage, pending: Record | None) -> None:
@@ -127,7 +119,7 @@ class PopRetention:
                 continue
             kept_from = pop_queue.queue.offset_after(before)
             for message in list(pop_queue.copies.values()):
-                yield message.copied_to < before and self._rewrite(pop_queue, message)
+                yield message.copy_at < before and self._rewrite(pop_queue, message)
             for message in list(pop_queue.messages.values()):
                 if message.offset >= kept_from:
                     break
@@ -139,7 +131,7 @@ class PopRetention:
     def _rewrite(self, pop_queue: PopQueue, message: TrackedMessage) -> bool:
         if pop_queue.find(message.offset) is not message or not self._is_kept(pop_queue):
             return False  # It has gone since the round began.
-        if message.copied_to != 0:
+        if message.copy_at != 0:
             record = self.pending_copy(message)
         else:
             data = read_record(self._store, pop_queue, message.offset)

@@ -8,26 +8,19 @@ from typing import Final
 
 from liftmq.broker.consume.long_polling import Wakeups
 from liftmq.broker.consume.pop.clock import PopClock, PopIds
-from liftmq.broker.consume.pop.queues import (
-    STEP,
-    Expiries,
-    PopQueue,
-    PopTopic,
-    PopUsage,
-    TrackedMessage,
-    message_from,
-    rows_of,
-    voided_of,
-)
+from liftmq.broker.consume.pop.messages import TrackedMessage, packed_rows_of, rows_of, voided_of
+from liftmq.broker.consume.pop.queues import STEP, Expiries, PopQueue, PopTopic, PopUsage
 from liftmq.broker.consume.progress import PopCounts
 from liftmq.broker.core import journal
+from liftmq.broker.core.journal import Change
 from liftmq.broker.core.role import Role
 from liftmq.broker.metadata.offsets import ConsumerOffsets
 from liftmq.clock import Clock
 from liftmq.protocol.names import RETRY_PREFIX, retry_topic
 from liftmq.store.index.consume_queue import ConsumeQueue, QueueTable
 
-ROWS_PER_CHANGE: Final = 48  # So that a change fits the smallest segment.
+_ROWS_PER_CHANGE: Final = 48  # So that a change fits the smallest segment.
+_LARGE: Final = 1024  # Messages in a pop queue.
 _FREED_PER_STEP: Final = 256
 
 log = logging.getLogger(__name__)
@@ -112,16 +105,14 @@ class PopState:
 
     # Changes for the journal. They hold calendar times.
 
-    def popped_change(
-        self, pop_queue: PopQueue, offsets: list[int], pop_id: int, until_ms: int
-    ) -> journal.Change:
+    def popped_change(self, pop_queue: PopQueue, offsets: list[int], pop_id: int, until_ms: int) -> Change:
         set_back_ms = self.clock.set_back_ms
         until_ms, at_ms = until_ms - set_back_ms, self.clock.latest_ms - set_back_ms
         return journal.MessagesPopped(*pop_queue.row_key, offsets, pop_id, until_ms, at_ms, set_back_ms)
 
     def invisible_change(
         self, pop_queue: PopQueue, offsets: list[int], until_ms: int, action: str = "renew"
-    ) -> journal.Change:
+    ) -> Change:
         """For the `AckAction`s that leave a message unfinished: renew, retry and release."""
         is_returned, is_counted, set_back_ms = action != "renew", action != "release", self.clock.set_back_ms
         until_ms, at_ms = until_ms - set_back_ms, self.clock.latest_ms - set_back_ms
@@ -129,17 +120,13 @@ class PopState:
             *pop_queue.row_key, offsets, until_ms, is_returned, is_counted, at_ms, set_back_ms
         )
 
-    def copy_change(
-        self, pop_queue: PopQueue, ended: list[int], copies: list[TrackedMessage]
-    ) -> journal.Change:
+    def copy_change(self, pop_queue: PopQueue, ended: list[int], copies: list[TrackedMessage]) -> Change:
         """Stop tracking the offsets in `ended`, and track `copies` in their place."""
         set_back_ms = self.clock.set_back_ms
-        rows = [
-            (*row, each.copied_to) for row, each in zip(rows_of(copies, set_back_ms), copies, strict=True)
-        ]
+        rows = [(*rows_of([each], set_back_ms)[0], each.copy_at) for each in copies]
         return journal.MessagesFinished(*pop_queue.row_key, ended, rows, set_back_ms)
 
-    def cut_change(self, pop_queue: PopQueue) -> journal.Change:
+    def cut_change(self, pop_queue: PopQueue) -> Change:
         """One step towards what retention has left of the queue."""
         first = pop_queue.queue.first
         removed = pop_queue.offsets_before(first, STEP + 1)
@@ -163,8 +150,8 @@ class PopState:
             pop_queue.finish(change.offsets)
             for row in change.copies:
                 clock.follow(0, change.set_back_ms)
-                message = message_from(row[:6], change.set_back_ms)
-                message.copied_to = row[6]
+                message = TrackedMessage.from_row(row[:6], change.set_back_ms)
+                message.copy_at = row[6]
                 pop_queue.add_copy(message)
         elif isinstance(change, journal.MessagesFound):
             if change.start == pop_queue.next_offset:
@@ -238,7 +225,7 @@ class PopState:
         for message in pop_queue.copies.values():
             self.expiries.expired_copies.pop(message, None)
             if pop_queue.pop_topic.is_deleted and self._role.is_active_master:
-                self.orphans.append(message.copied_to)
+                self.orphans.append(message.copy_at)
 
     def _drop(self, pop_topics: Iterable[PopTopic], is_deleted: bool) -> None:
         for pop_topic in pop_topics:
@@ -276,7 +263,7 @@ class PopState:
 
     # The state as changes, for snapshots and for rewriting ahead of retention.
 
-    def clock_state(self) -> list[journal.Change]:
+    def clock_state(self) -> list[Change]:
         """The last pop id and the pop clock, which outlast the queues, as a pop of nothing by nobody."""
         clock, pop_id = self.clock, self.pop_ids.last
         if pop_id == 0:
@@ -284,26 +271,22 @@ class PopState:
         at_ms = clock.to_calendar_ms(clock.latest_ms)
         return [journal.MessagesPopped("", "", 0, [], pop_id, 0, at_ms=at_ms, set_back_ms=clock.set_back_ms)]
 
-    def state_of(self, group: str, topic: str, queue_id: int) -> Iterator[journal.Change]:
-        """None of it undoes anything, so a rewrite that a crash cuts short does no harm."""
+    def state_of(self, group: str, topic: str, queue_id: int, *, packed: bool = False) -> Iterator[Change]:
+        """None of it undoes anything, so a rewrite that a crash cuts short does no harm.
+
+        With `packed`, the changes are only good for encoding.
+        """
         pop_queue, set_back_ms = self.pop_queue(group, topic, queue_id), self.clock.set_back_ms
         if pop_queue is None:
             return
-        next_offset, count, after_pop_id = (
-            pop_queue.next_offset,
-            len(pop_queue.messages),
-            pop_queue.after_pop_id,
-        )
-        yield journal.PopQueueOpened(group, topic, queue_id, next_offset, False, count, after_pop_id)
+        count, after = len(pop_queue.messages), pop_queue.after_pop_id
+        yield journal.PopQueueOpened(group, topic, queue_id, pop_queue.next_offset, False, count, after)
         messages, copies = iter(pop_queue.messages.values()), iter(pop_queue.copies.values())
-        while some := list(itertools.islice(messages, ROWS_PER_CHANGE)):
-            rows = rows_of(some, set_back_ms)
+        while some := list(itertools.islice(messages, _ROWS_PER_CHANGE)):
+            rows = (packed_rows_of if packed and count >= _LARGE else rows_of)(some, set_back_ms)
             yield journal.InFlightRewritten(group, topic, queue_id, rows, set_back_ms, voided_of(some))
-        while some := list(itertools.islice(copies, ROWS_PER_CHANGE)):
+        while some := list(itertools.islice(copies, _ROWS_PER_CHANGE)):
             yield self.copy_change(pop_queue, [], some)
-
-    def state(self) -> list[journal.Change]:
-        return self.clock_state() + [change for each in self.all() for change in self.state_of(*each.row_key)]
 
 
 def _is_partial(pop_queue: PopQueue, rewritten: journal.PopQueueOpened) -> bool:

@@ -1,0 +1,13 @@
+"""An SQL92 filter, compiled at once where a broker takes several turns."""
+
+from liftmq.broker.filter import sql92
+
+
+def compile_sql92(expression):
+    sql92._parser().result()
+    steps = sql92.compile_in_steps(expression)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        return finished.value
