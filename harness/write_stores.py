@@ -133,10 +133,10 @@ def pops(rig, name):
         client.send(plain.topic, body)
     held = {each.body: each for each in plain.receive(7)}
     plain.ack(held[b"acked"])
-    assert plain.settle("renew", held[b"renewed"], delay_ms=3 * HOUR) == [True]
-    assert plain.settle("retry", held[b"retried"], delay_ms=5 * HOUR) == [True]
-    assert plain.settle("release", held[b"released"], delay_ms=7 * HOUR) == [True]
-    assert plain.settle("bury", held[b"buried"]) == [True]
+    assert plain.act("renew", held[b"renewed"], delay_ms=3 * HOUR) == [True]
+    assert plain.act("retry", held[b"retried"], delay_ms=5 * HOUR) == [True]
+    assert plain.act("release", held[b"released"], delay_ms=7 * HOUR) == [True]
+    assert plain.act("bury", held[b"buried"]) == [True]
 
     ordered = Popper(rig, f"steps-{name}", f"steppers-{name}", invisible_ms=HOUR, ordered=True)
     rig.create_topic(ordered.topic)

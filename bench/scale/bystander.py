@@ -38,7 +38,7 @@ def _keep_asking(address, pid, pipe):
     def cpu_seconds():
         return int(loop_thread.read_text().split()[0]) / 1e9
 
-    with Link(address, timeout=120) as link:
+    with Link(address, timeout_s=120) as link:
         worst_cpu = worst_wait = 0
         while True:
             cpu, start = cpu_seconds(), time.perf_counter()

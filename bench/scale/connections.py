@@ -24,7 +24,9 @@ def figures(size):
         sender.create_topic("held", size)
         start = time.monotonic()
         links = [stack.enter_context(Link(process.broker_address)) for _ in range(size)]
-        pulls = [link.post(pull_request("held", 0, queue, hold=_HOLD_MS)) for queue, link in enumerate(links)]
+        pulls = [
+            link.post(pull_request("held", 0, queue, hold_ms=_HOLD_MS)) for queue, link in enumerate(links)
+        ]
         for link in links:  # Requests are handled in order, so after this the pull is held.
             link.bounds("held")
         yield "Connected and held in", f"{time.monotonic() - start:.1f} s"
@@ -39,7 +41,7 @@ def figures(size):
             _require(link.wait_for(pulls[queue]), b"one")
             waits.append(time.perf_counter() - start)
             succeeded(sender.wait_for(opaque))
-            pulls[queue] = link.post(pull_request("held", 1, queue, hold=_HOLD_MS))
+            pulls[queue] = link.post(pull_request("held", 1, queue, hold_ms=_HOLD_MS))
         yield "From a send to its held pull's answer: median, p99", tools.milliseconds(waits)
         start = time.monotonic()
         sender.ask_all([send_request("held", b"all", queue) for queue in range(size)])

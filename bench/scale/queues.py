@@ -12,10 +12,10 @@ _ROUND_S = 5  # Several checkpoints long, so that a round pays for its own.
 
 
 class _UnderLimit(ServerProcess):
-    def start(self, timeout=120):
+    def start(self, timeout_s=120):
         # The hard limit too, which the broker cannot raise.
         self.command = ["sh", "-c", f'ulimit -n {_OPEN_FILES} && exec "$@"', "sh", *self.command]
-        return super().start(timeout)
+        return super().start(timeout_s)
 
 
 class _Limited(Liftmq, _UnderLimit):

@@ -63,7 +63,7 @@ def lateness(link):
     for number in range(100):
         due = int(now()) + 30 + number % 20
         link.ask(timer("prompt", due))
-        decode_records(link.ask(pull_request("prompt", number, hold=5000)).body)
+        decode_records(link.ask(pull_request("prompt", number, hold_ms=5000)).body)
         late.append(now() - due)
     return f"{min(late):.0f} to {max(late):.0f} ms, median {statistics.median(late):.0f}"
 

@@ -14,9 +14,9 @@ def recall(rig, sent, topic="orders"):
     return rig.client.call(Request.RECALL_MESSAGE, topic=topic, recallHandle=sent.fields["recallHandle"])
 
 
-def checks(rig, after=0):
+def checks(rig, after_ms=0):
     """What a producer that is online is asked once this much more time has passed."""
-    rig.advance(after)
+    rig.advance(after_ms)
     rig.client.heartbeat("p1", producer="producers")
     rig.advance()
     return rig.client.requests(Request.CHECK_TRANSACTION_STATE)

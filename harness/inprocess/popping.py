@@ -9,7 +9,7 @@ from liftmq.protocol.extensions import pop
 from liftmq.protocol.extensions.pop import AckRequest, PopRequest, PopResult, ReceiptHandle
 from liftmq.protocol.message.record import Record
 
-INVISIBLE = 30_000
+INVISIBLE_MS = 30_000
 
 
 class Popped(NamedTuple):
@@ -44,7 +44,7 @@ class Popper:
 
     def __init__(self, rig, topic="orders", group="readers", **defaults):
         self.rig, self.topic, self.group = rig, topic, group
-        self._defaults = {"invisible_ms": INVISIBLE, "start": pop.EARLIEST} | defaults
+        self._defaults = {"invisible_ms": INVISIBLE_MS, "start": pop.EARLIEST} | defaults
 
     def request(self, max_count=32, **options):
         return pop.pop_command(PopRequest(self.group, self.topic, max_count, **(self._defaults | options)))
@@ -60,17 +60,17 @@ class Popper:
         assert client.reply_to(opaque) is None
         return lambda: client.reply_to(opaque)
 
-    def settlement(self, action, messages, delay_ms=0, **options):
+    def ack_request(self, action, messages, delay_ms=0, **options):
         receipts = [each.receipt if isinstance(each, Popped) else each for each in messages]
         return pop.ack_command(AckRequest(self.group, self.topic, action, receipts, delay_ms, **options))
 
-    def settle(self, action, *messages, **options):
-        reply = self.rig.client.ask(self.settlement(action, messages, **options))
+    def act(self, action, *messages, **options):
+        reply = self.rig.client.ask(self.ack_request(action, messages, **options))
         assert reply.code == Status.SUCCESS, reply
         return pop.decode(reply.body, list[bool])
 
     def ack(self, *messages):
-        assert all(self.settle("ack", *messages))
+        assert all(self.act("ack", *messages))
 
     def drain(self, **options):
         """Receives and acknowledges until nothing comes."""
@@ -101,7 +101,7 @@ def lose_snapshots(rig):
     rig.start()
 
 
-def restart_after_restating(rig):
+def restart_after_rewriting(rig):
     rig.broker.state.rewrite_state()
     rig.settle()
     lose_snapshots(rig)
@@ -111,5 +111,5 @@ RESTARTS = {
     "kill": lambda rig: rig.restart("kill"),
     "stop": lambda rig: rig.restart("stop"),
     "no snapshot": lose_snapshots,
-    "restated": restart_after_restating,
+    "rewritten": restart_after_rewriting,
 }

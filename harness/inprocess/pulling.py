@@ -55,10 +55,10 @@ class Member:
     def unfinished(self):
         return self.buffer[0].queue_offset if self.buffer else self.offset
 
-    def request(self, hold=0):
+    def request(self, hold_ms=0):
         commit = {"commitOffset": self.unfinished} if self.unfinished and not self.broadcast else {}
         request = pull_request(
-            "orders", self.offset, expression=None, hold=hold, **commit, **self._generation()
+            "orders", self.offset, expression=None, hold_ms=hold_ms, **commit, **self._generation()
         )
         if self.generation is not None:
             request.fields["commitOffset"] = str(self.unfinished)

@@ -120,8 +120,8 @@ class Rig:
             self._soon.pop(0)()
         self.turn.finish()
 
-    def advance(self, millis=0, ticks=1):
-        self.clock.advance(millis)
+    def advance(self, duration_ms=0, ticks=1):
+        self.clock.advance(duration_ms)
         for _ in range(ticks):
             while self.ticker.tick():
                 pass
@@ -131,9 +131,9 @@ class Rig:
     def checkpoint(self):
         self.advance(self.settings.flush_consume_queue_thorough_interval, ticks=2)
 
-    def run_retention(self, millis=0):
+    def run_retention(self, after_ms=0):
         """Until a round removes nothing more. It needs `delete_when=EVERY_HOUR`."""
-        self.clock.advance(millis)
+        self.clock.advance(after_ms)
         start = None
         while start != self.store.log.start:
             start = self.store.log.start
@@ -220,9 +220,9 @@ def batch_request(topic, entries, queue=0):
     return request
 
 
-def pull_request(topic, offset=0, queue=0, group="readers", expression="*", hold=0, **fields):
+def pull_request(topic, offset=0, queue=0, group="readers", expression="*", hold_ms=0, **fields):
     """With no expression, the heartbeat's subscription counts."""
-    flags = (PullFlag.SUSPEND if hold else 0) | (PullFlag.SUBSCRIPTION if expression is not None else 0)
+    flags = (PullFlag.SUSPEND if hold_ms else 0) | (PullFlag.SUBSCRIPTION if expression is not None else 0)
     flags |= PullFlag.COMMIT_OFFSET if "commitOffset" in fields else 0
     header = {
         "consumerGroup": group,
@@ -232,7 +232,7 @@ def pull_request(topic, offset=0, queue=0, group="readers", expression="*", hold
         "maxMsgNums": 32,
         "commitOffset": 0,
     }
-    header |= {"sysFlag": flags, "suspendTimeoutMillis": hold, "subscription": expression or ""} | fields
+    header |= {"sysFlag": flags, "suspendTimeoutMillis": hold_ms, "subscription": expression or ""} | fields
     return Command(Request.PULL_MESSAGE, {name: str(value) for name, value in header.items()})
 
 

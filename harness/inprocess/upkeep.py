@@ -53,7 +53,7 @@ class Traffic:
                 self.in_flight += [(reader, each) for each in popped_in(reply)]
             case "ack" if self.in_flight:
                 reader, message = self.in_flight.pop(random.randrange(len(self.in_flight)))
-                client.ask(reader.settlement(random.choice(["ack", "ack", "retry"]), [message]))
+                client.ask(reader.ack_request(random.choice(["ack", "ack", "retry"]), [message]))
             case "commit":
                 client.commit(topic, random.randrange(3), "pullers", queue)
             case "lock" if random.random() < 0.6:

@@ -11,13 +11,13 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 
 
-def wait_until(condition, timeout=30, interval=0.05, what=None):
+def wait_until(condition, timeout_s=30, interval_s=0.05, what=None):
     """Return the first true result of `condition()`, or fail after `timeout` seconds."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what or condition.__qualname__}")
-        time.sleep(interval)
+            raise TimeoutError(f"waited {timeout_s} s for {what or condition.__qualname__}")
+        time.sleep(interval_s)
     return result
 
 
@@ -79,7 +79,7 @@ class ServerProcess:
         """Everything printed so far, earlier runs included."""
         return self.log_path.read_text(encoding="utf-8", errors="replace")
 
-    def start(self, timeout=300):
+    def start(self, timeout_s=300):
         self.log_path.parent.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("ab") as log:
             earlier = len(self.output)
@@ -91,17 +91,17 @@ class ServerProcess:
             return re.search(r"^.*boot success.*(?=\n)", self.output[earlier:], re.MULTILINE)
 
         try:
-            self.banner = wait_until(boot_line, timeout, interval=0.01).group()
+            self.banner = wait_until(boot_line, timeout_s, interval_s=0.01).group()
         except BaseException:
             self.kill()
             raise
         return self
 
-    def stop(self, timeout=60):
+    def stop(self, timeout_s=60):
         """SIGTERM; return the exit status."""
         self._process.terminate()
         try:
-            return self._process.wait(timeout)
+            return self._process.wait(timeout_s)
         finally:
             self.kill()
 
@@ -134,10 +134,10 @@ class Liftmq(ServerProcess):
         self.console_url = None
         self._python = python
 
-    def start(self, timeout=120):
+    def start(self, timeout_s=120):
         overrides = [word for line in _assignments(self.settings) for word in ("--set", line)]
         self.command = _liftmq(self._python, "serve", "--data", self.data, *overrides)
-        super().start(timeout)
+        super().start(timeout_s)
         addresses = dict(re.findall(r"(\w+)=(\S+)", self.banner))
         self.address, self.broker_address = addresses["namesrv"], addresses["broker"]
         self.settings["namesrvPort"] = self.address.rpartition(":")[2]

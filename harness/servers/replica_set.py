@@ -24,7 +24,7 @@ _BEHIND_GATE = "127.0.0.2"
 def status_of(address):
     """A broker's figures, or none if it does not answer."""
     try:
-        with Link(address, timeout=1) as link:
+        with Link(address, timeout_s=1) as link:
             return link.json(Request.GET_BROKER_RUNTIME_INFO)["table"]
     except OSError:
         return {}
@@ -87,16 +87,16 @@ class ReplicaSet:
     def others(self, node):
         return [each for each in self.nodes if each is not node]
 
-    def master(self, among=None, after=0):
+    def master(self, among=None, after_epoch=0):
         """Wait for a master of an epoch later than `after`."""
 
         def elected():
             for node in among or self.nodes:
                 status = node.status()
-                if status.get("replicaRole") == "master" and int(status["epoch"]) > after:
+                if status.get("replicaRole") == "master" and int(status["epoch"]) > after_epoch:
                     return node
 
-        return wait_until(elected, 60, what=f"a master after epoch {after}")
+        return wait_until(elected, 60, what=f"a master after epoch {after_epoch}")
 
     def settled(self):
         """Wait for one master with all the others in sync, in etcd too, and return it."""

@@ -16,7 +16,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Other tests fork.
 
 import grpc
 
-TIMEOUT = 30
+TIMEOUT_S = 30
 
 
 @functools.cache
@@ -97,7 +97,7 @@ class Caller:
         )
         return asked, functools.partial(stub, metadata=list(self.headers.items()))
 
-    def call(self, name, timeout=TIMEOUT, **fields):
+    def call(self, name, timeout=TIMEOUT_S, **fields):
         asked, stub = self._stub(name, "unary_unary")
         return stub(asked(**fields), timeout=timeout)
 
@@ -106,23 +106,23 @@ class Caller:
         dialled = {"scheme": "IPv4", "addresses": [{"host": host, "port": int(port)}]}
         return self.call("QueryRoute", topic={"name": topic}, endpoints=dialled)
 
-    def send(self, topic, body=b"x", properties=None, timeout=TIMEOUT, **facts):
+    def send(self, topic, body=b"x", properties=None, timeout=TIMEOUT_S, **facts):
         return self.call("SendMessage", timeout, messages=[message(topic, body, properties, **facts)])
 
     def end(self, topic, receipt, resolution):
         ids = {"message_id": receipt.message_id, "transaction_id": receipt.transaction_id}
         return self.call("EndTransaction", topic={"name": topic}, resolution=resolution, **ids)
 
-    def start_receive(self, group, topic, count=32, wait=0, invisible=30, timeout=TIMEOUT, **fields):
-        """With `invisible=None` it is a push consumer's."""
+    def start_receive(self, group, topic, count=32, wait_s=0, invisible_s=30, timeout=TIMEOUT_S, **fields):
+        """With `invisible_s=None` it is a push consumer's."""
         asked, stub = self._stub("ReceiveMessage", "unary_stream")
         request = asked(
             group={"name": group},
             message_queue={"topic": {"name": topic}},
             batch_size=count,
-            long_polling_timeout=None if wait is None else span(wait),
-            invisible_duration=None if invisible is None else span(invisible),
-            auto_renew=invisible is None,
+            long_polling_timeout=None if wait_s is None else span(wait_s),
+            invisible_duration=None if invisible_s is None else span(invisible_s),
+            auto_renew=invisible_s is None,
             **fields,
         )
         return stub(request, timeout=timeout)
@@ -132,18 +132,20 @@ class Caller:
 
     def take(self, group, topic, **options):
         """Waits for at least one message."""
-        return ok(self.receive(group, topic, **{"wait": 20, **options})).messages
+        return ok(self.receive(group, topic, **{"wait_s": 20, **options})).messages
 
     def ack(self, group, *messages):
         entries = [{"receipt_handle": each.system_properties.receipt_handle} for each in messages]
         return self.call("AckMessage", group={"name": group}, topic=messages[0].topic, entries=entries)
 
-    def settle(self, name, group, held, **fields):
+    def call_with_handle(self, name, group, held, **fields):
         handle = held.system_properties.receipt_handle
         return self.call(name, group={"name": group}, topic=held.topic, receipt_handle=handle, **fields)
 
     def change(self, group, held, seconds, **fields):
-        return self.settle("ChangeInvisibleDuration", group, held, invisible_duration=span(seconds), **fields)
+        return self.call_with_handle(
+            "ChangeInvisibleDuration", group, held, invisible_duration=span(seconds), **fields
+        )
 
     def telemetry(self):
         self._streams.append(Telemetry(*self._stub("Telemetry", "stream_stream")))
@@ -164,7 +166,7 @@ class Telemetry:
     def __init__(self, command, stub):
         self._command = command
         self._outgoing = queue.SimpleQueue()
-        self._incoming = stub(iter(self._outgoing.get, None), timeout=2 * TIMEOUT)
+        self._incoming = stub(iter(self._outgoing.get, None), timeout=2 * TIMEOUT_S)
 
     def next(self):
         return next(self._incoming)

@@ -141,7 +141,9 @@ def test_held_pulls_are_swept_a_part_at_a_time(rig):
     rig.create_topic("orders", queues=2)
     count = held_pulls._SWEPT_PER_STEP + 2000
     for number in range(count):
-        rig.client.post(pull_request("orders", queue=number % 2, hold=SECOND if number % 3 else 30 * SECOND))
+        rig.client.post(
+            pull_request("orders", queue=number % 2, hold_ms=SECOND if number % 3 else 30 * SECOND)
+        )
     rig.clock.advance(SECOND)
     assert rig.ticker.tick()
     assert count // 3 < rig.broker.pulls.held.held_count < count
@@ -203,7 +205,7 @@ def test_a_closed_connection_is_freed_without_the_collector(rig):
         for number in range(50):
             client = rig.connect()
             client.heartbeat(f"member-{number}", "readers", {"orders": "*"}, producer="producers")
-            client.pull("orders", hold=SECOND)
+            client.pull("orders", hold_ms=SECOND)
             client.close()
         rig.advance(2 * SECOND, ticks=2)
         assert gc.collect() < 50

@@ -31,7 +31,7 @@ class Cluster:
     def topic(self, queues=4, name=None):
         name = name or unique("topic")
         self.admin.create_topic(name, queues)
-        wait_until(lambda: name in self.admin.topics(), interval=0.01)
+        wait_until(lambda: name in self.admin.topics(), interval_s=0.01)
         return name
 
     def producer(self, **options):

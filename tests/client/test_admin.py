@@ -63,7 +63,7 @@ def send(address, admin, topic):
 def next_millisecond():
     """A time after every message so far, and before every later one."""
     time = datetime.now(UTC) + timedelta(milliseconds=2)
-    wait_until(lambda: datetime.now(UTC) > time + timedelta(milliseconds=2), interval=0.002)
+    wait_until(lambda: datetime.now(UTC) > time + timedelta(milliseconds=2), interval_s=0.002)
     return time
 
 

@@ -221,7 +221,7 @@ def test_a_grpc_consumer_is_online_and_behind_and_a_reset_is_previewed(visit, ap
     for _ in range(10):
         api.send(topic, order_key="one queue")
     caller = Caller(server.grpc_address)
-    ok(caller.ack(group, *caller.take(group, topic, count=5, invisible=600)[2:]))
+    ok(caller.ack(group, *caller.take(group, topic, count=5, invisible_s=600)[2:]))
     ok(caller.call("Heartbeat", group={"name": group}, client_type="SIMPLE_CONSUMER"))
     page = visit(f"groups/{group}")
     expect(page.locator(".heading")).to_contain_text("1 online")

@@ -101,7 +101,7 @@ class Remote:
     def wait_for(self, count, timeout=15):
         """All that has arrived, once that is at least `count` messages."""
         try:
-            wait_until(lambda: len(self.received()) >= count, timeout, interval=0.02)
+            wait_until(lambda: len(self.received()) >= count, timeout, interval_s=0.02)
         except TimeoutError:
             raise AssertionError(f"{len(self._received)} of {count} came: {self._received[:8]}") from None
         return list(self._received)
@@ -166,7 +166,7 @@ class Admin:
         return topic
 
     def wait_for_topic(self, topic, timeout=15):
-        wait_until(lambda: topic in self.topics(), timeout, interval=0.02, what=f"a route to {topic}")
+        wait_until(lambda: topic in self.topics(), timeout, interval_s=0.02, what=f"a route to {topic}")
 
     def retire(self, consumer, group):
         """Close a group's first consumer once the broker has made the group's retry topic."""

@@ -72,7 +72,7 @@ def test_every_call_needs_the_right_to_its_topic_and_group(site, sign_in):
         reports.receive("audit", "%DLQ%billing"),
         reports.ack("billing", held),
         reports.change("billing", held, 0),
-        reports.settle("ForwardMessageToDeadLetterQueue", "billing", held),
+        reports.call_with_handle("ForwardMessageToDeadLetterQueue", "billing", held),
     ):
         assert code_of(denied) == "UNAUTHORIZED"
     # Naming a topic of one's own does not help.
@@ -109,7 +109,7 @@ def test_tls_and_plaintext_share_the_port_unless_tls_is_enforced(mode, site, fol
 def test_a_revoked_accounts_waiting_receive_is_ended(site, folder, sign_in, request):
     ok(sign_in(OPERATOR).route("quiet"))
     reports = sign_in(REPORTS)
-    waiting = reports.start_receive("audit", "quiet", wait=25)
+    waiting = reports.start_receive("audit", "quiet", wait_s=25)
     ok(reports.call("Heartbeat"))
     request.addfinalizer(lambda: (folder / "acl.yml").write_text(RULES, "utf-8"))
     (folder / "acl.yml").write_text(RULES.replace(REPORTS[1], "changed"), "utf-8")

@@ -34,7 +34,7 @@ def test_a_message_group_fails_rather_than_move_while_its_broker_is_down(
             ok(each.send(topic, b"a", message_group=key_on(0)))
             ok(each.send(topic, b"a"))
         assert [each.body for each in caller.take(group, topic)] == [b"a"] * 4
-        waiting = caller.start_receive(group, topic, wait=25)
+        waiting = caller.start_receive(group, topic, wait_s=25)
         site.start_broker("broker-b")
         site.advance(1)
         wait_until(lambda: newcomer.send(topic, b"2", message_group=key_on(1)).entries)
@@ -48,8 +48,8 @@ def test_a_restarted_proxy_acks_and_commits_what_it_never_saw(mode, tmp_path, co
         caller = connect(site.grpc_address)
         half = ok(caller.send(topic, b"half", message_type=4)).entries[0]
         ok(caller.send(topic))
-        (held,) = caller.take(group, topic, invisible=None)
-        waiting = caller.start_receive(group, topic, wait=25)
+        (held,) = caller.take(group, topic, invisible_s=None)
+        waiting = caller.start_receive(group, topic, wait_s=25)
         wait_until(
             lambda: site.on_loop(lambda: site.brokers["broker-a"].broker.held_pops.held_count), 30, 0.005
         )
@@ -69,7 +69,7 @@ def test_sends_and_acks_are_not_said_to_succeed_before_the_high_watermark_passes
     with Deployment(mode, tmp_path, sync_flush_timeout=50) as site:
         caller, store = connect(site.grpc_address), site.brokers["broker-a"].broker.store
         ok(caller.send(topic))
-        (held,) = caller.take(group, topic, invisible=3600)
+        (held,) = caller.take(group, topic, invisible_s=3600)
         site.on_loop(
             lambda: store.watermarks.report_replicated(store.log.end)
         )  # As if the slaves had stopped.
@@ -159,8 +159,8 @@ def test_a_proxy_follows_a_failover_with_in_flight_messages_and_transactions(
         caller = connect(proxy.address)
         ok(caller.send(topic, b"before", message_group="g"))
         half = ok(caller.send(topic, b"half", message_type=4)).entries[0]
-        (held,) = caller.take(group, topic, invisible=300)
-        waiting = caller.start_receive(group, topic, wait=60, timeout=90)
+        (held,) = caller.take(group, topic, invisible_s=300)
+        waiting = caller.start_receive(group, topic, wait_s=60, timeout=90)
         old = replicas.settled()
         getattr(old, fault)()
         replicas.master(among=replicas.others(old))

@@ -238,7 +238,7 @@ def test_calls_that_have_been_answered_take_no_room(raw, topic, monkeypatch):
 def test_more_acks_at_once_than_a_broker_takes_are_all_applied(server, raw, connect, topic):
     caller = connect(server.grpc_address)
     ok(caller.send(topic))
-    (held,) = caller.take("g", topic, invisible=600)
+    (held,) = caller.take("g", topic, invisible_s=600)
     entries = [{"receipt_handle": held.system_properties.receipt_handle}] * 100
     foreign = [*entries, {"receipt_handle": entries[0]["receipt_handle"].replace(" ", " 9", 1)}]
     names = {"group": {"name": "g"}, "topic": {"name": topic}}

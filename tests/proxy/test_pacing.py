@@ -61,7 +61,7 @@ def test_a_receive_that_is_cancelled_while_its_body_is_unpacked_gives_it_back(
     monkeypatch.setattr(deliveries, "large_body", cancel_first)
     ok(caller.send(topic, b"first"))
     ok(caller.ack("g", *caller.take("g", topic)))
-    stream = caller.start_receive("g", topic, wait=20)
+    stream = caller.start_receive("g", topic, wait_s=20)
     with Producer(server.address, compression="zlib") as producer:
         producer.send(topic, LARGE)
     wait_until(stream.cancelled)

@@ -105,7 +105,7 @@ def test_a_body_that_node_cannot_read_is_a_failed_attempt(
     admin.create_group(group, max_retries=0)
     ok(caller.send(topic, os.urandom(100_000)))
     node = connect(site.grpc_address, language="HTTP")
-    assert code_of(node.receive(group, topic, wait=20, invisible=None)) == "MESSAGE_BODY_TOO_LARGE"
+    assert code_of(node.receive(group, topic, wait_s=20, invisible_s=None)) == "MESSAGE_BODY_TOO_LARGE"
     wait_until(lambda: any(f"%DLQ%{group}" in each.broker.topics.table for each in site.brokers.values()))
     assert len(caller.take("undertaker", f"%DLQ%{group}")[0].body) == 100_000
 

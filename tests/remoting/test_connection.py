@@ -60,7 +60,7 @@ def test_woken_pulls_are_answered_over_several_turns(rig):
     rig.create_topic("orders")
     consumer = rig.connect()
     for _ in range(10):
-        consumer.pull("orders", hold=30 * SECOND)
+        consumer.pull("orders", hold_ms=30 * SECOND)
     slow_down_reads(rig)
     rig.client.post(send_request("orders"))
     rig.turn.finish()
@@ -74,7 +74,7 @@ def test_the_filters_of_held_pulls_have_a_budget(rig):
     fitting = long_polling.MAX_HELD_FILTERS_SIZE // 65_536
 
     def hold(number):
-        return rig.client.pull("orders", expression=str(number).ljust(65_536, "x"), hold=SECOND)
+        return rig.client.pull("orders", expression=str(number).ljust(65_536, "x"), hold_ms=SECOND)
 
     assert [hold(number) for number in (*range(fitting), 0)] == [None] * (fitting + 1)
     refused(hold(fitting), Status.FLOW_CONTROL, "filters")

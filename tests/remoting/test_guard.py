@@ -223,7 +223,7 @@ def test_a_revoked_account_loses_its_held_pulls_and_its_connection(make_rig, tmp
     rig.front._guard = BrokerGuard(access, rig.settings, rig.broker.lookup.topic_at)
     rig.front.scanners.clear()
     revoked = rig.connect()
-    assert ask(rig, "shop", pull_request("stock", group="billing", hold=30_000), revoked) is None
+    assert ask(rig, "shop", pull_request("stock", group="billing", hold_ms=30_000), revoked) is None
     for client in (revoked, rig.client):  # A later request under another key hides nothing.
         assert ask(rig, "operator", Command(Request.GET_BROKER_CONFIG), client).code == Status.SUCCESS
     path.write_text(PLAIN_ACL.read_text().replace(*edit))

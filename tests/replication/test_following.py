@@ -96,7 +96,7 @@ def test_a_slave_takes_no_writes_and_serves_consumers(rig, slave):
     assert bodies(slave.client.pull("orders", group="new-group", commitOffset=1)) == [b"one"]
     assert slave.client.committed("orders", "new-group") == 1
     # A consumer that has read further on the master is not sent back.
-    held = slave.client.post(pull_request("orders", 2, hold=15_000))
+    held = slave.client.post(pull_request("orders", 2, hold_ms=15_000))
     rig.client.send("orders", b"two")
     rig.client.send("orders", b"three")
     tie.sync()

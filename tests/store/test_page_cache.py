@@ -121,7 +121,7 @@ def query(key, end=2**62):
 
 @pytest.mark.parametrize("hold", [0, 100, 20_000])
 def test_a_pull_waits_for_the_disk_while_others_are_served(cold, hold):
-    finish = post_to_slow_disk(cold, pull_request("orders", hold=hold))
+    finish = post_to_slow_disk(cold, pull_request("orders", hold_ms=hold))
 
     cold.client.send("orders", b"new")
     assert bodies(cold.client.pull("orders", len(SENT), group="others")) == [b"new"]

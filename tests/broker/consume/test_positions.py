@@ -107,7 +107,7 @@ def test_a_held_pull_hears_of_a_reset_and_a_lost_reply_is_repeated(rig, generati
     sent = fill(rig, 10)
     member = Member(rig, generation=generation)
     member.consume()
-    held = member.client.post(member.request(hold=15 * SECOND))
+    held = member.client.post(member.request(hold_ms=15 * SECOND))
     reset(rig, 4)
     assert member.client.reply_to(held).code == Status.PULL_OFFSET_MOVED
     assert member.client.ask(member.request()).code == Status.PULL_OFFSET_MOVED
@@ -228,7 +228,7 @@ def test_the_last_commit_of_a_member_does_not_bring_back_its_deleted_group(rig):
     fill(rig, 10)
     member = Member(rig)
     member.consume()
-    held = member.client.post(member.request(hold=15 * SECOND))
+    held = member.client.post(member.request(hold_ms=15 * SECOND))
     rig.broker.groups.delete("readers", with_offsets=True)
     member.commit()
     new = fill(rig, 1, "new")

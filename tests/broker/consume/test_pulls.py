@@ -73,7 +73,7 @@ def test_sql_filters(rig):
 def test_a_held_pull_is_woken_by_the_send_itself(rig):
     rig.create_topic("orders", 2)
     consumer = rig.connect()
-    held = consumer.post(pull_request("orders", expression="paid", hold=15 * SECOND))
+    held = consumer.post(pull_request("orders", expression="paid", hold_ms=15 * SECOND))
     rig.client.send("orders", b"other queue", 1, TAGS="paid")
     rig.client.send("orders", b"other tag", TAGS="new")
     assert consumer.reply_to(held) is None
@@ -85,7 +85,7 @@ def test_a_held_pull_is_woken_by_the_send_itself(rig):
 
 def test_a_held_pull_ends_at_its_deadline_and_commits_only_on_arrival(rig):
     rig.client.send("orders")
-    held = rig.client.post(pull_request("orders", 1, hold=15 * SECOND, commitOffset=0))
+    held = rig.client.post(pull_request("orders", 1, hold_ms=15 * SECOND, commitOffset=0))
     rig.client.commit("orders", 1)
     rig.advance(15 * SECOND - 1)
     assert rig.client.reply_to(held) is None
@@ -96,7 +96,7 @@ def test_a_held_pull_ends_at_its_deadline_and_commits_only_on_arrival(rig):
 
 def test_held_pulls_go_with_their_connection(rig):
     rig.create_topic("orders")
-    rig.client.ask(pull_request("orders", hold=15 * SECOND))
+    rig.client.ask(pull_request("orders", hold_ms=15 * SECOND))
     assert rig.broker.pulls.held.held_count == 1
     rig.client.close()
     rig.advance(250)
@@ -106,7 +106,7 @@ def test_held_pulls_go_with_their_connection(rig):
 def test_a_consumer_that_is_not_reading_is_sent_nothing_more(rig):
     rig.create_topic("orders")
     consumer = rig.connect()
-    held = consumer.post(pull_request("orders", hold=15 * SECOND))
+    held = consumer.post(pull_request("orders", hold_ms=15 * SECOND))
     consumer.connection.set_write_paused(True)
     later = consumer.post(pull_request("orders"))
     rig.client.send("orders")

@@ -265,7 +265,7 @@ def test_a_relayed_send_that_comes_too_late_is_refused(one):
 
 def test_a_held_pull_is_answered_once_the_older_messages_are_finished(one):
     client = one["a"].client
-    held = client.post(pull_request("orders", 0, 1, hold=15_000))
+    held = client.post(pull_request("orders", 0, 1, hold_ms=15_000))
     assert one.pull("a", 0) == [b"older"]
     assert client.reply_to(held) is None
     assert one.ask("a", Inquiry("orders")).held_groups == ["readers"]
@@ -530,7 +530,7 @@ def test_a_slave_that_takes_over_carries_the_growth_on(make_rig):
 
 def test_abandoning_or_deleting_ends_it_all(one):
     rig = one["a"]
-    held = rig.client.post(pull_request("orders", 0, 1, hold=15_000))
+    held = rig.client.post(pull_request("orders", 0, 1, hold_ms=15_000))
     one.hand_out(one.plan(4, 2))
     one.run_to(Phase.SWITCHING)
     rig.client.call(Request.ABANDON_TOPIC_GROWTH, topic="orders")

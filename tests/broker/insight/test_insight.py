@@ -5,7 +5,7 @@ import itertools
 import msgspec
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper
+from harness.inprocess.popping import INVISIBLE_MS, Popper
 from harness.inprocess.replicas import SLAVE, Tie
 from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, log_offset_of, refused, send_request
 from liftmq.broker.core import jobs
@@ -175,7 +175,7 @@ def test_a_timeline_of_a_popped_message(rig):
     popper = Popper(rig, expression="paid")
     (first,) = popper.receive()
     assert [story(rig, each)[1]["readers"] for each in (sent, other)] == ["in_flight", "filtered"]
-    popper.settle("retry", first, delay_ms=SECOND)
+    popper.act("retry", first, delay_ms=SECOND)
     (fate,) = ask(rig, Request.GET_TIMELINE, position=log_offset_of(sent))["groups"]
     assert (fate["state"], fate["failures"]) == ("retrying", 1)
     rig.advance(2 * SECOND)
@@ -229,8 +229,8 @@ def test_the_backlog_of_a_popping_group(rig):
     popper = Popper(rig)
     held = popper.receive(6)
     popper.ack(*held[3:])
-    popper.settle("retry", held[0], delay_ms=INVISIBLE)
-    popper.settle("bury", held[1])
+    popper.act("retry", held[0], delay_ms=INVISIBLE_MS)
+    popper.act("bury", held[1])
     assert queues(rig) == [("orders", 0, 4, 1, 1, 1)]
 
 
@@ -329,7 +329,7 @@ def test_a_popping_group_has_not_stalled_while_only_one_message_holds_its_offset
     rig.create_topic("orders")
     popper = Popper(rig)
     rig.client.send("orders")
-    popper.settle("retry", *popper.receive(), delay_ms=3600 * SECOND)
+    popper.act("retry", *popper.receive(), delay_ms=3600 * SECOND)
     for _ in range(4):
         popper.drain()
         rig.client.send("orders")

@@ -111,7 +111,7 @@ def test_bad_commits(rig):
 def test_a_reset_overrules_the_consumer_until_it_has_heard(rig, restart):
     for _ in range(3):
         rig.client.send("orders")
-    held = rig.client.post(pull_request("orders", 3, hold=15 * SECOND, commitOffset=3))
+    held = rig.client.post(pull_request("orders", 3, hold_ms=15 * SECOND, commitOffset=3))
     rig.broker.resets.reset_queue("readers", rig.broker.topics.get("orders").queue(0), 1)
     if restart:
         rig.store.commit()
@@ -160,7 +160,7 @@ def test_a_deleted_topic_leaves_nothing_behind(rig, how, checkpoint):
     rig.client.commit("orders", 1)
     rig.client.lock("c1", "orders")
     rig.checkpoint()
-    held = rig.client.post(pull_request("orders", 1, hold=15 * SECOND))
+    held = rig.client.post(pull_request("orders", 1, hold_ms=15 * SECOND))
     rig.broker.topics.delete("orders")
     rig.advance(SECOND if checkpoint else 250, ticks=2)
     assert rig.client.reply_to(held).code == Status.TOPIC_NOT_EXIST

@@ -82,7 +82,7 @@ def test_the_invisible_time_is_renewed_while_the_handler_runs(cluster, server, l
     assert started.wait(PATIENCE)
     leases = server._running.broker.broker.pop_state.pop_queue(group, line, 0).messages
     first_end = leases[0].until_ms
-    wait_until(lambda: leases[0].until_ms > first_end, interval=0.01)
+    wait_until(lambda: leases[0].until_ms > first_end, interval_s=0.01)
     done.set()
     wait_until(lambda: cluster.committed(group, line) == [1])
 
@@ -115,7 +115,7 @@ def test_failures_return_later_and_end_as_dead_letters_that_can_be_sent_back(
         hopeless.retry(delay=50_000)
     for retries, pause in enumerate([10, 30]):
         hopeless.retry()
-        wait_until(lambda: counts(cluster, group, line) == (1, 0, 1), interval=0.01)
+        wait_until(lambda: counts(cluster, group, line) == (1, 0, 1), interval_s=0.01)
         server.advance(pause)
         (hopeless,) = take(consumer, 1, ack=False)
         assert hopeless.retries == retries + 1

@@ -74,7 +74,7 @@ def test_start_at_a_time_and_seek(cluster):
     topic = filled(cluster, 3)
     last = take(cluster.consumer(topic), 3)[-1]
     between = last.stored_at + timedelta(milliseconds=2)
-    wait_until(lambda: datetime.now(UTC) > between + timedelta(milliseconds=2), interval=0.005)
+    wait_until(lambda: datetime.now(UTC) > between + timedelta(milliseconds=2), interval_s=0.005)
     producer, group = cluster.producer(), unique("group")
     producer.send(topic, "later")
     consumer = cluster.consumer(topic, group=group, start=between)

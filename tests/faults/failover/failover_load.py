@@ -80,7 +80,7 @@ class Load:
         numbers, offsets = itertools.count(), [0] * QUEUES
         while not self._stopped.wait(_PACE_S):
             try:
-                with Link(address, timeout=8) as link:
+                with Link(address, timeout_s=8) as link:
                     while not self._stopped.wait(_PACE_S):
                         if not step(link, lambda: f"{key} {next(numbers)}".encode(), offsets):
                             self._stopped.wait(5 * _PACE_S)

@@ -121,7 +121,7 @@ class Trial:
         master = replicas.settled()
         epoch, started = replicas.etcd.term()["epoch"], time.monotonic()
         fault(replicas, master)
-        replicas.master(replicas.others(master), after=epoch)
+        replicas.master(replicas.others(master), after_epoch=epoch)
         self.outages.setdefault(fault.__name__, []).append(load.await_sends(10) - started)
         for node in replicas.nodes:
             node.heal()

@@ -85,7 +85,7 @@ class Trial:
             self.server.command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as process:
             try:
-                wait_until(lambda: abort.stat().st_mtime_ns != before, interval=0.0005)
+                wait_until(lambda: abort.stat().st_mtime_ns != before, interval_s=0.0005)
                 time.sleep(self._chance.uniform(0, 0.15) ** 2)
             finally:
                 process.kill()

@@ -152,7 +152,7 @@ def test_one_message_that_wakes_many_pulls_is_not_copied_for_a_consumer_that_nev
 ):
     good.create_topic("large")
     consumer = cleanup.enter_context(Link(server.broker_address))
-    pulls = [consumer.post(pull_request("large", hold=60_000)) for _ in range(1000)]
+    pulls = [consumer.post(pull_request("large", hold_ms=60_000)) for _ in range(1000)]
     consumer.bounds("large")
 
     with growing_at_most(BOUND_FOR_ONE, server):

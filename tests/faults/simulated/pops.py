@@ -138,7 +138,7 @@ class SimulatedPops:
             self.acks[message.body].append((attempt, held.receive))
         elif action != "bury" and message.receipt.queue_id >= 0:
             self.ends[message.body].append((attempt, held.receive))
-        request = self.popper(held.topic).settlement(
+        request = self.popper(held.topic).ack_request(
             action, [message], delay_ms, max_retries=self.max_retries
         )
         self.session.post(request, answered, attempt)
@@ -195,7 +195,7 @@ class SimulatedPops:
                 for held in self.held:
                     self.acks[held.message.body].append((ack := self.simulation.history.note(), attempt))
                     ack.is_promised = True
-                self.session.post(self.popper(topic).settlement("ack", [each.message for each in self.held]))
+                self.session.post(self.popper(topic).ack_request("ack", [each.message for each in self.held]))
                 server.quiesce()
 
 

@@ -26,7 +26,7 @@ def test_the_java_client_rides_through_a_failover(replicas, connect):
     wait_until(lambda: sorted(map(len, flood.queues())) == [4, 4])
 
     flood.start()
-    wait_until(lambda: flood.books()["acknowledged"] >= COUNT // 10, 120, interval=0.01)
+    wait_until(lambda: flood.books()["acknowledged"] >= COUNT // 10, 120, interval_s=0.01)
     master.kill()
     assert flood.books()["acknowledged"] < COUNT, "the kill came too late to test anything"
 
@@ -34,7 +34,7 @@ def test_the_java_client_rides_through_a_failover(replicas, connect):
         books = flood.books()
         return books["acknowledged"] == books["consumed"] == COUNT
 
-    wait_until(finished, 180, interval=0.5)
+    wait_until(finished, 180, interval_s=0.5)
     books = flood.books()
     assert (books["damaged"], books["reused_offsets"]) == (0, 0)
     assert books["failed_sends"] > 0

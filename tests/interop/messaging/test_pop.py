@@ -63,7 +63,7 @@ def test_a_running_group_goes_from_pull_to_pop_and_back(java, admin, line, group
         wanted = (True, []) if mode == "POP" else (False, [0])
         wait_until(lambda wanted=wanted: (consumer.pops(), consumer.queues()) == wanted)
         producer.send(*batch[3 * step : 3 * step + 3])
-        wait_until(lambda step=step: len(set(texts(consumer.received()))) == 3 * step + 3, timeout=90)
+        wait_until(lambda step=step: len(set(texts(consumer.received()))) == 3 * step + 3, timeout_s=90)
         admin.wait_for_committed(group, line, [3 * step + 3])
 
 

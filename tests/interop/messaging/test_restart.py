@@ -101,7 +101,7 @@ def test_a_group_consumes_a_million_messages_across_a_kill(own_server, connect):
     wait_until(lambda: sorted(map(len, flood.queues())) == [4, 4])
 
     flood.start()
-    wait_until(lambda: flood.books()["acknowledged"] >= 400_000, timeout=300, interval=0.2)
+    wait_until(lambda: flood.books()["acknowledged"] >= 400_000, timeout_s=300, interval_s=0.2)
     server.kill()
     assert flood.books()["acknowledged"] < MILLION, "the kill came too late to test anything"
     server.start()
@@ -111,7 +111,7 @@ def test_a_group_consumes_a_million_messages_across_a_kill(own_server, connect):
         return books["acknowledged"] == books["consumed"] == MILLION
 
     try:
-        wait_until(finished, timeout=300, interval=0.5)
+        wait_until(finished, timeout_s=300, interval_s=0.5)
     finally:
         print(books := flood.books())
     assert (books["damaged"], books["reused_offsets"]) == (0, 0)

@@ -228,7 +228,7 @@ def test_apache_takes_the_store_back_with_all_that_is_unfinished(site):
             seen = set()
 
             def has_all(group=group, topic=topic, missing=missing, seen=seen):
-                received = caller.receive(group, topic, wait=5, invisible=HOUR)
+                received = caller.receive(group, topic, wait_s=5, invisible_s=HOUR)
                 seen.update(each.body.decode() for each in received.messages)
                 return seen >= missing
 

@@ -131,7 +131,7 @@ def test_a_reset_by_time_by_offset_and_without_force(rig, orders):
 
 def test_a_reset_moves_a_consumer_that_is_waiting(rig, orders):
     consumer = rig.connect()
-    held = consumer.post(pull_request("orders", 3, hold=15_000))
+    held = consumer.post(pull_request("orders", 3, hold_ms=15_000))
     reset(rig, 0)
     moved = consumer.reply_to(held)
     assert (moved.code, moved.fields["nextBeginOffset"]) == (Status.PULL_OFFSET_MOVED, "0")

@@ -161,7 +161,7 @@ def test_every_pop_request_needs_the_group_and_the_topic(make_rig, group, topic,
         about(Request.ACK_MESSAGE, popped, 0, **names),
         batch_ack(popped, b"\1", **names),
         popper.request(),
-        popper.settlement("ack", [ReceiptHandle(0, 0, 0)]),
+        popper.ack_request("ack", [ReceiptHandle(0, 0, 0)]),
     ]
     assert [is_denied(each) for each in requests] == [not is_allowed] * len(requests)
     assert is_allowed or is_denied(query("one", **names))

@@ -71,7 +71,7 @@ def test_queues_are_saved_by_the_page_and_interval_settings(make_rig):
 
 def test_sync_flush_commits_in_groups_and_shows_only_what_is_synced(sync_rig):
     rig, client = sync_rig, sync_rig.client
-    held = client.post(pull_request("orders", hold=15 * SECOND))
+    held = client.post(pull_request("orders", hold_ms=15 * SECOND))
     sends = []
     for number in range(4):
         sends.append(client.post(send_request("orders", b"%d" % number, properties={"WAIT": "false"})))

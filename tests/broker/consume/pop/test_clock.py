@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, popped_in, step_calendar
+from harness.inprocess.popping import INVISIBLE_MS, RESTARTS, Popper, attempts, popped_in, step_calendar
 from harness.inprocess.replicas import FAILOVER, Tie, promote
 from harness.inprocess.rig import DAY, HOUR, SECOND
 from liftmq.protocol.codes import Request, Status
@@ -37,7 +37,7 @@ def test_a_pop_made_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, re
 def test_so_does_a_renewal_or_a_retry(rig, reader, action):
     (held,) = reader.receive(invisible_ms=12 * HOUR)
     step_calendar(rig, 6 * HOUR)
-    reader.settle(action, held, delay_ms=SECOND)
+    reader.act(action, held, delay_ms=SECOND)
     step_calendar(rig, -6 * HOUR)
     rig.restart()
     assert_back_after(rig, reader, SECOND)
@@ -61,7 +61,7 @@ def test_a_pop_made_after_the_correction_is_not_cut_short_by_a_restart(rig, read
     step_calendar(rig, -DAY)
     assert len(reader.receive()) == 1
     restart(rig)
-    assert_back_after(rig, reader, INVISIBLE, attempt=3)
+    assert_back_after(rig, reader, INVISIBLE_MS, attempt=3)
 
 
 @pytest.mark.parametrize("wrong", ["master", "slave"])
@@ -78,7 +78,7 @@ def test_a_new_master_keeps_an_invisible_time_whichever_clock_was_ahead(make_rig
     if wrong == "slave":
         step_calendar(new, taken_at - new.clock.now_ms())
     promote(new)
-    assert_back_after(new, Popper(new), INVISIBLE)
+    assert_back_after(new, Popper(new), INVISIBLE_MS)
 
 
 def test_javas_handles_tell_the_right_time_after_the_clock_was_a_year_ahead(rig, reader):

@@ -1,6 +1,6 @@
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper, attempts, bodies, popped_in
+from harness.inprocess.popping import INVISIBLE_MS, Popper, attempts, bodies, popped_in
 from harness.inprocess.rig import DAY, HOUR, SECOND
 from liftmq.broker.consume.pop import picker
 from liftmq.protocol.bodies.common import GroupConfig
@@ -45,10 +45,10 @@ def test_delivery_restarts_at_the_first_that_is_unacknowledged(rig, reader):
     send(rig, "a1 a2 a3 a4 a5")
     a1, _, a3, a4 = reader.receive(4)
     reader.ack(a1, a3)
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     (again,) = reader.receive(1)
     assert attempts([again]) == [(b"a2", 2)]
-    assert reader.settle("ack", a4) + reader.settle("renew", a4, delay_ms=HOUR) == [False, False]
+    assert reader.act("ack", a4) + reader.act("renew", a4, delay_ms=HOUR) == [False, False]
     assert reader.receive() == []
     reader.ack(again)
     assert attempts(reader.drain()) == [(b"a3", 1), (b"a4", 1), (b"a5", 1)]
@@ -65,9 +65,9 @@ def test_acks_out_of_order_count_once_the_first_is_there(rig, reader):
 def test_a_retry_waits_until_nobody_has_the_rest_of_the_batch(rig, reader):
     send(rig, "a1 a2")
     first, second = reader.receive()
-    reader.settle("retry", first)
+    reader.act("retry", first)
     reply = reader.hold()
-    reader.settle("release", second)
+    reader.act("release", second)
     assert attempts(popped_in(reply())) == [(b"a1", 2), (b"a2", 1)]
 
 
@@ -75,7 +75,7 @@ def test_only_the_message_that_fails_becomes_a_dead_letter(rig, reader):
     send(rig, "a1 a2 a3")
     for attempt in (1, 2, 3):
         assert [each.attempt for each in reader.receive()] == [attempt, 1, 1]
-        rig.advance(INVISIBLE)
+        rig.advance(INVISIBLE_MS)
     assert attempts(reader.receive(wait_ms=SECOND)) == [(b"a2", 1), (b"a3", 1)]
     assert rig.client.bodies("%DLQ%readers") == [b"a1"]
 
@@ -109,7 +109,7 @@ def test_past_its_bound_the_queue_waits_and_loses_nothing(rig, reader, monkeypat
 def test_a_group_is_not_stuck_when_the_calendar_goes_back(rig, reader):
     send(rig, "a1 a2")
     reader.receive()
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     reader.receive(0)
     rig.clock.advance(-HOUR)
     assert words(reader.receive()) == "a1 a2"

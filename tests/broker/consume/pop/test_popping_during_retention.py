@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper, bodies
+from harness.inprocess.popping import INVISIBLE_MS, Popper, bodies
 from harness.inprocess.rig import DAY, EVERY_HOUR
 
 
@@ -21,5 +21,5 @@ def test_a_pop_made_in_the_midst_of_a_round_outlasts_it(rig, ticks, is_acknowled
     assert rig.store.log.start > message.record.log_offset
     if is_acknowledged:
         popper.ack(message)
-    rig.advance(INVISIBLE + 1000)
+    rig.advance(INVISIBLE_MS + 1000)
     assert bodies(popper.receive()) == ([] if is_acknowledged else [b"old"])

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper, attempts, bodies, popped_in
+from harness.inprocess.popping import INVISIBLE_MS, Popper, attempts, bodies, popped_in
 from harness.inprocess.rig import DAY, HOUR, SECOND, refused
 from liftmq.broker.consume.pop import held_pops, picker
 from liftmq.protocol.bodies.common import GroupConfig
@@ -28,7 +28,7 @@ def test_consumers_share_a_queue_and_an_unacknowledged_message_returns(rig, read
     (a,), (b, c) = reader.receive(1), reader.receive()
     assert attempts([a, b, c]) == [(b"a", 1), (b"b", 1), (b"c", 1)]
     reader.ack(a, c)
-    rig.advance(INVISIBLE - 1)
+    rig.advance(INVISIBLE_MS - 1)
     assert reader.receive() == []
     rig.advance(1)
     assert attempts(reader.drain()) == [(b"b", 2)]
@@ -55,7 +55,7 @@ def test_acknowledging_a_random_half_of_each_batch_ends_with_all_acknowledged(ri
         half = chance.sample(batch, (len(batch) + 1) // 2)
         reader.ack(*half)
         done.update(bodies(half))
-        rig.advance(SECOND if batch else INVISIBLE)
+        rig.advance(SECOND if batch else INVISIBLE_MS)
     rig.advance(DAY)
     assert reader.receive() == []
     assert [rig.client.committed("orders", queue=queue) for queue in range(4)] == [75] * 4
@@ -64,11 +64,11 @@ def test_acknowledging_a_random_half_of_each_batch_ends_with_all_acknowledged(ri
 def test_a_message_acknowledged_after_a_change_of_its_time_never_returns(rig, reader):
     send(rig, b"a")
     (message,) = reader.receive()
-    assert reader.settle("renew", message, delay_ms=2 * INVISIBLE) == [True]
-    rig.advance(INVISIBLE + SECOND)
+    assert reader.act("renew", message, delay_ms=2 * INVISIBLE_MS) == [True]
+    rig.advance(INVISIBLE_MS + SECOND)
     assert reader.receive() == []
     reader.ack(message)
-    rig.advance(2 * INVISIBLE)
+    rig.advance(2 * INVISIBLE_MS)
     assert reader.receive() == []
 
 
@@ -80,7 +80,7 @@ def test_each_group_gets_back_only_its_own_whatever_the_names(rig, pairs):
     for each in readers:
         send(rig, each.topic.encode(), topic=each.topic)
         assert len(each.receive()) == 1
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     for each in readers:
         assert attempts(each.receive()) == [(each.topic.encode(), 2)]
 
@@ -90,37 +90,36 @@ def test_a_handle_holds_only_for_its_own_delivery_group_and_topic(rig, reader):
     (first,) = reader.receive()
     other = Popper(rig, group="others")
     other.receive()
-    assert other.settle("ack", first) == [False]
-    assert Popper(rig, "elsewhere").settle("ack", first) == [False]
+    assert other.act("ack", first) == [False]
+    assert Popper(rig, "elsewhere").act("ack", first) == [False]
     assert (
-        reader.settle("ack", first.receipt._replace(offset=1), first.receipt._replace(queue_id=9))
-        == [False] * 2
+        reader.act("ack", first.receipt._replace(offset=1), first.receipt._replace(queue_id=9)) == [False] * 2
     )
-    reader.settle("retry", first)
+    reader.act("retry", first)
     (second,) = reader.receive()  # In the same millisecond.
     for action in ("ack", "renew", "retry", "release", "bury"):
-        assert reader.settle(action, first) == [False]
-    assert reader.settle("ack", second, second) == [True, True]
-    assert reader.settle("renew", second, delay_ms=SECOND) == [False]
+        assert reader.act(action, first) == [False]
+    assert reader.act("ack", second, second) == [True, True]
+    assert reader.act("renew", second, delay_ms=SECOND) == [False]
 
 
 def test_a_late_ack_counts_unless_the_handle_names_its_end(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
-    strict = a.receipt._replace(expires_ms=rig.clock.now_ms() + INVISIBLE)
-    rig.advance(INVISIBLE)
-    assert reader.settle("ack", strict, b) == [False, True]
+    strict = a.receipt._replace(expires_ms=rig.clock.now_ms() + INVISIBLE_MS)
+    rig.advance(INVISIBLE_MS)
+    assert reader.act("ack", strict, b) == [False, True]
     assert bodies(reader.drain()) == [b"a"]
-    assert reader.settle("ack", strict) == [False]
+    assert reader.act("ack", strict) == [False]
 
 
 def test_a_renewal_does_not_undo_a_retry_and_a_release_costs_no_attempt(rig, reader):
     send(rig, b"a", b"b")
     a, b = reader.receive()
-    reader.settle("retry", a, delay_ms=5 * SECOND)
-    reader.settle("release", b)
-    reader.settle("release", b)
-    assert reader.settle("renew", a, b, delay_ms=HOUR) == [False, False]
+    reader.act("retry", a, delay_ms=5 * SECOND)
+    reader.act("release", b)
+    reader.act("release", b)
+    assert reader.act("renew", a, b, delay_ms=HOUR) == [False, False]
     assert attempts(reader.drain()) == [(b"b", 1)]
     rig.advance(5 * SECOND)
     assert attempts(reader.receive()) == [(b"a", 2)]
@@ -135,8 +134,8 @@ def test_a_message_is_a_dead_letter_at_the_groups_limit(rig, reader, how):
         assert message.attempt == attempt
         assert rig.client.bodies("%DLQ%readers") == []
         if how == "retry":
-            assert reader.settle("retry", message, delay_ms=INVISIBLE) == [True]
-        rig.advance(INVISIBLE)
+            assert reader.act("retry", message, delay_ms=INVISIBLE_MS) == [True]
+        rig.advance(INVISIBLE_MS)
     assert reader.receive() == []
     (dead,) = rig.client.drain("%DLQ%readers")
     wanted = {"TAGS": "t", "KEYS": "k", "colour": "red", "RETRY_TOPIC": "orders", "ORIGIN_MESSAGE_ID": "ID1"}
@@ -148,7 +147,7 @@ def test_a_message_is_a_dead_letter_at_the_groups_limit(rig, reader, how):
 def test_burying_twice_makes_one_dead_letter(rig, reader):
     send(rig, b"bad")
     (message,) = reader.receive()
-    assert reader.settle("bury", message, message) + reader.settle("bury", message) == [True] * 3
+    assert reader.act("bury", message, message) + reader.act("bury", message) == [True] * 3
     assert rig.client.bodies("%DLQ%readers") == [b"bad"]
 
 
@@ -156,7 +155,7 @@ def test_a_spent_message_stays_while_no_dead_letter_can_be_stored(rig, reader):
     send(rig, b"bad")
     reader.receive(max_retries=0)
     send(rig, b"good")
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     rig.store.disk_problem = "the disk is full"
     assert bodies(reader.drain(max_retries=0)) == [b"good"]
     rig.store.disk_problem = None
@@ -205,10 +204,10 @@ def test_a_held_pop_wakes_for_new_due_expired_and_retried_messages(rig, reader):
     send(rig, b"new", queue=3)
     assert attempts(popped_in(reply())) == [(b"new", 1)]
     reply = reader.hold(wait_ms=60 * SECOND)
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     (again,) = popped_in(reply())
     reply = reader.hold()
-    reader.settle("retry", again)
+    reader.act("retry", again)
     (third,) = popped_in(reply())
     assert third.attempt == 3
     reader.ack(third)
@@ -251,7 +250,7 @@ def test_renewals_take_no_more_memory_than_their_messages(rig, reader):
     send(rig, *[b"x"] * 64)
     held = reader.receive(64)
     for step in range(100):
-        reader.settle("renew", *held, delay_ms=HOUR + step)
+        reader.act("renew", *held, delay_ms=HOUR + step)
     assert rig.broker.pop_state.expiries.size < 8 * len(held)
     rig.advance(HOUR + 100)
     assert len(reader.receive(64)) == 64
@@ -260,7 +259,7 @@ def test_renewals_take_no_more_memory_than_their_messages(rig, reader):
 def test_a_repeated_attempt_id_gets_the_same_messages(rig, reader):
     send(rig, b"a", b"b", b"c")
     lost = reader.receive(2, attempt_id="x")
-    rig.advance(INVISIBLE - 1)
+    rig.advance(INVISIBLE_MS - 1)
     again = reader.receive(2, attempt_id="x")
     assert [each[:3] for each in again] == [each[:3] for each in lost]
     rig.advance(SECOND)
@@ -304,7 +303,7 @@ def test_a_reset_voids_in_flight_messages_and_wakes_a_held_pop(rig, reader):
     )
     again = popped_in(reply())
     assert attempts(again) == [(b"a", 1), (b"b", 1)]
-    assert reader.settle("ack", b) == [False]
+    assert reader.act("ack", b) == [False]
     reader.ack(*again)
     rig.restart()
     rig.advance(DAY)
@@ -321,7 +320,7 @@ def test_in_flight_messages_go_with_their_topic(rig, reader):
     assert rig.broker.pop_state.usage.messages == 0
     send(rig, b"new")
     assert attempts(reader.receive()) == [(b"new", 1)]
-    assert reader.settle("ack", old) == [False]
+    assert reader.act("ack", old) == [False]
 
 
 @pytest.mark.parametrize(("with_offsets", "left"), [(True, [(b"a", 1), (b"b", 1)]), (False, [(b"a", 2)])])
@@ -329,7 +328,7 @@ def test_in_flight_messages_go_with_their_groups_offsets(rig, reader, with_offse
     send(rig, b"a", b"b")
     reader.ack(reader.receive()[1])
     rig.broker.groups.delete("readers", with_offsets)
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     assert attempts(reader.receive()) == left
 
 
@@ -338,7 +337,7 @@ def test_progress_counts_what_is_truly_left(rig, reader):
     send(rig, *[b"x"] * 10)
     failed, _, *done = reader.receive(7)
     reader.ack(*done)
-    reader.settle("retry", failed, delay_ms=HOUR)
+    reader.act("retry", failed, delay_ms=HOUR)
     first = next(rig.broker.progress.each_queue("readers", "orders"))
     assert (first.committed, first.pulled, first.lag, first.oldest_stored_ms) == (0, 7, 5, stored)
     assert (first.pops.in_flight, first.pops.retrying) == (1, 1)
@@ -364,10 +363,10 @@ def test_an_ack_request_out_of_bounds_is_refused(rig, reader):
     send(rig, b"a")
     held = reader.receive()
     for request in (
-        reader.settlement("ack", held * 257),
-        reader.settlement("renew", held, delay_ms=13 * HOUR),
-        reader.settlement("retry", held, delay_ms=-1),
-        reader.settlement("forget", held),
+        reader.ack_request("ack", held * 257),
+        reader.ack_request("renew", held, delay_ms=13 * HOUR),
+        reader.ack_request("retry", held, delay_ms=-1),
+        reader.ack_request("forget", held),
         Command(Request.SETTLE_LEASES, body=b"\xc1"),
     ):
         refused(rig.client.ask(request), Status.INVALID_PARAMETER)

@@ -2,7 +2,15 @@
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, bodies, lose_snapshots, popped_in
+from harness.inprocess.popping import (
+    INVISIBLE_MS,
+    RESTARTS,
+    Popper,
+    attempts,
+    bodies,
+    lose_snapshots,
+    popped_in,
+)
 from harness.inprocess.rig import EVERY_HOUR, HOUR, send_request
 from liftmq.protocol.bodies.common import GroupConfig
 from liftmq.protocol.codes import Status
@@ -27,14 +35,14 @@ def test_pops_acks_and_attempts_outlast_a_restart(rig, restart, ordered):
     send(rig, b"acked", b"held", b"failed", b"timed out")
     acked, held, failed, _ = reader.receive()
     reader.ack(acked)
-    reader.settle("renew", held, delay_ms=HOUR)
-    reader.settle("retry", failed, delay_ms=2 * INVISIBLE)
+    reader.act("renew", held, delay_ms=HOUR)
+    reader.act("retry", failed, delay_ms=2 * INVISIBLE_MS)
     restart(rig)
     assert reader.receive() == []
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     assert attempts(reader.drain()) == [(b"timed out", 2)]
-    assert reader.settle("renew", held, failed, delay_ms=HOUR) == [True, False]
-    rig.advance(INVISIBLE)
+    assert reader.act("renew", held, failed, delay_ms=HOUR) == [True, False]
+    rig.advance(INVISIBLE_MS)
     assert attempts(reader.drain()) == [(b"failed", 2)]
     reader.ack(held)
     restart(rig)
@@ -124,7 +132,7 @@ def test_an_ordered_message_that_retention_reaches_keeps_its_turn_until_it_fails
     if ending == "timeout":
         rig.clock.advance(10 * HOUR)
     else:
-        assert reader.settle(ending, held) == [True]
+        assert reader.act(ending, held) == [True]
     assert bodies(reader.drain()) == [b"a3"]
     assert rig.broker.pop_state.usage.messages == 0
     rig.clock.advance(10 * HOUR)

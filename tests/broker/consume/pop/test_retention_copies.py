@@ -46,14 +46,14 @@ def after(rig, reader, millis):
 )
 def test_an_ack_in_time_counts(rig, reader, held, then):
     then(rig)
-    assert reader.settle("ack", held.receipt._replace(pop_id=held.receipt.pop_id - 1)) == [False]
+    assert reader.act("ack", held.receipt._replace(pop_id=held.receipt.pop_id - 1)) == [False]
     reader.ack(held)
     then(rig)
     assert after(rig, reader, DAY) == [] and rig.broker.pop_state.usage.messages == 0
 
 
 def test_a_renewal_keeps_it_hidden(rig, reader, held):
-    assert reader.settle("renew", held, delay_ms=INVISIBLE_MS) == [True]
+    assert reader.act("renew", held, delay_ms=INVISIBLE_MS) == [True]
     assert after(rig, reader, INVISIBLE_MS - 1) == []
     reader.ack(held)
     assert after(rig, reader, DAY) == []
@@ -61,7 +61,7 @@ def test_a_renewal_keeps_it_hidden(rig, reader, held):
 
 @pytest.mark.parametrize(("action", "attempt"), [("renew", 2), ("retry", 2), ("release", 1)])
 def test_it_returns_once_and_on_time_with_its_attempts_and_id(rig, reader, held, action, attempt):
-    assert reader.settle(action, held, delay_ms=5 * SECOND) == [True]
+    assert reader.act(action, held, delay_ms=5 * SECOND) == [True]
     assert after(rig, reader, 5 * SECOND - 1) == []
     (again,) = after(rig, reader, 1)
     assert (again.body, again.attempt, again.record.properties()["UNIQ_KEY"]) == (b"a", attempt, "ID1")
@@ -70,14 +70,14 @@ def test_it_returns_once_and_on_time_with_its_attempts_and_id(rig, reader, held,
 
 @pytest.mark.parametrize(("action", "options"), [("bury", {}), ("retry", {"max_retries": 0})])
 def test_it_can_be_made_a_dead_letter(rig, reader, held, action, options):
-    assert reader.settle(action, held, **options) == [True]
+    assert reader.act(action, held, **options) == [True]
     assert rig.client.bodies("%DLQ%readers") == [b"a"]
     assert after(rig, reader, DAY) == [] and rig.broker.timers.pending_count == 0
 
 
 def test_a_late_ack_is_not_a_success(rig, reader, held):
     rig.advance(INVISIBLE_MS)
-    assert reader.settle("ack", held) == [False]
+    assert reader.act("ack", held) == [False]
     assert attempts(reader.drain()) == [(b"a", 2)]
 
 
@@ -89,7 +89,7 @@ def test_it_goes_with_its_topic_or_group(rig, reader, held, what):
         rig.broker.groups.delete("readers", with_offsets=True)
     rig.advance()
     rig.create_topic("orders")
-    assert reader.settle("ack", held) == [False]
+    assert reader.act("ack", held) == [False]
     assert after(rig, reader, DAY) == []
 
 
@@ -97,7 +97,7 @@ def test_a_last_attempt_is_a_dead_letter_only_if_its_holder_fails(rig, reader):
     for body in (b"done", b"dropped"):
         rig.client.send("orders", body)
     for _ in range(16):
-        reader.settle("retry", *reader.receive())
+        reader.act("retry", *reader.receive())
     done, _ = reader.receive()
     expire_all(rig)
     reader.ack(done)

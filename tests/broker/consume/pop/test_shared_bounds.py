@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper, bodies, fill
+from harness.inprocess.popping import INVISIBLE_MS, Popper, bodies, fill
 from harness.inprocess.rig import SECOND, refused
 from liftmq.broker.consume import long_polling
 from liftmq.broker.consume.pop import attempt_ids, held_pops, opening, picker, redelivery
@@ -71,7 +71,7 @@ def test_popped_messages_are_delivered_though_a_dead_letter_cannot_be_read(rig, 
     rig.client.send("orders", b"spent")
     other.receive(max_retries=0)
     rig.client.send("orders", b"good")
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     with monkeypatch.context() as patch:
         patch.setattr(redelivery, "read_record", fail)
         assert bodies(other.receive(max_retries=0)) == [b"good"]

@@ -2,7 +2,15 @@
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, bodies, popped_in, step_calendar
+from harness.inprocess.popping import (
+    INVISIBLE_MS,
+    RESTARTS,
+    Popper,
+    attempts,
+    bodies,
+    popped_in,
+    step_calendar,
+)
 from harness.inprocess.replicas import FAILOVER, Tie, promote
 from harness.inprocess.rig import DAY, HOUR
 from liftmq.protocol.codes import Request
@@ -34,7 +42,7 @@ ENDINGS = {
 
 
 def holds(reader, message):
-    return [action for action in ACTIONS if reader.settle(action, message) == [True]]
+    return [action for action in ACTIONS if reader.act(action, message) == [True]]
 
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
@@ -78,7 +86,7 @@ def test_an_attempt_id_whose_messages_are_visible_again_is_a_new_delivery(rig):
     reader = Popper(rig)
     for attempt in (1, 2, 3):
         assert attempts(reader.receive(attempt_id="x")) == [(b"a", attempt)]
-        rig.clock.advance(INVISIBLE)
+        rig.clock.advance(INVISIBLE_MS)
 
 
 def test_a_handle_whose_record_a_failover_lost_holds_no_other_message(make_rig):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, Popper, bodies, fill, popped_in
+from harness.inprocess.popping import INVISIBLE_MS, Popper, bodies, fill, popped_in
 from harness.inprocess.rig import EVERY_HOUR, HOUR, SECOND, refused, send_request
 from liftmq.broker.consume.pop.queues import STEP
 from liftmq.protocol.codes import Status
@@ -120,7 +120,7 @@ def test_invisible_times_that_end_together_are_collected_in_steps(rig):
     while reader.receive(256):
         pass
     pop_queue = rig.broker.pop_state.pop_queue("readers", "orders", 0)
-    rig.clock.advance(INVISIBLE)
+    rig.clock.advance(INVISIBLE_MS)
     assert rig.broker.pops.tidy()
     assert 0 < len(pop_queue.due) < 2 * STEP
     assert [each.attempt for each in reader.drain(max_count=256)] == [2] * MANY
@@ -166,7 +166,7 @@ def test_burials_of_one_request_take_several_turns(rig, monkeypatch):
     held = reader.receive(100)
     make_work_take_time(rig, monkeypatch, reads_per_ms=2)
     usage = rig.broker.pop_state.usage
-    reply, largest = answer_and_largest_step(rig, reader.settlement("bury", held), lambda: usage.messages)
+    reply, largest = answer_and_largest_step(rig, reader.ack_request("bury", held), lambda: usage.messages)
     assert pop.decode(reply.body, list[bool]) == [True] * 100
     assert largest < 20 and len(rig.client.bodies("%DLQ%readers")) == 100
 
@@ -178,7 +178,7 @@ def test_a_dropped_topic_frees_its_room_at_once_and_its_pop_queues_in_steps(rig)
     pop_topic, usage = rig.broker.pop_state.pop_topic("readers", "orders"), rig.broker.pop_state.usage
     rig.broker.topics.delete("orders")
     assert (usage.messages, usage.pop_queues) == (0, 0) and len(pop_topic.pop_queues) > 500
-    rig.advance(INVISIBLE)
+    rig.advance(INVISIBLE_MS)
     assert (usage.messages, len(pop_topic.pop_queues), rig.broker.pop_state.expiries.size) == (0, 0, 0)
 
 
@@ -189,7 +189,7 @@ def test_a_topic_with_many_groups_is_dropped_in_steps_while_its_successor_is_in_
         (stale,) = each.receive()
     usage = rig.broker.pop_state.usage
     rig.broker.topics.delete("orders")
-    assert 0 < usage.messages < 600 and readers[-1].settle("ack", stale) == [False]
+    assert 0 < usage.messages < 600 and readers[-1].act("ack", stale) == [False]
     rig.client.send("orders", b"new")
     (new,) = readers[-1].receive()
     rig.advance()
