@@ -2,9 +2,9 @@
 
 import pytest
 
+from harness.inprocess.acl import read_rules
 from harness.inprocess.clock import ManualClock
 from liftmq.acl.control import CHECK_INTERVAL_MS, MAX_FOLDER_ENTRIES, STEPS_PER_TICK, AccessControl
-from liftmq.acl.plain_acl import read_rules
 from liftmq.acl.rules import Right
 from liftmq.config.load import Sources, load_broker
 from liftmq.errors import StartError

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.accounts import PLAIN_ACL
-from liftmq.acl.plain_acl import read_rules
+from harness.inprocess.acl import read_rules
 from liftmq.acl.rules import Right
 from liftmq.errors import StartError
 

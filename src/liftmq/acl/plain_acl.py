@@ -32,18 +32,11 @@ _RIGHTS: Final = {
 _BOOLEANS: Final = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def read_rules(*paths: Path) -> AccessRules:
-    """Raises StartError, with the file, the line and the cause."""
-    steps = reading_rules(paths, lambda warning: None)
-    while (rules := next(steps)) is None:
-        pass
-    return rules
-
-
 def reading_rules(paths: Sequence[Path], warn: Callable[[str], None]) -> Iterator[AccessRules | None]:
     """Yields None after each small step, and then the rules of all the files together.
 
     As in RocketMQ, an empty file is passed over, and of two files with one accessKey the earlier prevails.
+    A mistake raises StartError, with the file, the line and the cause.
     """
     accounts: dict[str, Account] = {}
     homes: dict[str, Path] = {}  # The file that each is from.

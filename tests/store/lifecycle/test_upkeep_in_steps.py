@@ -70,7 +70,8 @@ def populate(rig, count):
 def saved(rig):
     """All that must outlast a restart."""
     broker = rig.broker
-    owners = (broker.topics, broker.groups, broker.offsets, broker.locks, broker.request_modes)
+    changes = [each.state_of(name) for each in (broker.topics, broker.groups) for name in each.table]
+    changes += [*broker.offsets.state(), *broker.locks.state(), *broker.request_modes.state()]
     leases = [
         (
             pop_queue.pop_topic.group,
@@ -83,7 +84,7 @@ def saved(rig):
         for lease in (None, *pop_queue.messages.values())
     ]
     return {
-        "rows": sorted(repr(change) for owner in owners for change in owner.state() if not is_run(change)),
+        "rows": sorted(repr(change) for change in changes if change is not None and not is_run(change)),
         "leases": sorted(map(repr, leases)),
         "halves": [state[:3] for state in broker.transactions.state()],
         "queues": {

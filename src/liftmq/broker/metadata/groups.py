@@ -5,7 +5,7 @@ import logging
 import msgspec
 from msgspec.structs import replace
 
-from liftmq.broker.core.journal import Change, GroupDeleted, GroupSet, Journal
+from liftmq.broker.core.journal import GroupDeleted, GroupSet, Journal
 from liftmq.broker.metadata import attributes
 from liftmq.broker.metadata.topics import MAX_QUEUES_PER_TOPIC, Topic, Topics
 from liftmq.config.settings import BrokerSettings
@@ -129,9 +129,6 @@ class Groups:
 
     def state_of(self, name: str) -> GroupSet | None:
         return GroupSet(self.table[name]) if name in self.table else None
-
-    def state(self) -> list[Change]:
-        return [GroupSet(config) for config in self.table.values()]
 
 
 def _fits_java(value: object, bits: int = 32) -> bool:

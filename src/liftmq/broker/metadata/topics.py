@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Final
 
-from liftmq.broker.core.journal import Change, Journal, TopicDeleted, TopicSet
+from liftmq.broker.core.journal import Journal, TopicDeleted, TopicSet
 from liftmq.broker.metadata import attributes
 from liftmq.broker.metadata.pins import Pins
 from liftmq.config.settings import BrokerSettings
@@ -278,9 +278,6 @@ class Topics:
         if topic is None or topic.config is self._built_in.get(name):
             return None
         return TopicSet(topic.config, topic.generation)
-
-    def state(self) -> list[Change]:
-        return [change for name in self.table if (change := self.state_of(name)) is not None]
 
 
 def _built_in_topics(settings: BrokerSettings) -> dict[str, TopicConfig]:
