@@ -32,54 +32,43 @@ class BrokerRequests:
     """Builds each group of handlers from the parts of the broker that it needs."""
 
     def __init__(self, broker: Broker, registrar: Registrar, replica: Replica) -> None:
-        peers = Peers(broker.settings.broker_name)
+        settings, clock, store, role = broker.settings, broker.clock, broker.store, broker.role
+        topics, groups, offsets, clients = broker.topics, broker.groups, broker.offsets, broker.clients
+        jobs, positions, allow_sql = broker.jobs, broker.positions, settings.enable_property_filter
+        peers, view = Peers(settings.broker_name), _view_of(broker, replica)
+        self.growth = GrowthCoordinator(settings, broker.growths, jobs, role, store.log)
+        self.insight = Insight(view, jobs)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
-        self.growth = GrowthCoordinator(
-            broker.settings, broker.growths, broker.jobs, broker.role, broker.store.log
-        )
-        sends = SendRequests(
-            broker.sending,
-            broker.topics,
-            broker.store,
-            broker.jobs,
-            SendReplyFormat(broker.host, ack_fields),
-            self.growth.relay,
-        )
-        allow_sql = broker.settings.enable_property_filter
-        clients = ClientRequests(
-            broker.clients, broker.groups, broker.positions, broker.jobs, peers, allow_sql
-        )
-        self.insight = Insight(_view_of(broker, replica), broker.jobs)
+        reply_format = SendReplyFormat(broker.host, ack_fields)
+        sends = SendRequests(broker.sending, topics, store, jobs, reply_format, self.growth.relay)
+        pops = PopRequests(broker.held_pops, broker.pop_acks, broker.ack_policy, jobs)
+        membership = ClientRequests(clients, groups, positions, jobs, peers, allow_sql)
         replication = ReplicationRequests(replica)
         proxies = ProxyRequests(broker.open_proxy_session)
-        pops = PopRequests(broker.held_pops, broker.pop_acks, broker.ack_policy, broker.jobs)
-        self._closing = (clients.on_close, replication.on_close, proxies.on_close)
+        self._closing = (membership.on_close, replication.on_close, proxies.on_close)
         self.handlers: dict[int, Handler] = {
             **sends.handlers(),
-            **PullRequests(
-                broker.pulls, broker.offsets, broker.positions, broker.clients, peers, allow_sql
-            ).handlers(),
+            **PullRequests(broker.pulls, offsets, positions, clients, peers, allow_sql).handlers(),
             **pops.handlers(),
-            **JavaPopRequests(pops, broker.pop_acks, broker.pop_state, broker.clock).handlers(),
-            **AssignmentRequests(broker.request_modes, broker.clients, registrar.route).handlers(),
-            **clients.handlers(),
-            **LockRequests(
-                broker.locks, broker.topics, broker.groups, broker.epochs, broker.store.log, broker.jobs
-            ).handlers(),
+            **JavaPopRequests(pops, broker.pop_acks, broker.pop_state, clock).handlers(),
+            **AssignmentRequests(broker.request_modes, clients, registrar.route).handlers(),
+            **membership.handlers(),
+            **LockRequests(broker.locks, topics, groups, broker.epochs, store.log, jobs).handlers(),
             **replication.handlers(),
             **proxies.handlers(),
-            **GrowthRequests(broker.growths, broker.jobs, sends).handlers(),
-            **TopicRequests(broker.topics, broker.store, broker.lookup, registrar, broker.clock).handlers(),
-            **OutcomeRequests(broker, sends).handlers(),
-            **BrokerAdminRequests(broker, replica.status).handlers(),
-            **TableRequests(broker).handlers(),
-            **GroupAdminRequests(broker).handlers(),
-            **ClientAdminRequests(broker).handlers(),
+            **GrowthRequests(broker.growths, jobs, sends).handlers(),
+            **TopicRequests(topics, store, broker.lookup, registrar, clock).handlers(),
+            **OutcomeRequests(
+                sends, broker.retries, broker.transactions, broker.timers, clients, jobs, broker.host, clock
+            ).handlers(),
+            **BrokerAdminRequests(view, broker.pulls.held).handlers(),
+            **TableRequests(view, broker.journal, jobs).handlers(),
+            **GroupAdminRequests(view, groups, broker.resets, broker.journal, jobs).handlers(),
+            **ClientAdminRequests(clients, broker.lookup, settings.broker_name).handlers(),
             **InsightRequests(self.insight).handlers(),
         }
-        self.handlers |= OffsetRequests(
-            broker.role, broker.topics, broker.groups, broker.offsets, broker.clients, broker.positions, peers
-        ).handlers(self.handlers)
+        offset_requests = OffsetRequests(role, topics, groups, offsets, clients, positions, peers)
+        self.handlers |= offset_requests.handlers(self.handlers)
 
     def on_close(self, connection: Connection) -> None:
         for tell in self._closing:

@@ -1,13 +1,12 @@
 """Administration requests about the broker itself and its topics."""
 
-from collections.abc import Callable
 from typing import Final
 
 import javaproperties
 
-from liftmq.broker.broker import Broker
+from liftmq.broker.consume.held_pulls import HeldPulls
 from liftmq.broker.insight import stats
-from liftmq.broker.insight.view import ReplicationStatus
+from liftmq.broker.insight.view import BrokerView
 from liftmq.config.settings import effective_settings
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import Rate, Rates
@@ -32,9 +31,9 @@ _NO_WAITING: Final = (
 class BrokerAdminRequests:
     """Settings, status and rates, under the names that mqadmin prints."""
 
-    def __init__(self, broker: Broker, replication: Callable[[], ReplicationStatus]) -> None:
-        self._replication = replication
-        self._broker = broker
+    def __init__(self, view: BrokerView, held_pulls: HeldPulls) -> None:
+        self._view = view
+        self._held_pulls = held_pulls
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -47,37 +46,35 @@ class BrokerAdminRequests:
         }
 
     def settings(self, connection: Connection, request: Command) -> Command:
-        text = javaproperties.dumps(
-            effective_settings(self._broker.settings), timestamp=False, sort_keys=True
-        )
-        version = fastjson.encode(DataVersion(timestamp=self._broker.stats.started_ms)).decode()
+        text = javaproperties.dumps(effective_settings(self._view.settings), timestamp=False, sort_keys=True)
+        version = fastjson.encode(DataVersion(timestamp=self._view.stats.started_ms)).decode()
         return request.reply({"version": version}, text.encode())
 
     def change_settings(self, connection: Connection, request: Command) -> Command:
         raise Refusal(Status.NO_PERMISSION, "no request can change a setting: edit broker.conf and restart")
 
     def status(self, connection: Connection, request: Command) -> Command:
-        broker, store = self._broker, self._broker.store
+        view, store = self._view, self._view.store
         figures: dict[str, object] = {
             **dict.fromkeys(_NO_WAITING, 0),
             **self._traffic(),
-            **self._replication().runtime_info(),
+            **view.replication().runtime_info(),
             "brokerVersion": PROTOCOL_VERSION,
             "brokerVersionDesc": PROTOCOL_VERSION_NAME,
             "liftmqVersion": f"{VERSION} ({build_kind()})",
             "brokerActive": "true",
-            "bootTimestamp": broker.stats.started_ms,
+            "bootTimestamp": view.stats.started_ms,
             "commitLogMinOffset": store.log.start,
             "commitLogMaxOffset": store.log.end,
-            "commitLogDiskRatio": f"{broker.lifecycle.used_percent / 100:.4f}",
+            "commitLogDiskRatio": f"{view.disk_used_percent() / 100:.4f}",
             "remainHowManyDataToFlush": f"{store.log.end - store.log.flushed} B",
-            "timerCongestNum": broker.timers.pending_count,
-            "timerReadBehind": broker.timers.lateness_ms() // 1000,
-            "pendingTransactions": len(broker.transactions.pending),
-            "heldPulls": broker.pulls.held.held_count,
+            "timerCongestNum": view.timers.pending_count,
+            "timerReadBehind": view.timers.lateness_ms() // 1000,
+            "pendingTransactions": len(view.transactions.pending),
+            "heldPulls": self._held_pulls.held_count,
             "damagedRecords": len(store.damaged),
-            "topics": len(broker.topics.table),
-            "subscriptionGroups": len(broker.groups.table),
+            "topics": len(view.topics.table),
+            "subscriptionGroups": len(view.groups.table),
         }
         if (first := store.log.record_at(store.log.start)) is not None:
             figures["earliestMessageTimeStamp"] = Record(first).store_time_ms
@@ -86,7 +83,7 @@ class BrokerAdminRequests:
         return json_reply(request, KeyValues({name: str(value) for name, value in figures.items()}))
 
     def _traffic(self) -> dict[str, object]:
-        sampled = self._broker.stats
+        sampled = self._view.stats
         sampled.refresh()
 
         def rates(name: str, *windows: stats.Window) -> str:
@@ -111,7 +108,7 @@ class BrokerAdminRequests:
 
     def rates(self, connection: Connection, request: Command) -> Command:
         name, key = request.text("statsName"), request.text("statsKey")
-        sampled = self._broker.stats
+        sampled = self._view.stats
         sampled.refresh()
         meter = sampled.meter(name, key)
         if meter is None:
@@ -120,7 +117,7 @@ class BrokerAdminRequests:
         return json_reply(request, Rates(*spans))
 
     def system_topics(self, connection: Connection, request: Command) -> Command:
-        return json_reply(request, TopicList(self._broker.topics.built_in()))
+        return json_reply(request, TopicList(self._view.topics.built_in()))
 
     def topic(self, connection: Connection, request: Command) -> Command:
-        return json_reply(request, self._broker.topics.get(request.text("topic")).config)
+        return json_reply(request, self._view.topics.get(request.text("topic")).config)

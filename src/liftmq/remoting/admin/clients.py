@@ -4,8 +4,8 @@ import contextlib
 import functools
 from typing import Final
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.metadata.clients import OnlineClient
+from liftmq.broker.insight.lookup import Lookup
+from liftmq.broker.metadata.clients import Clients, OnlineClient
 from liftmq.broker.proxy_session import ProxyClient
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import (
@@ -31,9 +31,10 @@ SURVEY_TIMEOUT_MS: Final = 3000
 class ClientAdminRequests:
     """A question for a client goes over the connection that the client opened, and is answered later."""
 
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        self._clients = broker.clients
+    def __init__(self, clients: Clients, lookup: Lookup, broker_name: str) -> None:
+        self._clients = clients
+        self._lookup = lookup
+        self._broker_name = broker_name
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -71,8 +72,8 @@ class ClientAdminRequests:
 
     def consume_directly(self, connection: Connection, request: Command) -> None:
         message_id = request.text("msgId")
-        record = self._broker.lookup.by_offset(parse_offset_message_id(message_id)[1])
-        fields = {"msgId": message_id, "brokerName": self._broker.settings.broker_name}
+        record = self._lookup.by_offset(parse_offset_message_id(message_id)[1])
+        fields = {"msgId": message_id, "brokerName": self._broker_name}
         self._relay(connection, request, fields, record)
 
     def _relay(

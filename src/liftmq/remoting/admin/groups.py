@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from liftmq.acl.rules import Right
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.consume.resets import Resets
+from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.core.journal import Journal
 from liftmq.broker.insight.stats import GROUP_GET_NUMS, MINUTE
+from liftmq.broker.insight.view import BrokerView
+from liftmq.broker.metadata.groups import Groups
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import GroupList, PopProgress, QueueProgress
 from liftmq.protocol.bodies.common import GroupConfig, MessageQueue
@@ -27,8 +30,14 @@ def asked_topics(request: Command) -> list[str]:
 class GroupAdminRequests:
     """Those that visit every queue or group run as jobs, and encode their answer a row at a time."""
 
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+    def __init__(
+        self, view: BrokerView, groups: Groups, resets: Resets, journal: Journal, jobs: Jobs
+    ) -> None:
+        self._view = view
+        self._groups = groups
+        self._resets = resets
+        self._journal = journal
+        self._jobs = jobs
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -42,33 +51,33 @@ class GroupAdminRequests:
         }
 
     def update(self, connection: Connection, request: Command) -> Command:
-        self._broker.groups.update(fastjson.decode_small(request.body, GroupConfig, 64 * 1024))
+        self._groups.update(fastjson.decode_small(request.body, GroupConfig, 64 * 1024))
         return request.reply()
 
     def delete(self, connection: Connection, request: Command) -> Command:
         # Version 4 calls the field removeOffset.
         with_offsets = request.boolean("cleanOffset") or request.boolean("removeOffset")
-        self._broker.groups.delete(request.text("groupName"), with_offsets)
+        self._groups.delete(request.text("groupName"), with_offsets)
         return request.reply()
 
     def group(self, connection: Connection, request: Command) -> Command:
-        return json_reply(request, self._broker.groups.existing(request.text("group")))
+        return json_reply(request, self._groups.existing(request.text("group")))
 
     def groups_of_topic(self, connection: Connection, request: Command) -> None:
         topic, account = possible_topic(request.text("topic")), connection.account
 
         def job() -> Job[Command]:
             found = set()
-            for group in self._broker.progress.scan_groups(topic):
+            for group in self._view.progress.scan_groups(topic):
                 if group and (not account or account.may_use_group(group)):
                     found.add(group)
                 yield
             return json_reply(request, GroupList(sorted(found)))
 
-        answer_when_done(self._broker.jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job())
 
     def progress(self, connection: Connection, request: Command) -> None:
-        broker, group, account = self._broker, request.text("consumerGroup"), connection.account
+        view, group, account = self._view, request.text("consumerGroup"), connection.account
         asked = list(dict.fromkeys(possible_topic(name) for name in asked_topics(request)))
         rates: list[float] = []
 
@@ -77,7 +86,7 @@ class GroupAdminRequests:
                 yield b""
                 if account and not account.may_use_topic(topic, Right.EITHER):
                     continue
-                for each in broker.progress.each_queue(group, topic):
+                for each in view.progress.each_queue(group, topic):
                     pops = each.pops
                     progress = QueueProgress(
                         *(each.queue.visible, each.committed, each.pulled, each.last_stored_ms or 0),
@@ -85,19 +94,19 @@ class GroupAdminRequests:
                         each.oldest_stored_ms or 0,
                     )
                     yield self._row(topic, each.queue.queue_id, progress)
-                if meter := broker.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
-                    rates.append(meter.read(broker.stats.uptime_ms, MINUTE)[1])
+                if meter := view.stats.meter(GROUP_GET_NUMS, f"{topic}@{group}"):
+                    rates.append(meter.read(view.stats.uptime_ms, MINUTE)[1])
 
         def job() -> Job[Command]:
-            broker.stats.refresh()
-            table = yield from joined(rows(asked or (yield from broker.progress.topics_of(group))))
+            view.stats.refresh()
+            table = yield from joined(rows(asked or (yield from view.progress.topics_of(group))))
             rate = fastjson.encode(sum(rates, 0.0))
             return body_reply(request, b'{"consumeTps":%s,"offsetTable":{%s}}' % (rate, table))
 
-        answer_when_done(broker.jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job())
 
     def all_offsets(self, connection: Connection, request: Command) -> None:
-        table = self._broker.offsets.table
+        table = self._view.offsets.table
 
         def rows() -> Iterator[bytes]:
             for topic in list(table):
@@ -111,16 +120,16 @@ class GroupAdminRequests:
 
         def job() -> Job[Command]:
             offsets = yield from joined(rows())
-            version = fastjson.encode(data_version(self._broker))
+            version = fastjson.encode(data_version(self._view, self._journal))
             return body_reply(request, b'{"dataVersion":%s,"offsetTable":{%s}}' % (version, offsets))
 
-        answer_when_done(self._broker.jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job())
 
     def reset(self, connection: Connection, request: Command) -> None:
         group, topic = request.text("group"), request.text("topic")
         queue_id, offset = request.int32("queueId", -1), request.int64("offset", -1)
         is_one_queue = queue_id >= 0
-        resetting = self._broker.resets.reset(
+        resetting = self._resets.reset(
             *(group, topic, request.int64("timestamp")),
             queue_id=queue_id if is_one_queue else None,
             offset=offset if is_one_queue and offset != -1 else None,
@@ -134,13 +143,13 @@ class GroupAdminRequests:
             return body_reply(request, b'{"offsetTable":{%s}}' % table)
 
         answer_when_done(
-            self._broker.jobs,
+            self._jobs,
             connection,
             request,
             job(),
-            writes=not self._broker.clients.is_broadcasting(group),
+            writes=not self._view.clients.is_broadcasting(group),
         )
 
     def _row(self, topic: str, queue_id: int, value: object) -> bytes:
-        queue = MessageQueue(self._broker.settings.broker_name, queue_id, topic)
+        queue = MessageQueue(self._view.settings.broker_name, queue_id, topic)
         return fastjson.encode(queue) + b":" + fastjson.encode(value)

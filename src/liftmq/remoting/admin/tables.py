@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Final
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.core.journal import Journal
+from liftmq.broker.insight.view import BrokerView
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import NAMES_ONLY_FIELD, ONE_GROUP_FIELD, QueueRange
 from liftmq.protocol.bodies.common import DataVersion, MessageQueue
@@ -18,16 +19,18 @@ from liftmq.remoting.replies import body_reply, joined
 _ROWS_PER_STEP: Final = 500
 
 
-def data_version(broker: Broker) -> DataVersion:
+def data_version(view: BrokerView, journal: Journal) -> DataVersion:
     """It moves with every change to topics, groups or offsets."""
-    return DataVersion(counter=broker.journal.length, timestamp=broker.stats.started_ms)
+    return DataVersion(counter=journal.length, timestamp=view.stats.started_ms)
 
 
 class TableRequests:
     """Each runs as a job, so an answer may mix rows from before and after a change."""
 
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+    def __init__(self, view: BrokerView, journal: Journal, jobs: Jobs) -> None:
+        self._view = view
+        self._journal = journal
+        self._jobs = jobs
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -37,11 +40,11 @@ class TableRequests:
         }
 
     def all_topics(self, connection: Connection, request: Command) -> None:
-        table = self._broker.topics.configs()
+        table = self._view.topics.configs()
         self._answer(connection, request, b'{"topicConfigTable":{', _rows(table, list(table)), self._ending())
 
     def all_groups(self, connection: Connection, request: Command) -> None:
-        table = self._broker.groups.table
+        table = self._view.groups.table
         names = [request.text(ONE_GROUP_FIELD)] if ONE_GROUP_FIELD in request.fields else list(table)
         if request.boolean(NAMES_ONLY_FIELD):
             pieces = (fastjson.encode(batch)[1:-1] for batch in _batches(names))
@@ -56,18 +59,18 @@ class TableRequests:
 
     def _ranges(self, name: str) -> Iterator[bytes]:
         """One queue a step, since its last record may have to come from the disk."""
-        broker, queue_id = self._broker, 0
-        while queue_id < (topic := broker.topics.get(name)).queue_count:
+        view, queue_id = self._view, 0
+        while queue_id < (topic := view.topics.get(name)).queue_count:
             queue = topic.queue(queue_id)
             found = QueueRange(
-                queue.first, queue.visible, broker.store.store_time_ms(queue, queue.visible - 1) or 0
+                queue.first, queue.visible, view.store.store_time_ms(queue, queue.visible - 1) or 0
             )
-            key = MessageQueue(broker.settings.broker_name, queue_id, name)
+            key = MessageQueue(view.settings.broker_name, queue_id, name)
             yield fastjson.encode(key) + b":" + fastjson.encode(found)
             queue_id += 1
 
     def _ending(self) -> bytes:
-        return b'},"dataVersion":%s}' % fastjson.encode(data_version(self._broker))
+        return b'},"dataVersion":%s}' % fastjson.encode(data_version(self._view, self._journal))
 
     def _answer(
         self, connection: Connection, request: Command, start: bytes, pieces: Iterable[bytes], end: bytes
@@ -79,7 +82,7 @@ class TableRequests:
             yield
             return reply
 
-        answer_when_done(self._broker.jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job())
 
 
 def _batches(names: list[str]) -> Iterator[list[str]]:

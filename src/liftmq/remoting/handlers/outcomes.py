@@ -1,7 +1,11 @@
 """Requests that follow up on an earlier message: send-back, a transaction's outcome, recall and reply."""
 
-from liftmq.broker.broker import Broker
-from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.deferred.retries import Retries
+from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.deferred.transactions import Transactions
+from liftmq.broker.metadata.clients import Clients
+from liftmq.clock import Clock
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError, Refusal, quoted
 from liftmq.protocol.message.hosts import host_address
@@ -20,9 +24,25 @@ _REPLY_TIMEOUT_MS = 10_000
 class OutcomeRequests:
     """A handler that returns its reply after a write has it held back until the write is acknowledged."""
 
-    def __init__(self, broker: Broker, sends: SendRequests) -> None:
-        self._broker = broker
+    def __init__(
+        self,
+        sends: SendRequests,
+        retries: Retries,
+        transactions: Transactions,
+        timers: Timers,
+        clients: Clients,
+        jobs: Jobs,
+        host: bytes,
+        clock: Clock,
+    ) -> None:
         self._sends = sends
+        self._retries = retries
+        self._transactions = transactions
+        self._timers = timers
+        self._clients = clients
+        self._jobs = jobs
+        self._host = host
+        self._clock = clock
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -34,7 +54,7 @@ class OutcomeRequests:
         }
 
     def send_back(self, connection: Connection, request: Command) -> Command:
-        self._broker.retries.send_back(
+        self._retries.send_back(
             request.text("group"),
             request.int64("offset"),
             request.int32("delayLevel", 0),
@@ -43,7 +63,7 @@ class OutcomeRequests:
         return request.reply()
 
     def end_transaction(self, connection: Connection, request: Command) -> Command:
-        self._broker.transactions.end(
+        self._transactions.end(
             request.text("producerGroup"),
             request.int64("commitLogOffset"),
             request.int64("tranStateTableOffset"),
@@ -59,14 +79,13 @@ class OutcomeRequests:
             raise Refusal(Status.ILLEGAL_OPERATION, str(error)) from None
 
         def job() -> Job[Command]:
-            yield from self._broker.timers.recalling(request.text("topic"), handle)
+            yield from self._timers.recalling(request.text("topic"), handle)
             return request.reply({"msgId": handle.message_id})
 
-        answer_when_done(self._broker.jobs, connection, request, job(), writes=True)
+        answer_when_done(self._jobs, connection, request, job(), writes=True)
 
     def send_reply(self, connection: Connection, request: Command) -> None:
         """Request-reply: store the reply, and acknowledge it once the requester has taken it."""
-        broker = self._broker
         names = send_fields_of(request.code)
         fields = {
             long: request.fields[name]
@@ -75,7 +94,7 @@ class OutcomeRequests:
         }
         properties = parse_properties(fields.get(LONG_FIELDS.properties, "").encode())
         client_id = properties.get(Property.REPLY_TO_CLIENT, "")
-        requester = broker.clients.producer_with_id(client_id)
+        requester = self._clients.producer_with_id(client_id)
         if not isinstance(requester, RemotePeer):
             raise Refusal(Status.SYSTEM_ERROR, f"the requester {quoted(client_id)} is not online")
         ack = self._sends.store(connection, request)
@@ -83,11 +102,11 @@ class OutcomeRequests:
             status=Status.SYSTEM_ERROR, remark=f"{quoted(client_id)} did not take the reply"
         )
         is_one_way = request.is_one_way
-        now_ms = str(broker.clock.now_ms())
+        now_ms = str(self._clock.now_ms())
         fields |= {
             LONG_FIELDS.properties: encode_properties(properties | {"PUSH_REPLY_TIME": now_ms}).decode(),
             "bornHost": connection.address,
-            "storeHost": host_address(broker.host),
+            "storeHost": host_address(self._host),
             "storeTimestamp": now_ms,
         }
 
