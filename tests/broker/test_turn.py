@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from harness.inprocess.filters import compile_sql92
 from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
 from liftmq.broker.consume import held_pulls
 from liftmq.broker.filter import sql92
@@ -131,16 +132,18 @@ def test_more_long_filters_than_are_compiled_at_once_all_finish(rig):
 
 def test_a_filter_cannot_search_a_long_property_without_bound():
     most = " or ".join(["a CONTAINS 'b'"] * sql92.MAX_CONTAINS)
-    assert sql92.compile_sql92(most)({"a": "abc"})
+    assert compile_sql92(most)({"a": "abc"})
     with pytest.raises(sql92.Sql92Error, match="CONTAINS at most 256 times"):
-        sql92.compile_sql92(f"{most} or a CONTAINS 'c'")
+        compile_sql92(f"{most} or a CONTAINS 'c'")
 
 
 def test_held_pulls_are_swept_a_part_at_a_time(rig):
     rig.create_topic("orders", queues=2)
     count = held_pulls._SWEPT_PER_STEP + 2000
     for number in range(count):
-        rig.client.post(pull_request("orders", queue=number % 2, hold=SECOND if number % 3 else 30 * SECOND))
+        rig.client.post(
+            pull_request("orders", queue=number % 2, hold_ms=SECOND if number % 3 else 30 * SECOND)
+        )
     rig.clock.advance(SECOND)
     assert rig.ticker.tick()
     assert count // 3 < rig.broker.pulls.held.held_count < count
@@ -148,7 +151,7 @@ def test_held_pulls_are_swept_a_part_at_a_time(rig):
     assert rig.broker.pulls.held.held_count == count // 3
 
 
-def test_chores_that_a_tick_has_no_time_for_come_first_in_the_next(rig):
+def test_periodic_tasks_that_a_tick_has_no_time_for_come_first_in_the_next(rig):
     done = []
     for name in "abc":
         rig.ticker.every(0, lambda name=name: (done.append(name), rig.clock.advance(10))[1])
@@ -202,7 +205,7 @@ def test_a_closed_connection_is_freed_without_the_collector(rig):
         for number in range(50):
             client = rig.connect()
             client.heartbeat(f"member-{number}", "readers", {"orders": "*"}, producer="producers")
-            client.pull("orders", hold=SECOND)
+            client.pull("orders", hold_ms=SECOND)
             client.close()
         rig.advance(2 * SECOND, ticks=2)
         assert gc.collect() < 50

@@ -7,7 +7,7 @@ def state_of(broker):
     """Without what each start adds, or the offsets that ride on pulls, which may be ahead of the log."""
     offsets = [cursor for cursor in broker.offsets.all() if cursor.committed >= 0]
     return {
-        "topics": {name: (topic.config, topic.born) for name, topic in broker.topics.table.items()},
+        "topics": {name: (topic.config, topic.generation) for name, topic in broker.topics.table.items()},
         "groups": dict(broker.groups.table),
         "queue ends": {
             queue.name: queue.end for topic in broker.topics.table.values() for queue in topic.queues()
@@ -29,7 +29,7 @@ def state_of(broker):
 def _in_flight(pop_queue):
     messages = (*pop_queue.messages.values(), *pop_queue.copies.values())
     return pop_queue.next_offset, [
-        (each.offset, each.state, each.attempts, each.pop_id, each.until_ms, each.copied_to)
+        (each.offset, each.state, each.attempts, each.pop_id, each.until_ms, each.copy_at)
         for each in messages
     ]
 

@@ -112,10 +112,9 @@ class Positions:
     def admit_pull(self, claim: ClaimedPosition) -> bool:
         """Whether the position holds. If not, the caller must `send_back`."""
         session, cursor = claim.session, claim.cursor
-        is_unchanged = (
-            session.cursor is cursor and session.reset_at == cursor.reset_at and not cursor.is_reset
-        )
-        if not is_unchanged or claim.stamp != session.stamp:  # Steady pulling skips all of the judging.
+        # Steady pulling skips all of the judging.
+        is_steady = session.cursor is cursor and session.reset_at == cursor.reset_at and not cursor.is_reset
+        if not is_steady or claim.stamp != session.stamp:
             if not self._is_current(claim):
                 return False
             self._take_up(claim)
@@ -179,7 +178,7 @@ class Positions:
         `replaced` is the slave's offset before that commit. `born` is its topic generation.
         """
         topic, run = self._topics.find(topic_name), self._runs.current
-        if run is None or topic is None or topic.born != born or not 0 <= queue_id < topic.queue_count:
+        if run is None or topic is None or topic.generation != born or not 0 <= queue_id < topic.queue_count:
             return
         if not 0 <= offset <= topic.queue(queue_id).end:
             return
@@ -306,7 +305,7 @@ class Positions:
         return max(self._generation_of(claim.queue), claim.cursor.reset_at)
 
     def _generation_of(self, queue: ConsumeQueue) -> int:
-        return self._topics.get(queue.topic).born
+        return self._topics.get(queue.topic).generation
 
     # Where a stale one goes on.
 

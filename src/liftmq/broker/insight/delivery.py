@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from liftmq.broker.consume.pop.queues import ACKED, IN_FLIGHT
+from liftmq.broker.consume.pop.messages import ACKED, IN_FLIGHT
 from liftmq.broker.filter.filters import Filter, filter_for
 from liftmq.broker.insight.records import StoredCopy
 from liftmq.broker.insight.view import BrokerView
@@ -45,7 +45,7 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
     """The message's state with the group, how many pops of it have failed, and when it is next due."""
     record, now_ms = copy.record, broker.clock.now_ms()
     queue, offset = broker.store.queues.find(record.topic, record.queue_id), record.queue_offset
-    if queue is None or broker.progress.is_broadcasting(group):
+    if queue is None or broker.clients.is_broadcasting(group):
         return "unknown", 0, None
     cursor = broker.offsets.find(group, queue.topic, queue.queue_id)
     pop_queues = [
@@ -54,13 +54,13 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
     if pop_queues and pop_queues[0].is_current:
         message = pop_queues[0].find(offset)
         if message is not None:
-            until = broker.pop_state.clock.to_calendar_ms(message.until_ms)
+            until_ms = broker.pop_state.clock.to_calendar_ms(message.until_ms)
             if message.state == ACKED:
                 return "consumed", message.attempts - 1, None
-            if message.state == IN_FLIGHT and until > now_ms:
-                return "in_flight", message.attempts - 1, until
+            if message.state == IN_FLIGHT and until_ms > now_ms:
+                return "in_flight", message.attempts - 1, until_ms
             if message.attempts > 0:
-                return "retrying", message.attempts, until if until > now_ms else None
+                return "retrying", message.attempts, until_ms if until_ms > now_ms else None
             return "ready", 0, None
         finished = taken = pop_queues[0].scanned_offset
         seen = pop_queues[0].served

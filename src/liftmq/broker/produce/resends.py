@@ -57,9 +57,8 @@ class Resends:
     def first_result(self, topic: Topic, message: Message) -> PutResult | None:
         """The answer to an earlier send of this id to this topic, within the topic's window."""
         message_id = message.property_index.unique_key()
-        holders = (
-            (topic.name, TIMER_TOPIC, HALF_TOPIC) if message.property_index.has_directive else (topic.name,)
-        )
+        may_be_pending = message.property_index.has_directive
+        holders = (topic.name, TIMER_TOPIC, HALF_TOPIC) if may_be_pending else (topic.name,)
         # Log offsets of half messages. The search meets a commit before the half message that it names.
         committed: set[int] = set()
         for holder in holders:
@@ -86,7 +85,7 @@ class Resends:
         for record in recent(self._store, holder, key, self._clock.now_ms() - topic.resend_window_ms):
             properties = record.properties()
             is_pending_for_it = (
-                properties.get(Property.REAL_TOPIC) == topic.name and record.log_offset >= topic.born
+                properties.get(Property.REAL_TOPIC) == topic.name and record.log_offset >= topic.generation
             )
             if properties.get(Property.UNIQ_KEY) == key and (holder == topic.name or is_pending_for_it):
                 yield record

@@ -1,8 +1,8 @@
-"""A calendar that was wrong does no lasting harm to leases."""
+"""A calendar that was wrong does no lasting harm to invisible times."""
 
 import pytest
 
-from harness.inprocess.popping import INVISIBLE, RESTARTS, Popper, attempts, popped_in, step_calendar
+from harness.inprocess.popping import INVISIBLE_MS, RESTARTS, Popper, attempts, popped_in, step_calendar
 from harness.inprocess.replicas import FAILOVER, Tie, promote
 from harness.inprocess.rig import DAY, HOUR, SECOND
 from liftmq.protocol.codes import Request, Status
@@ -25,7 +25,7 @@ def reader(rig):
 
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("restart", [lambda rig: None, *RESTARTS.values()], ids=["running", *RESTARTS])
-def test_a_lease_taken_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, reader, restart, ordered):
+def test_a_pop_made_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig, reader, restart, ordered):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND, ordered=ordered)
     step_calendar(rig, -DAY)
@@ -37,13 +37,13 @@ def test_a_lease_taken_while_the_clock_was_ahead_lasts_as_long_as_was_asked(rig,
 def test_so_does_a_renewal_or_a_retry(rig, reader, action):
     (held,) = reader.receive(invisible_ms=12 * HOUR)
     step_calendar(rig, 6 * HOUR)
-    reader.settle(action, held, delay_ms=SECOND)
+    reader.act(action, held, delay_ms=SECOND)
     step_calendar(rig, -6 * HOUR)
     rig.restart()
     assert_back_after(rig, reader, SECOND)
 
 
-def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
+def test_a_held_pop_wakes_when_such_a_pop_expires(rig, reader):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND)
     reply = reader.hold()
@@ -54,18 +54,18 @@ def test_a_waiting_receive_wakes_when_such_a_lease_ends(rig, reader):
 
 
 @pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
-def test_a_lease_taken_after_the_correction_is_not_cut_short_by_a_restart(rig, reader, restart):
+def test_a_pop_made_after_the_correction_is_not_cut_short_by_a_restart(rig, reader, restart):
     step_calendar(rig, DAY)
     reader.receive(invisible_ms=SECOND)
     rig.advance(SECOND)
     step_calendar(rig, -DAY)
     assert len(reader.receive()) == 1
     restart(rig)
-    assert_back_after(rig, reader, INVISIBLE, attempt=3)
+    assert_back_after(rig, reader, INVISIBLE_MS, attempt=3)
 
 
 @pytest.mark.parametrize("wrong", ["master", "slave"])
-def test_a_new_master_keeps_a_lease_for_its_length_whichever_clock_was_ahead(make_rig, wrong):
+def test_a_new_master_keeps_an_invisible_time_whichever_clock_was_ahead(make_rig, wrong):
     old, new = make_rig(**FAILOVER), make_rig(**FAILOVER)
     promote(old)
     old.client.send("orders", b"a")
@@ -78,7 +78,7 @@ def test_a_new_master_keeps_a_lease_for_its_length_whichever_clock_was_ahead(mak
     if wrong == "slave":
         step_calendar(new, taken_at - new.clock.now_ms())
     promote(new)
-    assert_back_after(new, Popper(new), INVISIBLE)
+    assert_back_after(new, Popper(new), INVISIBLE_MS)
 
 
 def test_javas_handles_tell_the_right_time_after_the_clock_was_a_year_ahead(rig, reader):
