@@ -4,41 +4,79 @@ import argparse
 import json
 import platform
 import signal
+import subprocess
 import sys
-from collections import defaultdict
-from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from liftmq.version import VERSION, is_compiled
 
 from . import kafka, machine, nats
+from .deferred_loads import Firing
+from .lineup import Choices, Lineup
 from .measure import Plan, measure
-from .model import BenchError, Result, Server, Workload
+from .model import BenchError, Result, Workload
 from .report import markdown
-from .servers import APACHE, LIFTMQ, apache_server, apache_version, liftmq_server
-from .workloads import APACHE_TUNING, APACHE_TUNINGS, KAFKA_GROUPED, WORKLOADS
+from .servers import APACHE, LIFTMQ, apache_version
+from .workloads import WORKLOADS
 
 _BY_NAME = {workload.name: workload for workload in WORKLOADS}
+_FAILURES = (BenchError, OSError, RuntimeError)
 
 
 def main() -> None:
     options = _parse_options()
     # Unwinding stops the servers and deletes their stores.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    results: list[Result] = []
     try:
-        setup = _describe_setup(options)
-        try:
-            for group in _groups(options):
-                _run(group, options, results)
-        finally:
-            if results:
-                _publish(setup, results, options.json)
-    except (BenchError, OSError, RuntimeError) as error:
+        failed = _run(options)
+    except _FAILURES as error:
         sys.exit(f"bench: {error}")
     except KeyboardInterrupt:
         sys.exit("bench: interrupted")
+    if failed:
+        sys.exit(f"bench: no figures for {', '.join(failed)}, for the reasons above")
+
+
+def _run(options: argparse.Namespace) -> list[str]:
+    """Prints what it measured even if it is interrupted. Returns the workloads that failed."""
+    workloads = [_sized(_BY_NAME[name], options.timers) for name in options.workloads or _BY_NAME]
+    setup = _describe_setup(options, workloads)
+    plan = Plan(options.rounds, options.seconds, options.warm_up)
+    results: list[Result] = []
+    failed = []
+    try:
+        with Lineup(workloads, _choices(options)) as lineup:
+            for workload in lineup.workloads():
+                try:
+                    results.append(measure(workload, lineup.servers(workload), plan))
+                except _FAILURES as error:
+                    print(f"bench: {workload.name}: {error}", file=sys.stderr)
+                    failed.append(workload.name)
+    finally:
+        if results:
+            _publish(setup, results, options.json)
+    return failed
+
+
+def _sized(workload: Workload, timers: int | None) -> Workload:
+    if timers and isinstance(workload.load, Firing):
+        title = workload.title.replace("A million", f"{timers:,}")
+        return replace(workload, title=title, load=replace(workload.load, count=timers), most_rounds=None)
+    return workload
+
+
+def _choices(options: argparse.Namespace) -> Choices:
+    return Choices(
+        liftmq_settings=dict(options.set),
+        apache_settings=dict(options.apache_set),
+        only=options.only,
+        against=options.against,
+        tune_apache=options.tune_apache,
+        port=options.port,
+        pid=options.pid,
+        rivals=not options.no_rivals,
+    )
 
 
 def _parse_options() -> argparse.Namespace:
@@ -48,6 +86,7 @@ def _parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="measured rounds for each server (default: %(default)s)")
     add("--seconds", type=float, default=2, help="length of a round (default: %(default)s)")
     add("--warm-up", type=float, default=60, help="most seconds of warm-up load (default: %(default)s)")
+    add("--timers", type=int, metavar="COUNT", help="fire this many timers a round, not a million once")
     add("--set", **_ASSIGNMENTS, help="a broker.conf setting for liftmq")
     add("--apache-set", **_ASSIGNMENTS, help="a broker.conf setting for Apache")
     add("--json", type=Path, metavar="FILE", help="also save every round here")
@@ -55,6 +94,7 @@ def _parse_options() -> argparse.Namespace:
     add("--pid", type=int, help="with --port: the process whose CPU time and memory to read")
     choose = parser.add_mutually_exclusive_group().add_argument
     choose("--only", type=str.lower, choices=["liftmq", "apache"], help="measure one server")
+    choose("--against", metavar="PYTHON", help="put the liftmq of this Python in Apache's place")
     choose("--port", type=int, help="measure a broker that already listens on this port of 127.0.0.1")
     choose("--tune-apache", action="store_true", help="compare Apache's send thread counts and lock kinds")
     options = parser.parse_intermixed_args()
@@ -62,11 +102,13 @@ def _parse_options() -> argparse.Namespace:
         parser.error(f"no workload is named {unknown[0]!r}; choose from {', '.join(_BY_NAME)}")
     if options.rounds < 1 or not options.seconds > 0 or not options.warm_up >= 0:
         parser.error("--rounds and --seconds must be positive, and --warm-up cannot be negative")
+    if options.timers is not None and options.timers < 1:
+        parser.error("--timers must be positive")
     if options.port is not None and not 0 < options.port < 65536:
         parser.error("--port must be from 1 to 65535")
     if options.pid and not options.port:
         parser.error("--pid needs --port")
-    options.no_rivals |= bool(options.only or options.port or options.tune_apache)
+    options.no_rivals |= bool(options.only or options.against or options.port or options.tune_apache)
     return options
 
 
@@ -80,7 +122,7 @@ def _assignment(text: str) -> tuple[str, str]:
 _ASSIGNMENTS = {"type": _assignment, "action": "append", "default": [], "metavar": "KEY=VALUE"}
 
 
-def _describe_setup(options: argparse.Namespace) -> str:
+def _describe_setup(options: argparse.Namespace, workloads: list[Workload]) -> str:
     parts = [machine.describe()]
     if options.port:
         parts.append("A broker started by hand, with its own settings")
@@ -88,9 +130,11 @@ def _describe_setup(options: argparse.Namespace) -> str:
         if not is_compiled():
             raise BenchError("this Python's liftmq is not compiled; run `make bench`")
         parts.append(f"liftmq {VERSION}, compiled, on Python {platform.python_version()}")
-    if options.only != "liftmq" and not options.port:
+    if options.against:
+        parts.append(f"The other build is {_version_of(options.against)}")
+    elif options.only != "liftmq" and not options.port:
         parts.append(apache_version())
-    if any(workload.rivals for group in _groups(options) for workload in group):
+    if not options.no_rivals and any(workload.rivals for workload in workloads):
         parts.append(f"NATS {nats.VERSION} and Kafka {kafka.VERSION}")
     for name, settings in ((LIFTMQ, options.set), (APACHE, options.apache_set)):
         parts += [f"{name} with `{key}={value}`" for key, value in settings]
@@ -100,45 +144,11 @@ def _describe_setup(options: argparse.Namespace) -> str:
     return ". ".join(parts)
 
 
-def _groups(options: argparse.Namespace) -> list[list[Workload]]:
-    """Workloads with the same settings share their servers, since a JVM takes long to warm."""
-    groups = defaultdict(list)
-    for name in options.workloads or _BY_NAME:
-        workload = _BY_NAME[name]
-        tuned = {**APACHE_TUNING, **workload.apache_settings, **dict(options.apache_set)}
-        key = frozenset(workload.settings.items()), frozenset(tuned.items())
-        rivals = () if options.no_rivals else workload.rivals
-        groups[key].append(replace(workload, apache_settings=tuned, rivals=rivals))
-    return list(groups.values())
-
-
-def _run(group: list[Workload], options: argparse.Namespace, results: list[Result]) -> None:
-    with ExitStack() as stack:
-        servers = [stack.enter_context(contender) for contender in _contenders(group[0], options)]
-        plan = Plan(options.rounds, options.seconds, options.warm_up)
-        # Even an idle JVM takes some CPU time, so the rivals run only while they are needed.
-        if contested := [workload for workload in group if workload.rivals]:
-            with nats.server() as jetstream, kafka.server() as plain:
-                rivals = [jetstream, plain, replace(plain, name=KAFKA_GROUPED, groups_sends=True)]
-                for workload in contested:
-                    taking_part = [rival for rival in rivals if rival.name in workload.rivals]
-                    results.append(measure(workload, servers + taking_part, plan))
-        for workload in group:
-            if not workload.rivals:
-                results.append(measure(workload, servers, plan))
-
-
-def _contenders(workload: Workload, options: argparse.Namespace) -> list[AbstractContextManager[Server]]:
-    if options.port:
-        return [nullcontext(Server(LIFTMQ, options.port, pids=(options.pid,) if options.pid else ()))]
-    apache_settings = {**workload.settings, **workload.apache_settings}
-    if options.tune_apache:
-        return [apache_server(apache_settings | tuning, name) for name, tuning in APACHE_TUNINGS.items()]
-    both = {
-        "liftmq": liftmq_server({**workload.settings, **dict(options.set)}),
-        "apache": apache_server(apache_settings),
-    }
-    return [both[options.only]] if options.only else list(both.values())
+def _version_of(python: str) -> str:
+    asked = subprocess.run([python, "-I", "-m", "liftmq", "--version"], capture_output=True, text=True)
+    if asked.returncode:
+        raise BenchError(f"{python} cannot run liftmq: {asked.stderr.strip()}")
+    return asked.stdout.strip()
 
 
 def _publish(setup: str, results: list[Result], json_path: Path | None) -> None:

@@ -8,23 +8,20 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from harness.servers.processes import LOOPBACK, wait_until
-from harness.wire.link import Link
-from liftmq.protocol.bodies import fastjson
-from liftmq.protocol.codes import Request
-from liftmq.protocol.remoting.command import Command
+from harness.servers.processes import wait_until
 
 from . import admin
 from .loads import BUILD, Drain
-from .model import BenchError, Outcome, Server
+from .model import BenchError, Load, Outcome, Server
 
 
 @dataclass(frozen=True)
-class _Calls:
+class _Calls(Load):
     body_size: int
     connections: int
     in_flight: int
     queues: int = 8
+    tls: bool = False
 
     mode = ""
 
@@ -36,7 +33,9 @@ class _Calls:
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
         return self._generate(server.grpc_port, topic, seconds)
 
-    def ceiling(self, seconds: float) -> float:
+    def ceiling(self, seconds: float) -> float | None:
+        if self.tls:
+            return None
         command = [_program(), "respond", str(self.body_size)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as responder:
             try:
@@ -46,7 +45,16 @@ class _Calls:
 
     def _generate(self, port: int, topic: str, seconds: float, group: str = admin.GROUP) -> Outcome:
         shape = (self.connections, self.in_flight, self.body_size)
-        command = [_program(), self.mode, port, topic, *shape, seconds, group]
+        command = [
+            _program(),
+            self.mode,
+            port,
+            topic,
+            *shape,
+            seconds,
+            group,
+            "https" if self.tls else "http",
+        ]
         one_core = os.environ | {"GOMAXPROCS": "1", "GOGC": "400"}
         finished = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, env=one_core)
         if finished.returncode:
@@ -61,7 +69,9 @@ class GrpcSends(_Calls):
 
     def prepare(self, server: Server, topic: str) -> None:
         super().prepare(server, topic)
-        wait_until(lambda: self.run(server, topic, 0.1).messages, 120, 1, what="the proxy to learn the topic")
+        wait_until(
+            lambda: self.run(server, topic, 0.1).messages, 120, 0.3, what="the proxy to learn the topic"
+        )
 
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
         before = sum(admin.max_offsets(server, topic, self.queues))
@@ -85,14 +95,13 @@ class GrpcReceives(_Calls):
     def prepare(self, server: Server, topic: str) -> None:
         super().prepare(server, topic)
         Drain(self.body_size, 1, 1, queues=self.queues, backlog=self.backlog).prepare(server, topic)
-        wait_until(lambda: self.run(server, topic, 0.1).messages, 120, 1, what="the proxy to learn the topic")
+        wait_until(
+            lambda: self.run(server, topic, 0.1).messages, 120, 0.3, what="the proxy to learn the topic"
+        )
 
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
         group = f"{admin.GROUP}-{time.time_ns():x}"
-        body = fastjson.encode({"groupName": group})
-        with Link(f"{LOOPBACK}:{server.broker_port}") as link:  # Apache's proxy does not create one.
-            if link.ask(Command(Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, body=body)).code:
-                raise BenchError(f"{server.name} did not create the group {group}")
+        admin.create_group(server, group)  # Apache's proxy does not create one.
         return self._generate(server.grpc_port, topic, seconds, group)
 
 

@@ -1,17 +1,23 @@
 """The loads that the C programs in native/ drive."""
 
 import json
-import os
 import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
-from .admin import GROUP, max_offsets
-from .model import BenchError, Outcome, Server
+from . import admin
+from .model import BenchError, Load, Outcome, Server
 
 # A round ends early once it has written this much log.
 ROUND_BYTES = 1 << 30
+# It passes the first of the four kinds of message in native/sends.h. Each half alone passes more.
+SQL_FILTER = "region = 'east' AND amount >= 100"
 
 _RECORD_OVERHEAD = 250  # the fixed fields, topic and properties of a stored message, roughly
 _NO_LIMIT = 1 << 60
@@ -20,49 +26,79 @@ BUILD = _SOURCES.parents[1] / "build" / "bench"
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Shape(Load):
     body_size: int
     connections: int
     in_flight: int
     batch: int = 1
     queues: int = 4
-    tags: int = 1  # The messages of a batch take this many in turn, and pulls ask for one of them.
+    one_in: int = 1  # The messages of a batch are of this many kinds in turn, and pulls ask for one kind.
+    sql: bool = False  # The kinds differ in what `SQL_FILTER` reads, instead of in their tags.
 
     mode = ""
 
     def ceiling(self, seconds: float) -> float:
-        command = [_program("null_responder"), str(self.body_size), str(self.batch), str(self.tags)]
+        command = [_program("null_responder"), str(self.body_size), str(self.batch), str(self.one_in)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as responder:
             try:
-                return self._generate(int(responder.stdout.readline()), "null", seconds, _NO_LIMIT).rate
+                return self.generate(int(responder.stdout.readline()), "null", seconds, _NO_LIMIT).rate
             finally:
                 responder.kill()
 
-    def _generate(
-        self, port: int, topic: str, seconds: float, limit: int, mode: str | None = None
+    def generate(
+        self, port: int, topic: str, seconds: float, limit: int, mode: str | None = None, **more: object
     ) -> Outcome:
         shape = (self.queues, self.connections, self.in_flight, self.body_size, self.batch)
+        options = chain(*(self._options() | more).items())
         outcome = _count(
-            "generator", mode or self.mode, port, topic, GROUP, *shape, seconds, limit, self.tags
+            "generator", mode or self.mode, port, topic, admin.GROUP, *shape, seconds, limit, *options
         )
         return outcome if self.mode == "send" else replace(outcome, acknowledged=())
 
+    def _options(self) -> dict[str, object]:
+        return {"one_in": self.one_in, "sql": int(self.sql)}
 
+
+@dataclass(frozen=True)
 class Sends(_Shape):
     """Sends of `batch` messages each, round robin over the queues."""
 
-    mode = "send"
+    dialect: str = "java"  # or "go", or "binary"
+    keyed: bool = False  # with a Chinese tag, two keys and W3C trace headers
+    signed: bool = False
 
-    def prepare(self, server: Server, topic: str) -> None:
-        pass
+    mode = "send"
 
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
         limit = ROUND_BYTES // (self.body_size + _RECORD_OVERHEAD)
+        if server.workers:
+            return self._run_on_workers(server, topic, seconds, limit)
         load = self
         if server.groups_sends:
             load = replace(self, in_flight=self.queues, batch=self.batch * self.in_flight // self.queues)
         mode = None if server.protocol == "remoting" else server.protocol
-        return load._generate(server.broker_port, topic, seconds, limit, mode)
+        return load.generate(server.broker_port, topic, seconds, limit, mode)
+
+    def _run_on_workers(self, server: Server, topic: str, seconds: float, limit: int) -> Outcome:
+        """The connections are shared out, with a generator for each worker."""
+        share = replace(self, connections=self.connections // len(server.workers))
+
+        def generate(name: str, port: int) -> Outcome:
+            return share.generate(port, topic, seconds, limit // len(server.workers), broker_name=name)
+
+        with ThreadPoolExecutor(len(server.workers)) as pool:
+            parts = list(pool.map(generate, server.brokers, server.brokers.values()))
+        return Outcome(
+            sum(part.messages for part in parts),
+            max(part.seconds for part in parts),
+            sum(part.cpu_seconds for part in parts),
+            dict(sum((Counter(part.failures) for part in parts), Counter())),
+            tuple(map(sum, zip(*(part.acknowledged for part in parts), strict=True))),
+        )
+
+    def _options(self) -> dict[str, object]:
+        keys = admin.PRODUCER_KEYS if self.signed else {}
+        return super()._options() | {"dialect": self.dialect, "keyed": int(self.keyed), **keys}
 
 
 @dataclass(frozen=True)
@@ -76,39 +112,29 @@ class Drain(_Shape):
     mode = "pull"
 
     def prepare(self, server: Server, topic: str) -> None:
-        sends = Sends(
-            self.body_size,
-            4,
-            in_flight=max(128 // self.filled_by, 4),
-            batch=self.filled_by,
-            queues=self.queues,
-            tags=self.tags,
-        )
-        filled = sends._generate(server.broker_port, topic, 120, self.backlog)
+        in_flight = max(128 // self.filled_by, 4)
+        sends = Sends(self.body_size, 4, in_flight, self.filled_by, self.queues, self.one_in, self.sql)
+        filled = sends.generate(server.broker_port, topic, 120, self.backlog)
         if filled.messages < self.backlog:
             raise BenchError(f"{server.name} took only {filled.messages} of a backlog of {self.backlog}")
 
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
-        return self._generate(server.broker_port, topic, seconds, _NO_LIMIT)
+        with admin.subscribed(server, topic, SQL_FILTER) if self.sql else nullcontext():
+            return self.generate(server.broker_port, topic, seconds, _NO_LIMIT)
 
 
 @dataclass(frozen=True)
-class Deliveries:
+class Deliveries(Load):
     """Single sends on a fixed schedule, each timed from when it was due until a held pull brings it."""
 
     body_size: int
     rate: int
     queues: int = 4
 
-    def prepare(self, server: Server, topic: str) -> None:
-        pass
-
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:
-        ends = max_offsets(server, topic, self.queues)
-        return _count("paced", server.broker_port, topic, GROUP, self.body_size, self.rate, seconds, *ends)
-
-    def ceiling(self, seconds: float) -> None:
-        return None
+        ends = admin.max_offsets(server, topic, self.queues)
+        schedule = (self.body_size, self.rate, seconds)
+        return _count("paced", server.broker_port, topic, admin.GROUP, *schedule, *ends)
 
 
 def _count(program: str, *arguments: object) -> Outcome:
@@ -122,9 +148,13 @@ def _count(program: str, *arguments: object) -> Outcome:
 
 @cache
 def _program(name: str) -> Path:
+    program = BUILD / name
+    newest = max(source.stat().st_mtime for source in _SOURCES.iterdir())
+    if program.exists() and program.stat().st_mtime > newest:
+        return program
     BUILD.mkdir(parents=True, exist_ok=True)
     # Renaming leaves a copy that another run is executing untouched.
-    fresh = BUILD / f"{name}.{os.getpid()}"
+    fresh = BUILD / f"{name}.{threading.get_native_id()}"
     if subprocess.run(["cc", "-O2", "-Wall", "-Wextra", "-o", fresh, _SOURCES / f"{name}.c"]).returncode:
         raise BenchError(f"cc could not build {name}.c")
-    return fresh.replace(BUILD / name)
+    return fresh.replace(program)

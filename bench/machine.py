@@ -9,15 +9,27 @@ from contextlib import suppress
 from pathlib import Path
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_USER_TIME, _SYSTEM_TIME, _START_TIME = 14, 15, 22  # field numbers in proc_pid_stat(5)
+_PARENT, _USER_TIME, _SYSTEM_TIME, _START_TIME = 4, 14, 15, 22  # field numbers in proc_pid_stat(5)
 
-_QUIET_WINDOW_S = 0.25
+_QUIET_WINDOW_S = 0.1
 _QUIET_SHARE_OF_A_CORE = 0.15
 _QUIET_PATIENCE_S = 20
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    return sum(_stat_seconds(Path(f"/proc/{pid}/stat").read_text(), _USER_TIME, _SYSTEM_TIME) for pid in pids)
+    # The id that clock_getcpuclockid(3) gives. That clock is far finer than the ticks in /proc.
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def with_descendants(pid: int) -> list[int]:
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            parents[int(stat.parent.name)] = _stat_field(stat.read_text(), _PARENT)
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+    return family
 
 
 def jit_seconds(pids: Iterable[int]) -> float:
@@ -62,9 +74,12 @@ def describe() -> str:
 
 
 def _stat_seconds(stat: str, *numbers: int) -> float:
+    return sum(_stat_field(stat, number) for number in numbers) / _TICKS
+
+
+def _stat_field(stat: str, number: int) -> int:
     # The second field is the command's name in parentheses, and may hold spaces.
-    from_third = stat.rpartition(")")[2].split()
-    return sum(int(from_third[number - 3]) for number in numbers) / _TICKS
+    return int(stat.rpartition(")")[2].split()[number - 3])
 
 
 def _bytes(path: str, key: str) -> int:

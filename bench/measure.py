@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from . import admin, kafka, machine, nats
 from .loads import ROUND_BYTES
 from .model import BenchError, Result, Round, Series, Server, Workload
+from .servers import APACHE, ONE_WORKER
 
 _WARM_JIT_SHARE = 0.05
 _WARM_CLIENT_JIT_SHARE = 0.1  # What a client still compiles slows both servers' rounds alike.
 _FREE_BYTES_NEEDED = 4 * ROUND_BYTES  # a round, and the segments and indexes that are allocated ahead of it
 _BRIEF_SYNC_S = 0.25
+_CEILING_S = 0.3
 _ADMINS = {"remoting": admin, "kafka": kafka, "nats": nats}
 
 
@@ -36,9 +38,10 @@ def measure(workload: Workload, servers: Sequence[Server], plan: Plan) -> Result
     started = time.monotonic()
     _settle(servers)
     series = {server.name: Series(server) for server in servers}
-    ceiling = workload.load.ceiling(min(plan.seconds, 1))
+    ceiling = workload.load.ceiling(min(plan.seconds, _CEILING_S))
 
     def run(server: Server, label: str) -> Round:
+        workload.load.stage(server, topics[server.name], label == "warm-up")
         done = _run_round(workload, server, topics[server.name], plan.seconds)
         _show_progress(workload, server, label, done)
         _sync(servers)
@@ -51,14 +54,19 @@ def measure(workload: Workload, servers: Sequence[Server], plan: Plan) -> Result
         while _needs_warming(series[server.name].warm_up, plan):
             series[server.name].warm_up.append(run(server, "warm-up"))
     warm = time.monotonic()
-    for number in range(1, plan.rounds + 1):
+    for number in range(1, min(plan.rounds, workload.most_rounds or plan.rounds) + 1):
         for server in servers if number % 2 else reversed(servers):
             series[server.name].rounds.append(run(server, f"round {number}"))
     for server in servers:
-        check_stored(topics[server.name], series[server.name])
+        topic, own = topics[server.name], series[server.name]
+        check_stored(topic, own)
+        workload.load.check(server, topic, [done.outcome for done in own.warm_up + own.rounds])
     took = f"{warm - started:.0f} s to warm up and {time.monotonic() - warm:.0f} s to measure"
-    print(f"{workload.name:12} took {took}", file=sys.stderr)
-    return Result(workload.name, workload.title, workload.apache_settings, ceiling, series, workload.settings)
+    print(f"{workload.name:15} took {took}", file=sys.stderr)
+    goals = dict.fromkeys((APACHE, ONE_WORKER) if workload.goal else (), workload.goal) | workload.rival_goals
+    return Result(
+        workload.name, workload.title, workload.apache_settings, ceiling, series, workload.settings, goals
+    )
 
 
 def check_stored(topic: str, series: Series) -> None:
@@ -123,4 +131,4 @@ def _show_progress(workload: Workload, server: Server, label: str, done: Round) 
             parts.append(f"{side} {share:.0%} compiling")
     if outcome.failures:
         parts.append(f"failures by code {outcome.failures}")
-    print(f"{workload.name:12} {label:8} {server.name:14}", ", ".join(parts), file=sys.stderr)
+    print(f"{workload.name:15} {label:8} {server.name:14}", ", ".join(parts), file=sys.stderr)

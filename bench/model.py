@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 Settings = Mapping[str, object]
 
@@ -24,6 +23,13 @@ class Server:
     grpc_port: int | None = None
     protocol: str = "remoting"  # or "kafka" or "nats"
     groups_sends: bool = False  # Single sends that are in flight together travel as batches.
+    workers: tuple[tuple[str, int], ...] = ()  # with `brokerWorkers`: each one's broker name and port
+    python: str | None = None  # that runs it, if it is liftmq
+
+    @property
+    def brokers(self) -> dict[str, int]:
+        """Ports by broker name."""
+        return dict(self.workers) or {"broker-a": self.broker_port}
 
 
 @dataclass(frozen=True)
@@ -46,19 +52,24 @@ class Outcome:
         return self.messages / self.seconds
 
 
-class Load(Protocol):
-    """A client that keeps a server busy. The topic exists, with `queues` queues."""
-
-    @property
-    def queues(self) -> int: ...
+class Load:
+    """A client that keeps a server busy. The topic exists, with as many queues as its `queues` says."""
 
     def prepare(self, server: Server, topic: str) -> None:
         """Do once, unmeasured, whatever the runs need."""
 
-    def run(self, server: Server, topic: str, seconds: float) -> Outcome: ...
+    def stage(self, server: Server, topic: str, is_warm_up: bool) -> None:
+        """Do before each run, unmeasured, whatever it needs."""
+
+    def run(self, server: Server, topic: str, seconds: float) -> Outcome:
+        raise NotImplementedError
+
+    def check(self, server: Server, topic: str, outcomes: list[Outcome]) -> None:
+        """After the last run, check what the queues' offsets do not show."""
 
     def ceiling(self, seconds: float) -> float | None:
         """The client's rate against a server that does no work, if that can be measured."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,10 @@ class Workload:
     settings: Settings = field(default_factory=dict)  # broker.conf keys for both servers
     apache_settings: Settings = field(default_factory=dict)
     rivals: tuple[str, ...] = ()  # the other brokers that take part, by name
+    goal: float | None = None  # liftmq's rate over Apache's, or over one worker's
+    rival_goals: Mapping[str, float] = field(default_factory=dict)
+    cluster_mode: bool = False  # The gRPC calls go to a proxy in a process of its own.
+    most_rounds: int | None = None  # for a load whose rounds take long
 
 
 @dataclass(frozen=True)
@@ -107,3 +122,4 @@ class Result:
     ceiling: float | None
     series: Mapping[str, Series]  # by server name
     settings: Settings = field(default_factory=dict)
+    goals: Mapping[str, float] = field(default_factory=dict)  # by the name of the server to compare with

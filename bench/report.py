@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from .model import Result, Series
-from .servers import APACHE, LIFTMQ
+from .servers import APACHE, LIFTMQ, ONE_WORKER
 
 # Past either of these, the client may be what limits a row.
 _BUSY_CLIENT_SHARE = 0.9
@@ -15,28 +15,60 @@ _COLD_JIT_SHARE = 0.1
 
 # With one of these settings, Apache runs more than a name server and a broker.
 _ADD_A_PART = {"brokerRole", "enableProxy"}
+# The most CPU time a message that two workers may take, as a multiple of what one takes.
+_WORKERS_CPU_GOAL = 1.1
 
 
 def markdown(setup: str, results: Sequence[Result]) -> str:
+    scaling = [result for result in results if ONE_WORKER in result.series]
+    others = [result for result in results if ONE_WORKER not in result.series]
+    notes = "\n".join(f"- {note}" for result in results for note in _notes(result))
+    return "\n\n".join(filter(None, [setup, *(_tables(others) if others else ()), _workers(scaling), notes]))
+
+
+def _tables(results: Sequence[Result]) -> list[str]:
     names = [name for name, series in results[0].series.items() if not _is_rival(series)]
     paced = [result for result in results if result.series[names[0]].rounds[0].outcome.latency]
-    tables = [
+    return [
         _rates([result for result in results if result not in paced], names),
         _latencies(paced, names),
         _rivals(results, names[0]),
         _clients(results, names),
         _footprint([result for result in results if not _ADD_A_PART & result.settings.keys()], names),
     ]
-    notes = "\n".join(f"- {note}" for result in results for note in _notes(result))
-    return "\n\n".join(filter(None, [setup, *tables, notes]))
 
 
 def _rates(results: Sequence[Result], names: list[str]) -> str:
-    rows = [_heading(names, "messages/s")]
+    has_goals = names == [LIFTMQ, APACHE]
+    rows = [_heading(names, "messages/s") + ["Goal"] * has_goals]
     for result in results:
-        thousands = [[rate / 1000 for rate in _rates_of(result.series[name])] for name in names]
-        rows.append([result.title, *_comparison(result, names, thousands, " k")])
+        cells = _comparison(result, names, _thousands(result, names), " k")
+        rows.append([result.title, *cells, *([_goal(result, APACHE)] if has_goals else [])])
     return _table(rows)
+
+
+def _workers(results: Sequence[Result]) -> str:
+    names = [LIFTMQ, ONE_WORKER]
+    heading = ["Workload", "Two workers, messages/s", "One worker, messages/s", "Ratio"]
+    rows = [[*heading, "Two, CPU µs/message", "One, CPU µs/message", "Client's CPU", "Goal", "CPU goal"]]
+    for result in results:
+        cells = _comparison(result, names, _thousands(result, names), " k")
+        client = _spread(_client_percents(result.series[LIFTMQ]), "{:.0f}", "%")
+        two, one = (_cpu_per_message(result.series[name]) for name in names)
+        cpu_goal = f"within {_WORKERS_CPU_GOAL - 1:.0%}" + ", missed" * (two > _WORKERS_CPU_GOAL * one)
+        rows.append([result.title, *cells, client, _goal(result, ONE_WORKER), cpu_goal])
+    return _table(rows)
+
+
+def _thousands(result: Result, names: list[str]) -> list[list[float]]:
+    return [[rate / 1000 for rate in _rates_of(result.series[name])] for name in names]
+
+
+def _goal(result: Result, other: str) -> str:
+    if other not in result.goals:
+        return ""
+    ratio = median(_ratios(_rates_of(result.series[LIFTMQ]), _rates_of(result.series[other])))
+    return f"{result.goals[other]:g}x" + ", missed" * (ratio < result.goals[other])
 
 
 def _latencies(results: Sequence[Result], names: list[str]) -> str:
@@ -53,27 +85,29 @@ def _latencies(results: Sequence[Result], names: list[str]) -> str:
 
 
 def _heading(names: list[str], figure: str) -> list[str]:
-    ratio = ["Ratio"] * (names == [LIFTMQ, APACHE])
+    ratio = ["Ratio"] * (len(names) == 2)
     cpu = [f"{name}, CPU µs/message" for name in names]
     return ["Workload", *(f"{name}, {figure}" for name in names), *ratio, *cpu]
 
 
 def _comparison(result: Result, names: list[str], figures: list[list[float]], unit: str) -> list[str]:
     cells = [_spread(each, "{:,.0f}", unit) for each in figures]
-    if names == [LIFTMQ, APACHE]:
+    if len(names) == 2:
         cells.append(_ratio(*figures))
     return cells + [_figure(_cpu_per_message(result.series[name]), "{:.2f}") for name in names]
 
 
 def _rivals(results: Sequence[Result], ours: str) -> str:
     rows = [["Workload", "Broker", "Messages/s", f"{ours}'s ratio to it", "CPU µs/message", "Client's CPU"]]
+    rows[0].append("Goal")
     for result in results:
         for name, series in result.series.items():
             if _is_rival(series):
                 rate = _spread([rate / 1000 for rate in _rates_of(series)], "{:,.0f}", " k")
                 ratio = _ratio(_rates_of(result.series[ours]), _rates_of(series))
                 client = _spread(_client_percents(series), "{:.0f}", "%")
-                rows.append([result.title, name, rate, ratio, f"{_cpu_per_message(series):.2f}", client])
+                cpu = f"{_cpu_per_message(series):.2f}"
+                rows.append([result.title, name, rate, ratio, cpu, client, _goal(result, name)])
     return _table(rows)
 
 
@@ -121,7 +155,11 @@ def _is_rival(series: Series) -> bool:
 
 
 def _ratio(ours: list[float], theirs: list[float]) -> str:
-    return _spread([one / other for one, other in zip(ours, theirs, strict=True)], "{:.2f}", "x")
+    return _spread(_ratios(ours, theirs), "{:.2f}", "x")
+
+
+def _ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [one / other for one, other in zip(ours, theirs, strict=True)]
 
 
 def _rates_of(series: Series) -> list[float]:

@@ -16,13 +16,13 @@ from pathlib import Path
 from harness.servers import jars
 
 from . import machine
-from .model import BenchError, Outcome, Server
+from .model import BenchError, Load, Outcome, Server
 
 _HERE = Path(__file__).resolve().parent
 
 
 @dataclass(frozen=True)
-class RoundTrips:
+class RoundTrips(Load):
     """128 B messages, counted once each is both acknowledged by the broker and consumed."""
 
     client: str  # "python" or "java", then "-batches" or "-each"
@@ -43,9 +43,6 @@ class RoundTrips:
         jit = machine.jit_seconds([program.pid]) - jit_before
         jit_share = jit / (machine.cpu_seconds([program.pid]) - cpu_before) if jit else 0
         return Outcome(sum(per_queue), acknowledged=per_queue, jit_share=jit_share, **counts)
-
-    def ceiling(self, seconds: float) -> None:
-        return None
 
 
 @cache

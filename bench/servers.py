@@ -2,36 +2,46 @@
 
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from harness.inprocess.rig import send_request
 from harness.servers import apache
-from harness.servers.processes import LOOPBACK, Liftmq, LiftmqBroker, wait_until
+from harness.servers.processes import LOOPBACK, Liftmq, LiftmqBroker, LiftmqProxy, wait_until
 from harness.wire.link import Link
+from liftmq.protocol.codes import Request, Status
 
 from . import machine
 from .model import BenchError, Server, Settings
 
 LIFTMQ = "liftmq"
 APACHE = "Apache"
+OTHER_BUILD = "other build"
+ONE_WORKER = "one worker"
 
 _SHARED = {
     "brokerName": "broker-a",
     "flushDiskType": "ASYNC_FLUSH",
     "mappedFileSizeCommitLog": 1 << 30,
     "maxTransferCountOnMessageInMemory": 1024,  # Only a cap: a pull that asks for 32 messages gets 32.
+    "enablePropertyFilter": True,
 }
+_ACCOUNTS = Path(__file__).resolve().with_name("accounts.yml")
 _SLAVE = {"brokerRole": "SLAVE", "brokerId": 1}
 
 # Apache queues a request instead of refusing it as busy, and never deletes the backlog.
 _PATIENT = {
     "brokerFastFailureEnable": False,
     "sendThreadPoolQueueCapacity": 1_000_000,
+    "endTransactionPoolQueueCapacity": 1_000_000,
     "osPageCacheBusyTimeOutMills": 60_000,
     "cleanFileForciblyEnable": False,
+    # Its search for transactions to check back reads every half message, and would fall into others' rounds.
+    "transactionCheckInterval": 24 * 3600 * 1000,
 }
 
 # The collector settings of Apache's start script. Its AlwaysPreTouch is left out: it would charge Apache
@@ -50,17 +60,61 @@ _JVM_OPTIONS = (
 
 
 @contextmanager
-def liftmq_server(settings: Settings) -> Iterator[Server]:
-    settings = {**_SHARED, **settings}
+def liftmq_server(settings: Settings, name: str = LIFTMQ, python: str | None = None) -> Iterator[Server]:
+    """This build, or the one that is installed for `python`."""
+    settings = {**_SHARED, **settings} | ({"aclFile": _ACCOUNTS} if settings.get("aclEnable") else {})
+    if settings.get("brokerWorkers") == 1:
+        del settings["brokerWorkers"]
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="liftmq-bench-"))
-        running = stack.enter_context(Liftmq(folder, settings))
-        pids = [running.pid]
+        running = stack.enter_context(Liftmq(folder, settings, _command(python)))
+        pids = machine.with_descendants(running.pid)
         if _needs_slave(settings):
-            slave = LiftmqBroker(f"{folder}/slave", running.address, {**settings, **_SLAVE})
+            slave = LiftmqBroker(f"{folder}/slave", running.address, {**settings, **_SLAVE}, _command(python))
             pids.append(stack.enter_context(slave).pid)
             _await_slave(running.broker_address)
-        yield _ready(LIFTMQ, running.broker_address, running.address, pids, running.grpc_address)
+        server = _ready(name, running.broker_address, running.address, pids, running.grpc_address)
+        if settings.get("aclEnable"):
+            _check_access_control(running.broker_address)
+        workers = _workers(running.address, int(settings.get("brokerWorkers", 0)))
+        yield replace(server, workers=workers, python=python or sys.executable)
+
+
+def _command(python: str | None) -> list[str]:
+    """Another build must not find this one through PYTHONPATH."""
+    return [sys.executable] if python in (None, sys.executable) else [python, "-I"]
+
+
+def _check_access_control(broker_address: str) -> None:
+    with Link(broker_address) as link:
+        if link.ask(send_request("probe")).code != Status.NO_PERMISSION:
+            raise BenchError("liftmq did not refuse an unsigned send, so access control is not on")
+
+
+def _workers(namesrv_address: str, count: int) -> tuple[tuple[str, int], ...]:
+    def registered() -> tuple[tuple[str, int], ...]:
+        with Link(namesrv_address) as link:
+            brokers = link.json(Request.GET_BROKER_CLUSTER_INFO)["brokerAddrTable"]
+        found = sorted((name, _port(*each["brokerAddrs"].values())) for name, each in brokers.items())
+        return tuple(found) if len(found) == count else ()
+
+    return wait_until(registered, what=f"{count} workers to register") if count else ()
+
+
+@contextmanager
+def with_proxy(server: Server) -> Iterator[Server]:
+    """The server behind a proxy of its own kind in Cluster mode, whose CPU time counts too."""
+    with ExitStack() as stack:
+        if server.python:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="liftmq-bench-"))
+            proxy = stack.enter_context(
+                LiftmqProxy(folder, server.namesrv_address, None, _command(server.python))
+            )
+            address = proxy.address
+        else:
+            proxy, address = stack.enter_context(apache.apache_proxy(server.namesrv_address, _JVM_OPTIONS))
+            stack.callback(proxy.kill)
+        yield replace(server, pids=(*server.pids, proxy.pid), grpc_port=_port(address))
 
 
 @contextmanager
@@ -124,9 +178,14 @@ def apache_version() -> str:
 def _ready(
     name: str, broker_address: str, namesrv_address: str, pids: list[int], grpc_address: str | None
 ) -> Server:
-    port = int(broker_address.rpartition(":")[2])
     ready_seconds = max(map(machine.age_seconds, pids))
     machine.wait_for_quiet(pids)
-    grpc_port = int(grpc_address.rpartition(":")[2]) if grpc_address else None
+    grpc_port = _port(grpc_address) if grpc_address else None
     idle_bytes = machine.anonymous_bytes(pids)
-    return Server(name, port, namesrv_address, tuple(pids), ready_seconds, idle_bytes, grpc_port)
+    return Server(
+        name, _port(broker_address), namesrv_address, tuple(pids), ready_seconds, idle_bytes, grpc_port
+    )
+
+
+def _port(address: str) -> int:
+    return int(address.rpartition(":")[2])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from . import kafka, nats
+from .deferred_loads import DelayedSends, Firing, Transactions
 from .grpc_loads import GrpcReceives, GrpcSends
 from .loads import Deliveries, Drain, Sends
 from .model import Workload
@@ -16,93 +17,170 @@ APACHE_TUNINGS = {
     }
     for threads, lock in ((1, "spin"), (2, "spin"), (2, "mutex"), (4, "mutex"))
 }
-# The one in use, unless a row has its own `apache_settings`.
-APACHE_TUNING = APACHE_TUNINGS["2-mutex"]
+# In use unless a row has its own `apache_settings`.
+APACHE_DEFAULTS = {**APACHE_TUNINGS["2-mutex"], "aclEnable": False}
 
 # Kafka's own client gathers waiting messages into batches, so Kafka is also driven in that way.
 KAFKA_GROUPED = "Kafka, grouped"
 _RIVALS = (nats.NAME, kafka.NAME)
 
+_PIPELINED = {"body_size": 128, "connections": 4, "in_flight": 128}
+_SENDS = Sends(**_PIPELINED)
+_KEYED = replace(_SENDS, keyed=True)
+_LARGE = replace(_SENDS, body_size=1024)
+_BATCHES = Sends(body_size=10, connections=4, in_flight=8, batch=100)
 _DRAIN = Drain(body_size=128, connections=4, in_flight=4, batch=32, queues=16)
+_GRPC_SENDS = GrpcSends(body_size=128, connections=4, in_flight=64)
+_GRPC_RECEIVES = GrpcReceives(body_size=128, connections=4, in_flight=2)
+
 _LOCAL_MODE = {"enableProxy": True}
+# Apache gets the same bytes, and does not check them.
+_ONLY_LIFTMQ_CHECKS = {"settings": {"aclEnable": True}, "apache_settings": {"aclEnable": False}}
 
 WORKLOADS = [
     Workload(
         "10b",
         "10 B sends, 4 connections x 128 in flight",
-        Sends(body_size=10, connections=4, in_flight=128),
+        replace(_SENDS, body_size=10),
         rivals=(*_RIVALS, KAFKA_GROUPED),
+        goal=10,
+        rival_goals={nats.NAME: 2},
+    ),
+    Workload(
+        "128b",
+        "128 B sends, 4 connections x 128 in flight",
+        _SENDS,
+        rivals=(nats.NAME,),
+        goal=10,
+        rival_goals={nats.NAME: 2},
+    ),
+    Workload("keyed", "128 B sends with a Chinese tag, two keys and trace headers", _KEYED, goal=6),
+    Workload("go", "128 B sends with the Go client's header", replace(_SENDS, dialect="go"), goal=6),
+    Workload("binary", "128 B sends with the binary header", replace(_SENDS, dialect="binary"), goal=6),
+    Workload(
+        "signed",
+        "128 B signed sends, which only liftmq checks",
+        replace(_SENDS, signed=True),
+        **_ONLY_LIFTMQ_CHECKS,
+        goal=4,
+    ),
+    Workload(
+        "signed-keyed",
+        "128 B signed sends with a Chinese tag, two keys and trace headers, which only liftmq checks",
+        replace(_KEYED, signed=True),
+        **_ONLY_LIFTMQ_CHECKS,
+        goal=4,
     ),
     Workload(
         "1k",
         "1 KiB sends, 4 connections x 128 in flight",
-        Sends(body_size=1024, connections=4, in_flight=128),
+        _LARGE,
         rivals=(*_RIVALS, KAFKA_GROUPED),
+        goal=5,
     ),
     Workload(
         "senders",
         "64 senders, one 128 B send in flight each",
         Sends(body_size=128, connections=64, in_flight=1),
+        goal=2,
     ),
     Workload(
         "sync",
         "1 KiB sends, 4 x 128 in flight, `SYNC_FLUSH`",
-        Sends(body_size=1024, connections=4, in_flight=128),
+        _LARGE,
         settings={"flushDiskType": "SYNC_FLUSH"},
         apache_settings=APACHE_TUNINGS["1-spin"],
+        goal=5,
     ),
     Workload(
         "slave",
         "1 KiB sends, 4 x 128 in flight, `SYNC_MASTER` with one slave",
-        Sends(body_size=1024, connections=4, in_flight=128),
+        _LARGE,
         settings={"brokerRole": "SYNC_MASTER", "inSyncReplicas": 2},
         apache_settings={"totalReplicas": 2},
+        goal=1.5,
     ),
-    Workload(
-        "batch",
-        "10 B messages in batches of 100, 4 x 8 in flight",
-        Sends(body_size=10, connections=4, in_flight=8, batch=100),
-        rivals=_RIVALS,
-    ),
-    Workload(
-        "drain",
-        "Draining 128 B messages that came in batches, 32 a pull, 16 queues",
-        _DRAIN,
-        apache_settings=APACHE_TUNINGS["1-spin"],
-    ),
+    Workload("batch", "10 B messages in batches of 100, 4 x 8 in flight", _BATCHES, rivals=_RIVALS, goal=2),
+    Workload("drain", "Draining 128 B messages that came in batches, 32 a pull, 16 queues", _DRAIN, goal=2.5),
     Workload(
         "drain-single",
         "Draining 128 B messages that came one at a time",
         replace(_DRAIN, filled_by=1),
-        apache_settings=APACHE_TUNINGS["1-spin"],
+        goal=2.5,
     ),
     Workload(
         "tagged",
         "Draining 128 B messages through a tag filter that one in four matches",
-        replace(_DRAIN, tags=4),
-        apache_settings=APACHE_TUNINGS["1-spin"],
+        replace(_DRAIN, one_in=4),
+        goal=2.5,
+    ),
+    Workload(
+        "sql",
+        "Draining 128 B messages through an SQL92 filter that one in four matches",
+        replace(_DRAIN, one_in=4, sql=True),
+        goal=1.5,
     ),
     Workload(
         "latency",
         "Send to delivery on a held pull, 128 B at 10,000 a second",
         Deliveries(body_size=128, rate=10_000),
     ),
+    Workload("delayed", "128 B delayed sends, 4 x 128 in flight", DelayedSends(**_PIPELINED), goal=4),
+    Workload(
+        "timers",
+        "A million timers of 128 B firing, all due at once",
+        Firing(_SENDS, count=1_000_000),
+        goal=4,
+        most_rounds=1,
+    ),
+    Workload(
+        "transactions",
+        "128 B transactions with their commits, 4 x 128 in flight",
+        Transactions(**_PIPELINED),
+        goal=3,
+    ),
     Workload(
         "java-each",
         "Apache's Java producer and push consumer, 128 B messages one at a time, default settings",
         RoundTrips("java-each"),
+        goal=1,
     ),
     Workload(
-        "grpc-send",
-        "gRPC, 128 B sends, 4 connections x 64 in flight",
-        GrpcSends(body_size=128, connections=4, in_flight=64),
-        settings=_LOCAL_MODE,
+        "grpc-send", "gRPC, 128 B sends, 4 connections x 64 in flight", _GRPC_SENDS, _LOCAL_MODE, goal=2
     ),
     Workload(
         "grpc-receive",
         "gRPC, receiving 32 at a time and acknowledging each, 4 connections x 2 receives",
-        GrpcReceives(body_size=128, connections=4, in_flight=2),
-        settings=_LOCAL_MODE,
+        _GRPC_RECEIVES,
+        _LOCAL_MODE,
+        goal=2,
+    ),
+    Workload("tls-send", "gRPC sends over TLS", replace(_GRPC_SENDS, tls=True), _LOCAL_MODE, goal=2),
+    Workload(
+        "tls-receive",
+        "gRPC receives and acknowledgements over TLS",
+        replace(_GRPC_RECEIVES, tls=True),
+        _LOCAL_MODE,
+        goal=2,
+    ),
+    Workload(
+        "cluster-send",
+        "gRPC sends over TLS, through a proxy in Cluster mode",
+        replace(_GRPC_SENDS, tls=True),
+        cluster_mode=True,
+    ),
+    Workload(
+        "cluster-receive",
+        "gRPC receives and acknowledgements over TLS, through a proxy in Cluster mode",
+        replace(_GRPC_RECEIVES, tls=True),
+        cluster_mode=True,
+    ),
+    Workload(
+        "workers",
+        "10 B messages in batches of 100, 8 connections x 8 in flight",
+        replace(_BATCHES, connections=8),
+        settings={"brokerWorkers": 2},
+        goal=1.6,
     ),
     Workload(
         "sdk",

@@ -1,10 +1,11 @@
 // A gRPC load generator that spends little CPU on a call, and a responder that does no work.
 //
-//	generator send|consume PORT TOPIC CONNECTIONS IN_FLIGHT BODY_SIZE SECONDS GROUP
+//	generator send|consume PORT TOPIC CONNECTIONS IN_FLIGHT BODY_SIZE SECONDS GROUP http|https
 //	generator respond BODY_SIZE
 package main
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"log"
@@ -45,6 +46,7 @@ type call struct {
 type client struct {
 	*link
 	id, topic, group string
+	scheme           string
 	body             []byte
 	calls            map[uint32]*call
 	stream           uint32
@@ -60,7 +62,7 @@ func (c *client) start(method string, request []byte, done func([][]byte)) {
 		timeout = "1H"
 	}
 	// What the Java SDK sends.
-	c.headers(stream, false, ":method", "POST", ":scheme", "http", ":authority", "127.0.0.1",
+	c.headers(stream, false, ":method", "POST", ":scheme", c.scheme, ":authority", "127.0.0.1",
 		":path", service+method, "content-type", "application/grpc", "te", "trailers",
 		"x-mq-language", "JAVA", "x-mq-protocol", "v2", "x-mq-client-version", "5.0.8",
 		"x-mq-date-time", "20260101T000000Z", "x-mq-request-id", randomID(), "x-mq-client-id", c.id,
@@ -174,10 +176,13 @@ func (c *client) consume() {
 }
 
 // connect gives a client that has had its settings, without which Apache's proxy refuses a receive.
-func connect(mode, port, topic, group string, bodySize int) *client {
+func connect(mode, port, topic, group, scheme string, bodySize int) *client {
 	socket, err := net.Dial("tcp", "127.0.0.1:"+port)
 	must(err)
-	c := &client{link: newLink(socket), id: randomID(), topic: topic, group: group}
+	if scheme == "https" { // Like the Java and Go SDKs, it does not verify the proxy's own certificate.
+		socket = tls.Client(socket, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}})
+	}
+	c := &client{link: newLink(socket), id: randomID(), topic: topic, group: group, scheme: scheme}
 	c.body, c.calls = make([]byte, bodySize), map[uint32]*call{}
 	c.out.WriteString(http2.ClientPreface)
 	c.greet()
@@ -204,7 +209,7 @@ func main() {
 	}
 	var clients []*client
 	for range int(argument(4)) {
-		clients = append(clients, connect(mode, os.Args[2], os.Args[3], os.Args[8], int(argument(6))))
+		clients = append(clients, connect(mode, os.Args[2], os.Args[3], os.Args[8], os.Args[9], int(argument(6))))
 	}
 	length := time.Duration(argument(7) * float64(time.Second))
 	time.AfterFunc(length+time.Minute, func() { log.Fatal("the server has left calls unanswered") })

@@ -4,8 +4,9 @@
 #include "nats.h"
 #include "remoting.h"
 
-#define USAGE \
-    "usage: generator send|pull|kafka|nats PORT TOPIC GROUP QUEUES CONNECTIONS IN_FLIGHT BODY BATCH SECONDS LIMIT [TAGS]"
+#define USAGE                                                                                                      \
+    "usage: generator send|pull|kafka|nats PORT TOPIC GROUP QUEUES CONNECTIONS IN_FLIGHT BODY BATCH SECONDS LIMIT " \
+    "[OPTION VALUE]..."
 
 typedef struct {
     const char *name;
@@ -50,18 +51,32 @@ static void run_until(double deadline, int poller) {
     }
 }
 
+static void set_option(const char *name, const char *value) {
+    if (!strcmp(name, "dialect")) dialect = value;
+    else if (!strcmp(name, "broker_name") && strlen(value) < 128) broker_name = value;
+    else if (!strcmp(name, "access_key")) access_key = value;
+    else if (!strcmp(name, "secret")) set_secret(value);
+    else if (!strcmp(name, "one_in")) one_in = positive(value);
+    else if (!strcmp(name, "sql")) filters_by_sql = atol(value);
+    else if (!strcmp(name, "keyed")) is_keyed = atol(value);
+    else if (!strcmp(name, "transactional")) is_transactional = atol(value);
+    else if (!strcmp(name, "due_ms")) due_ms = atol(value);
+    else if (!strcmp(name, "delay_ms")) delay_ms = atol(value);
+    else fail("cannot set %s to '%s'", name, value);
+}
+
 int main(int argc, char **argv) {
-    if (argc != 12 && argc != 13) fail(USAGE);
+    if (argc < 12 || argc % 2) fail(USAGE);
     for (size_t i = 0; i < sizeof MODES / sizeof *MODES; i++)
         if (!strcmp(argv[1], MODES[i].name)) mode = &MODES[i];
     if (!mode) fail(USAGE);
     pulling = mode->request == remoting_pull;
     name_topic(argv[3], argv[4], positive(argv[5]));
     body_size = positive(argv[8]), batch = positive(argv[9]), limit = positive(argv[11]);
-    if (argc == 13) tag_count = positive(argv[12]);
+    for (int i = 12; i < argc; i += 2) set_option(argv[i], argv[i + 1]);
     long connection_count = positive(argv[6]), depth = positive(argv[7]);
     if (pulling && connection_count * depth != queue_count) fail("pulls need one request in flight a queue");
-    if (!pulling && batch % tag_count) fail("a batch must hold each tag equally often");
+    if (!pulling && batch % one_in) fail("a batch must hold each kind of message equally often");
 
     if (mode->prepare) mode->prepare();
     int poller = epoll_create1(0);

@@ -48,7 +48,7 @@ static long nats_take_receipt(Connection *connection) {
         size_t size = atol(memrchr(line, ' ', line_size));
         if (in->end - in->start < line_size + size + 2) break;
         in->start += line_size + size + 2;
-        Frame reply = {line_end + 1, line_end + 1 + size, size, 0};
+        Frame reply = {line_end + 1, line_end + 1 + size, size, 0, 0};
         if (HOLDS(&reply, "\"type\":\"ack\"")) continue; /* flow control within a batch */
         long id = atol(line + strlen("MSG inbox."));
         count_reply(id);

@@ -16,8 +16,9 @@ static long number_records(long offset) {
 }
 
 static void answer(Connection *connection, const Frame *request, char *header) {
-    long opaque = NUMBER(request, "opaque");
-    int pulling = NUMBER(request, "code") == PULL_MESSAGE;
+    long opaque = opaque_of(request), code = code_of(request);
+    if (code == END_TRANSACTION) return;
+    int pulling = code == PULL_MESSAGE;
     char *at = stpcpy(header, "{\"code\":0,\"extFields\":{");
     if (pulling)
         at += sprintf(at, "\"nextBeginOffset\":\"%ld\",\"minOffset\":\"0\",\"maxOffset\":\"1000000\"",

@@ -68,7 +68,7 @@ static void take_deliveries(void) {
         if (id < 0 || (code && code != PULL_NOT_FOUND && code != PULL_RETRY_IMMEDIATELY))
             fail("a pull failed: %.*s", (int)reply.header_size, reply.header);
         if (reply.body_size) last_delivery = time;
-        delivered += take_records(&reply, &queues[id]);
+        delivered += take_records(&reply, id);
         for (size_t at = 0, size; at < reply.body_size; at += size)
             sample(reply.body + at, size = record_size(&reply, at), time);
         append_pull(consumer, id, PULL_SIZE, MAY_BE_HELD);
@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
     int poller = epoll_create1(0);
     producer = dial(positive(argv[1]), poller), consumer = dial(positive(argv[1]), poller);
     for (long id = 0; id < queue_count; id++) {
-        queues[id].next_offset = atol(argv[7 + id]);
+        next_offsets[id] = atol(argv[7 + id]);
         append_pull(consumer, id, PULL_SIZE, MAY_BE_HELD);
     }
     flush(consumer);

@@ -15,14 +15,15 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { SEND_MESSAGE = 310, SEND_BATCH = 320, PULL_MESSAGE = 11 };
+enum { SEND_WITH_LONG_NAMES = 10, PULL_MESSAGE = 11, END_TRANSACTION = 37, SEND_MESSAGE = 310, SEND_BATCH = 320 };
+enum { BINARY_OPAQUE_AT = 5, BINARY_FIXED_SIZE = 21 };
 enum { MAX_FRAME = 16 << 20, READ_SIZE = 256 << 10, MAX_EVENTS = 256 };
 enum { RECORD_QUEUE_OFFSET_AT = 20, RECORD_BODY_AT = 88, RECORD_FIXED_SIZE = 91 };
 #define RECORD_MAGIC 0xDAA320A7u
 
 typedef struct { char *data; size_t start, end, capacity; } Buffer;
 typedef struct { int fd, poller, awaits_room; Buffer in, out; void *own; /* a protocol's */ } Connection;
-typedef struct { const char *header, *body; size_t header_size, body_size; } Frame;
+typedef struct { const char *header, *body; size_t header_size, body_size; int is_binary; } Frame;
 
 __attribute__((noreturn, format(printf, 1, 2))) static inline void fail(const char *format, ...) {
     va_list arguments;
@@ -67,6 +68,10 @@ static inline char *append(Buffer *buffer, const void *data, size_t size) {
     return at;
 }
 
+static inline void append_text(Buffer *buffer, const char *text) {
+    append(buffer, text, strlen(text));
+}
+
 static inline void append_u16(Buffer *buffer, uint16_t value) {
     append(buffer, &(uint16_t){htobe16(value)}, 2);
 }
@@ -86,12 +91,16 @@ static inline void compact(Buffer *buffer) {
     buffer->start = 0;
 }
 
-static inline void append_frame(Buffer *buffer, const char *header, const Buffer *body) {
-    size_t header_size = strlen(header);
+static inline void append_frame_of(Buffer *buffer, int is_binary, const char *header, size_t header_size,
+                                   const Buffer *body) {
     append_u32(buffer, 4 + header_size + body->end);
-    append_u32(buffer, header_size);
+    append_u32(buffer, is_binary << 24 | header_size);
     append(buffer, header, header_size);
     if (body->end) append(buffer, body->data, body->end);
+}
+
+static inline void append_frame(Buffer *buffer, const char *json_header, const Buffer *body) {
+    append_frame_of(buffer, 0, json_header, strlen(json_header), body);
 }
 
 static inline struct sockaddr_in loopback(int port) {
@@ -139,10 +148,11 @@ static inline void flush(Connection *connection) {
 static inline int next_frame(Buffer *in, Frame *frame) {
     if (in->end - in->start < 8) return 0;
     const char *at = in->data + in->start;
-    size_t size = get_u32(at), header_size = get_u32(at + 4);
-    if (size > MAX_FRAME || header_size + 4 > size) fail("received something other than a JSON frame");
+    size_t size = get_u32(at), header_size = get_u32(at + 4) & 0xFFFFFF;
+    if (size > MAX_FRAME || header_size + 4 > size || at[4] & ~1 || header_size < BINARY_FIXED_SIZE)
+        fail("received something other than a frame");
     if (in->end - in->start < 4 + size) return 0;
-    *frame = (Frame){at + 8, at + 8 + header_size, header_size, size - 4 - header_size};
+    *frame = (Frame){at + 8, at + 8 + header_size, header_size, size - 4 - header_size, at[4]};
     in->start += 4 + size;
     return 1;
 }
@@ -151,8 +161,16 @@ static inline int next_frame(Buffer *in, Frame *frame) {
    escaped, so a plain search cannot mistake a remark for it. */
 #define NUMBER(frame, key) number_after(frame, "\"" key "\":", sizeof(key) + 2)
 
+/* Unlike memmem, it sets up no table. `key` starts with a quote, which is too common to look for. */
+static inline const char *find_key(const Frame *frame, const char *key, size_t key_size) {
+    const char *last = frame->body - key_size;
+    for (const char *at = frame->header; at <= last && (at = memchr(at + 1, key[1], last - at + 1));)
+        if (!memcmp(at - 1, key, key_size)) return at - 1;
+    return NULL;
+}
+
 static inline long number_after(const Frame *frame, const char *key, size_t key_size) {
-    const char *at = memmem(frame->header, frame->header_size, key, key_size), *end = frame->body;
+    const char *at = find_key(frame, key, key_size), *end = frame->body;
     if (at) at += key_size;
     while (at && at < end && (*at == '"' || *at == ' ')) at++;
     if (!at || at == end || *at < '0' || *at > '9')
@@ -160,4 +178,12 @@ static inline long number_after(const Frame *frame, const char *key, size_t key_
     long value = 0;
     while (at < end && *at >= '0' && *at <= '9') value = value * 10 + (*at++ - '0');
     return value;
+}
+
+static inline long code_of(const Frame *frame) {
+    return frame->is_binary ? get_u32(frame->header) >> 16 : NUMBER(frame, "code");
+}
+
+static inline long opaque_of(const Frame *frame) {
+    return frame->is_binary ? get_u32(frame->header + BINARY_OPAQUE_AT) : NUMBER(frame, "opaque");
 }

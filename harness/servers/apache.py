@@ -84,6 +84,16 @@ def apache_slave(namesrv_address, settings, jvm_options):
             yield slave
 
 
+@contextlib.contextmanager
+def apache_proxy(namesrv_address, jvm_options):
+    """A proxy in Cluster mode, and its address."""
+    with tempfile.TemporaryDirectory(prefix="apache-rocketmq-") as folder:
+        home, port = Path(folder), free_port()
+        server_classpath(home)  # for the source that it writes
+        with _with_proxy(home, namesrv_address, port, jvm_options, proxyMode="cluster") as proxy:
+            yield proxy, f"{LOOPBACK}:{port}"
+
+
 def _broker_settings(home, namesrv_address, settings):
     port = free_port()
     return {
@@ -113,8 +123,8 @@ def server_classpath(home, replicated=False):
     return f"{home / 'extension'}{os.pathsep}{jars.compile_java([source], libraries)}"
 
 
-def _with_proxy(home, namesrv_address, grpc_port, jvm_options):
-    classpath, *arguments = proxy_main(home, namesrv_address, grpc_port)
+def _with_proxy(home, namesrv_address, grpc_port, jvm_options, **more):
+    classpath, *arguments = proxy_main(home, namesrv_address, grpc_port, **more)
     return _java(home, classpath, "proxy", jvm_options, arguments)
 
 

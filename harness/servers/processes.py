@@ -117,7 +117,8 @@ class ServerProcess:
 
 
 def _liftmq(python, *arguments):
-    return [str(python), "-m", "liftmq", *map(str, arguments)]
+    """`python` is an interpreter, or a list of one and its options."""
+    return list(map(str, [*(python if isinstance(python, list) else [python]), "-m", "liftmq", *arguments]))
 
 
 class Liftmq(ServerProcess):

@@ -27,7 +27,9 @@ class Responder(socketserver.StreamRequestHandler):
             header = json.loads(self.rfile.read(header_size))
             self.server.requests.append((header, self.rfile.read(size - 4 - header_size)))
             code, fields = self.server.answer(header["extFields"])
-            reply = json.dumps({"code": code, "extFields": fields, "opaque": header["opaque"]}).encode()
+            reply = json.dumps(
+                {"code": code, "extFields": fields, "flag": 1, "opaque": header["opaque"]}
+            ).encode()
             self.wfile.write(struct.pack(">ii", 4 + len(reply), len(reply)) + reply)
 
 
@@ -66,7 +68,7 @@ def test_a_pull_that_skips_messages_stops_the_run(broker, capfd):
 def test_a_filtered_pull_that_passes_a_match_stops_the_run(broker, capfd):
     broker.answer = lambda fields: (0, {"nextBeginOffset": "4", "maxOffset": "64"})
     with pytest.raises(BenchError):
-        Drain(10, connections=1, in_flight=1, batch=32, queues=1, tags=4).run(broker.target, "orders", 60)
+        Drain(10, connections=1, in_flight=1, batch=32, queues=1, one_in=4).run(broker.target, "orders", 60)
     assert "returned 0 records and moved to 4" in capfd.readouterr().err
     assert broker.requests[0][0]["extFields"]["subscription"] == "TagA"
 
