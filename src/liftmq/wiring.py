@@ -14,6 +14,7 @@ from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.remoting.broker_requests import BrokerRequests
 from liftmq.remoting.front import Front
 from liftmq.remoting.guard import BrokerGuard
+from liftmq.remoting.handlers.sends import SendRuns
 from liftmq.replication.replica import Replica
 
 # What a frame needs beside the body: the header, with its properties escaped for JSON.
@@ -38,6 +39,7 @@ class WiredBroker:
         topics.watch(self.registrar.changed)
         self.replica = Replica(broker, address, lambda: self.turn.commit())
         self.requests = BrokerRequests(broker, self.registrar, self.replica)
+        max_frame = max(MAX_FRAME, settings.max_message_size + _FRAME_OVERHEAD)
         self.front = Front(
             self.requests.handlers,
             self.requests.on_close,
@@ -46,7 +48,8 @@ class WiredBroker:
             guard=BrokerGuard(access, settings, broker.lookup.topic_at) if access else None,
             tls=tls,
             ack_policy=broker.ack_policy,
-            max_frame=max(MAX_FRAME, settings.max_message_size + _FRAME_OVERHEAD),
+            max_frame=max_frame,
+            runs=SendRuns(self.requests.sends, max_frame),
         )
         self.turn: BrokerTurn = BrokerTurn(
             scheduler,

@@ -91,7 +91,7 @@ MENDS = [
                 "store/index/key_index.py",
                 "slots = file.slots\n        assert slots is not None",
                 "slots = file.slots = file.slots or "
-                "_slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))",
+                "bytearray(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))",
             ),
         ],
         "was refused",

@@ -6,7 +6,7 @@ from librt.strings import BytesWriter
 
 from liftmq.protocol.message.hosts import pack_host
 from liftmq.protocol.message.properties import encode_properties
-from liftmq.protocol.message.record import Message, Record, RecordWriter
+from liftmq.protocol.message.record import Message, Record, RecordWriter, encode_record
 from liftmq.proxy.codec import fields, wire
 from liftmq.proxy.codec.bodies import small_body
 from liftmq.proxy.codec.decoder import SendBatch
@@ -53,8 +53,7 @@ def test_a_delivery_has_all_the_metadata_of_its_record():
         "é": "中",
     }
     stored = Message(b"body", encode_properties(properties), 0, 0, -5, pack_host("127.0.0.2", 2))
-    record = BytesWriter()
-    RecordWriter(pack_host("127.0.0.1", 1), b"").write(record, stored, b"%DLQ%g", 3, 0, 99, 1250)
+    record = encode_record(RecordWriter(pack_host("127.0.0.1", 1), b""), stored, b"%DLQ%g", 3, 0, 99, 1250)
     topic = wire.Name(namespace="n", name="%DLQ%g")
     metadata = wire.Metadata(
         tag="paid",
@@ -79,6 +78,6 @@ def test_a_delivery_has_all_the_metadata_of_its_record():
     expected = wire.Message(
         topic=topic, properties=[{"name": "é", "value": "中"}], metadata=metadata, body=b"body"
     )
-    stored = Record(record.getvalue())
+    stored = Record(record)
     delivery = MessageEncoder(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
     assert wire.ReceiveReplyPart.FromString(delivery) == wire.ReceiveReplyPart(message=expected)

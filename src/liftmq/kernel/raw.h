@@ -9,7 +9,7 @@
 #include <dlfcn.h>
 #endif
 
-typedef long long raw_i64;
+typedef int64_t raw_i64;
 typedef const unsigned char *raw_in;
 typedef unsigned char *raw_out;
 

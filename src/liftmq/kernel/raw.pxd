@@ -1,10 +1,10 @@
 # What a compiled module gets in place of raw.py, which explains each of these.
 
-ctypedef long long i64
 ctypedef const unsigned char* In
 ctypedef unsigned char* Out
 
 cdef extern from "raw.h":
+    ctypedef long i64 "raw_i64"  # Cython takes the size from C.
     Out resize "raw_resize"(bytearray buffer, i64 size) except NULL
     bytes take "raw_take"(In data, i64 start, i64 end)
     i64 copy "raw_copy"(Out out, i64 at, In data, i64 start, i64 end)

@@ -6,6 +6,7 @@ from liftmq.broker.insight.view import BrokerView
 from liftmq.cluster.growth_coordinator import GrowthCoordinator
 from liftmq.cluster.registrar import Registrar
 from liftmq.protocol.message.properties import Property
+from liftmq.protocol.remoting.frames import send_reply_writer
 from liftmq.remoting.admin.broker import BrokerAdminRequests
 from liftmq.remoting.admin.clients import ClientAdminRequests
 from liftmq.remoting.admin.groups import GroupAdminRequests
@@ -23,7 +24,7 @@ from liftmq.remoting.handlers.pops import PopRequests
 from liftmq.remoting.handlers.proxies import ProxyRequests
 from liftmq.remoting.handlers.pulls import PullRequests
 from liftmq.remoting.handlers.replication import ReplicationRequests
-from liftmq.remoting.handlers.sends import SendReplyFormat, SendRequests
+from liftmq.remoting.handlers.sends import SendRequests
 from liftmq.remoting.peers import Peers
 from liftmq.replication.replica import Replica
 
@@ -39,8 +40,8 @@ class BrokerRequests:
         self.growth = GrowthCoordinator(settings, broker.growths, jobs, role, store.log)
         self.insight = Insight(view, jobs)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
-        reply_format = SendReplyFormat(broker.host, ack_fields)
-        sends = SendRequests(broker.sending, topics, store, jobs, reply_format, self.growth.relay)
+        replies = send_reply_writer(broker.host, ack_fields)
+        sends = self.sends = SendRequests(broker.sending, topics, store, jobs, replies, self.growth.relay)
         pops = PopRequests(broker.held_pops, broker.pop_acks, broker.ack_policy, jobs)
         membership = ClientRequests(clients, groups, positions, jobs, peers, allow_sql)
         replication = ReplicationRequests(replica)

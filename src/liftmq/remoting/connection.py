@@ -4,7 +4,7 @@ import contextlib
 import logging
 from asyncio import Transport
 from collections.abc import Callable
-from typing import Final
+from typing import Final, Protocol
 
 from librt.strings import BytesWriter
 
@@ -12,9 +12,10 @@ from liftmq.acl.rules import Account
 from liftmq.broker.core.ack_policy import UNDECIDED, AckPolicy
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
+from liftmq.kernel.sends import SendRun
 from liftmq.net.sockets import unacknowledged
 from liftmq.net.tls_server import ServerTls, TlsSession, tls_session_for
-from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.hosts import NO_HOST, pack_host
 from liftmq.protocol.remoting.command import Command
@@ -30,9 +31,6 @@ _KEPT_WHILE_BUSY: Final = 128 * 1024
 _KEPT_WHILE_IDLE: Final = 16 * 1024
 _MAX_WAITING: Final = 32_768
 _MAX_ASKED: Final = 4096
-# Small sends are so cheap that reading the clock after each would show.
-_SENDS_PER_CLOCK_READ: Final = 32
-_SMALL_BODY: Final = 2048
 # A connection is slow once its requests have taken longer than this in so many runs in a row.
 _QUICK_MS: Final = 1
 _SLOW_AFTER: Final = 2  # One slow run may only mean that the system gave the core to another process.
@@ -41,6 +39,14 @@ LINGER_MS: Final = 1000
 _QUIET_MS: Final = 100
 
 log = logging.getLogger(__name__)
+
+
+class RunTaker:
+    """Handles requests straight from a connection's bytes, many at once and with no general decoder."""
+
+    def take(self, front: "Dispatcher", connection: "Connection", reader: FrameReader) -> bool:
+        """Handle one or more of the reader's next frames. False if the next is not for it, or not whole."""
+        raise NotImplementedError
 
 
 class Dispatcher:
@@ -52,10 +58,15 @@ class Dispatcher:
         self.max_frame = max_frame
         self.tls = tls
         self.scanners: list[HeaderScanner] = []
+        self.runs: RunTaker | None = None
         self.is_short_of_memory = False  # Until the next turn: only then are closed connections freed.
         self.traffic = 0  # Bytes in and out since the front last counted what its connections hold.
 
     def log_end(self) -> int:
+        raise NotImplementedError
+
+    def admits(self, connection: "Connection", run: SendRun, frames: bytes) -> bool:
+        """Ask the `Guard`, if there is one."""
         raise NotImplementedError
 
     def dispatch(self, connection: "Connection", request: Command) -> None:
@@ -101,6 +112,7 @@ class Connection:
         self.out = BytesWriter()
         self._is_out_large = False
         self._waiting: list[WaitingReply] = []
+        self._waiting_count = 0  # The requests that they answer.
         self._tls: TlsSession | None = None
         self._has_spoken = False
         self._is_write_paused = False
@@ -147,26 +159,25 @@ class Connection:
 
     def _handle_requests(self) -> None:
         front = self._front
-        sends = 0
         slow_runs = self._slow_runs
         while not self.is_ending and not self._must_wait():
-            try:
-                command = self._next_command()
-            except MalformedError as error:
-                self._refuse_input(str(error))
-                return
-            if command is None:
-                break
-            if command.is_response:
-                self._take_answer(command)
-            else:
-                front.dispatch(self, command)
+            if (
+                self._repeated is not None
+                or front.runs is None
+                or not front.runs.take(front, self, self._reader)
+            ):
+                try:
+                    command = self._next_command()
+                except MalformedError as error:
+                    self._refuse_input(str(error))
+                    return
+                if command is None:
+                    break
+                if command.is_response:
+                    self._take_answer(command)
+                else:
+                    front.dispatch(self, command)
             self._slow_runs = 0
-            is_small_send = command.code == Request.SEND_MESSAGE_V2 and len(command.body) <= _SMALL_BODY
-            if is_small_send and sends < _SENDS_PER_CLOCK_READ:
-                sends += 1
-                continue
-            sends = 0
             now_ms = front.clock.monotonic_ms()
             if now_ms - self.last_active_ms > _QUICK_MS or self._repeated is not None:
                 self._slow_runs = slow_runs + 1
@@ -177,6 +188,10 @@ class Connection:
         if not self.is_ending:
             self._set_read_paused(self.is_deferred or self._must_wait())
             front.schedule(self)
+
+    def takes_requests(self) -> bool:
+        """Whether the request after the one in hand may be handled now."""
+        return not self.is_ending and self._repeated is None and not self._must_wait()
 
     def _next_command(self) -> Command | None:
         repeated = self._repeated
@@ -213,7 +228,7 @@ class Connection:
     def _must_wait(self) -> bool:
         if self._is_held:
             return True
-        return self._front.is_short_of_memory or self._is_write_paused or len(self._waiting) >= _MAX_WAITING
+        return self._front.is_short_of_memory or self._is_write_paused or self._waiting_count >= _MAX_WAITING
 
     @property
     def is_congested(self) -> bool:
@@ -244,6 +259,7 @@ class Connection:
         """Queue it for `write_replies`. It is sent even on a connection that is ending."""
         reply.since_ms = self.last_active_ms
         self._waiting.append(reply)
+        self._waiting_count += reply.count
         self._front.schedule(self)
 
     def send_after_writes(self, reply: Command) -> None:
@@ -274,16 +290,18 @@ class Connection:
         """Acknowledge what is decided, and write the output. True if it waits for the log or to close."""
         if self.closed:
             return False
-        written = 0
+        written = answered = 0
         for reply in self._waiting:
             if reply.log_end <= success_offset:  # A shortcut for the usual answer of `ack_status`.
                 reply.write(self.out)
             elif ack_policy is None or not self._write_if_decided(reply, ack_policy):
                 break
             written += 1
+            answered += reply.count
         if written > 0:
             if ack_policy is not None:
-                ack_policy.note_answered(self._waiting[0].since_ms, written)
+                ack_policy.note_answered(self._waiting[0].since_ms, answered)
+            self._waiting_count -= answered
             self._waiting = self._waiting[written:]
         self._write_out()
         if self.is_ending:
@@ -389,5 +407,13 @@ class Connection:
 
 # It returns the reply, or None if it answers through the connection.
 Handler = Callable[[Connection, Command], Command | None]
-# It raises a Refusal for a request that access control denies.
-Guard = Callable[[Connection, Command], None]
+
+
+class Guard(Protocol):
+    """Access control."""
+
+    def __call__(self, connection: Connection, request: Command) -> None:
+        """Raises a Refusal for a request that is denied."""
+
+    def admits(self, connection: Connection, run: SendRun, frames: bytes) -> bool:
+        """Whether the run that has just begun in these frames may go on."""

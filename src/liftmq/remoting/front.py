@@ -10,6 +10,7 @@ from liftmq.broker.core.ack_policy import AckPolicy
 from liftmq.broker.turn import TurnScheduler
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
+from liftmq.kernel.sends import SendRun
 from liftmq.limited_log import PERIOD_MS, LimitedLog
 from liftmq.net.tls_server import ServerTls
 from liftmq.protocol.codes import Status
@@ -17,8 +18,8 @@ from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_FRAME
 from liftmq.protocol.remoting.pull_header import PullScanner
-from liftmq.protocol.remoting.send_header import SendScanner
-from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection, Dispatcher, Guard, Handler
+from liftmq.protocol.remoting.send_header import ScannedSend
+from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection, Dispatcher, Guard, Handler, RunTaker
 
 IDLE_LIMIT_MS: Final = 120_000
 # Unfinished requests and unread replies, over all connections.
@@ -47,9 +48,11 @@ class Front(Dispatcher):
         tls: ServerTls | None = None,
         ack_policy: AckPolicy | None = None,
         max_frame: int = MAX_FRAME,
+        runs: RunTaker | None = None,
     ) -> None:
         budget = TurnBudget(clock, scheduler.ask_again) if ack_policy is None else ack_policy.store.budget
         super().__init__(clock, budget, max_frame, tls)
+        self.runs = runs
         self.connections: set[Connection] = set()
         self._handlers = handlers
         self._scheduler = scheduler
@@ -57,7 +60,7 @@ class Front(Dispatcher):
         self._on_close = on_close
         self._guard = guard
         if guard is None:  # A signature covers every field, so a guard needs them all.
-            self.scanners = [SendScanner(), PullScanner()]
+            self.scanners = [PullScanner()]
         self._scheduled: deque[Connection] = deque()  # They may have replies to write.
         self._waiting: dict[Connection, None] = {}  # For the high watermark, or to be closed.
         self._progress = 0  # `AckPolicy.progress` when the waiting connections were last looked at.
@@ -73,10 +76,13 @@ class Front(Dispatcher):
         ack_policy = self._ack_policy
         return 0 if ack_policy is None else ack_policy.store.log.end
 
+    def admits(self, connection: Connection, run: SendRun, frames: bytes) -> bool:
+        return self._guard is None or self._guard.admits(connection, run, frames)
+
     def dispatch(self, connection: Connection, request: Command) -> None:
         log_end = self.log_end()
         try:
-            if self._guard is not None:
+            if self._guard is not None and not isinstance(request, ScannedSend):  # Admitted with its run.
                 self._guard(connection, request)
             handler = self._handlers.get(request.code)
             if handler is None:

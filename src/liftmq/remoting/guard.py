@@ -1,5 +1,6 @@
 """The right that each request needs when access control is on. A request not listed here is denied."""
 
+import functools
 import hmac
 from collections.abc import Callable, Iterable
 from typing import Final
@@ -7,6 +8,8 @@ from typing import Final
 from liftmq.acl.control import AccessControl
 from liftmq.acl.rules import Account, Right, denial
 from liftmq.config.settings import BrokerSettings
+from liftmq.kernel.sends import SendRun
+from liftmq.kernel.signatures import Verifier
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import Heartbeat, LockRequest
 from liftmq.protocol.bodies.pop import AckBatch, AssignmentQuery
@@ -111,12 +114,27 @@ def caller(access: AccessControl, connection: Connection, request: Command) -> A
             if name in request.fields
         )
 
+    fields = request.fields
+    return _authenticate(access, connection, fields.get("AccessKey", ""), fields.get("SecurityToken"), proves)
+
+
+def _authenticate(
+    access: AccessControl,
+    connection: Connection,
+    access_key: str,
+    token: str | None,
+    proves: Callable[[str], bool],
+) -> Account:
     # What the console asks for a user must not pass because the console's address is on a white list.
-    ip = "" if request.fields.get("SecurityToken") == RELAYED else connection.ip
-    account = access.authenticate(ip, request.fields.get("AccessKey", ""), proves)
+    account = access.authenticate("" if token == RELAYED else connection.ip, access_key, proves)
     if account is not connection.account:
         connection.account = connection.accounts[account.access_key] = account
     return account
+
+
+@functools.lru_cache(maxsize=1024)
+def _verifier(secret_key: str) -> Verifier:
+    return Verifier(secret_key.encode())
 
 
 def dismiss_revoked(access: AccessControl, connections: Iterable[Connection]) -> None:
@@ -145,6 +163,9 @@ class _Guard:
                     f"denied request {request.code} from {connection.address}: {refusal.remark}"
                 )
             raise
+
+    def admits(self, connection: Connection, run: SendRun, frames: bytes) -> bool:
+        return False
 
     def _check(self, connection: Connection, request: Command) -> None:
         raise NotImplementedError
@@ -232,10 +253,31 @@ class BrokerGuard(_Guard):
         if not account.admin:
             check(account, request)
 
+    def admits(self, connection: Connection, run: SendRun, frames: bytes) -> bool:
+        """The check of a send, for the first of a run. The run then takes only sends that would pass it too.
+
+        A denial is not logged here: the send goes on to the general decoder, and is denied again.
+        """
+
+        def proves(secret_key: str) -> bool:
+            return run.verify(frames, _verifier(secret_key))
+
+        try:
+            account = _authenticate(
+                self._access, connection, run.access_key.decode(), run.token.decode(), proves
+            )
+            self._require_destination(account, run.topic)
+        except Refusal:
+            return False
+        return True
+
     def _send(self, account: Account, request: Command) -> None:
         for topic in _destinations(request):
-            if topic != self._trace_topic:
-                account.require_topic(topic, Right.PUB)
+            self._require_destination(account, topic)
+
+    def _require_destination(self, account: Account, topic: str) -> None:
+        if topic != self._trace_topic:
+            account.require_topic(topic, Right.PUB)
 
     def _reply(self, account: Account, request: Command) -> None:
         for topic in _destinations(request):

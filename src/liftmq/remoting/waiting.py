@@ -15,6 +15,7 @@ class WaitingReply:
     def __init__(self, log_end: int) -> None:
         self.log_end = log_end
         self.since_ms = 0
+        self.count = 1  # How many requests it answers.
 
     def write(self, out: BytesWriter) -> None:
         raise NotImplementedError

@@ -9,10 +9,12 @@ from mypy_extensions import i64
 
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
+from liftmq.kernel.drafts import Drafts
+from liftmq.kernel.entries import derive_entries
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
-from liftmq.protocol.message.properties import MAX_PROPERTIES, PropertyIndex
-from liftmq.protocol.message.record import MIN_RECORD, Message, Record, RecordWriter
+from liftmq.protocol.message.properties import MAX_PROPERTIES
+from liftmq.protocol.message.record import MIN_RECORD, Message, Record, RecordWriter, add_draft
 from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue, QueueTable
 from liftmq.store.index.key_index import KeyIndex
 from liftmq.store.index.key_search import KeySearch
@@ -97,6 +99,7 @@ class Store:
         self.disk_problem: str | None = None  # Set while less than diskMinFreeBytes is free.
         self.clock = clock
         self._sync_flush = sync_flush
+        self._drafts = Drafts()
         self._write_refusal: str | None = None
         self._now_ms = 0  # Stamps this turn's records. 0 until the first one reads the clock.
         self._touched: list[ConsumeQueue] = []  # Appended to since the last commit.
@@ -151,18 +154,30 @@ class Store:
         problem = self._write_refusal or self.failure()
         if problem is not None:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, problem)
-        size = self.checked_size(queue, message)
-        self.log.make_room(size)
-        self.touch(queue)
-        return self._stage(queue, message, size)
+        drafts = self._drafted([message])
+        self.log.make_room(self.size_of(drafts, queue))
+        return self._stage([queue], drafts)
 
-    def checked_size(self, queue: ConsumeQueue, message: Message) -> i64:
-        if self.writer.properties_size(message) > MAX_PROPERTIES:
+    def _drafted(self, messages: list[Message]) -> Drafts:
+        """Valid until the next call."""
+        drafts = self._drafts
+        drafts.clear()
+        for message in messages:
+            add_draft(drafts, message)
+        return drafts
+
+    def checked_size(self, queue: ConsumeQueue, message: Message) -> int:
+        return self.size_of(self._drafted([message]), queue)
+
+    def size_of(self, drafts: Drafts, queue: ConsumeQueue) -> int:
+        """Of their records in this queue's topic. Refuses properties that a record cannot hold."""
+        size = self.writer.size(drafts, queue.encoded_topic)
+        if size < 0:
             raise Refusal(Status.MESSAGE_ILLEGAL, f"the properties take more than {MAX_PROPERTIES} bytes")
-        return self.writer.size(message, queue.encoded_topic)
+        return size
 
-    def _stage(self, queue: ConsumeQueue, message: Message, size: i64) -> i64:
-        """The segment must have room for it."""
+    def _stage(self, queues: list[ConsumeQueue], drafts: Drafts) -> int:
+        """The segment must have room for them. Returns the log offset of the first."""
         commit_log = self.log
         if self._now_ms == 0:
             now_ms = self.clock.now_ms()
@@ -170,13 +185,20 @@ class Store:
             # A long step back more likely corrects a wrong clock, and is followed.
             step_back_ms = self.last_store_time_ms - now_ms
             self._now_ms = self.last_store_time_ms if 0 < step_back_ms <= _MAX_STEP_BACK_MS else now_ms
-        offset: i64 = commit_log.end
-        self.writer.write(
-            commit_log.staged, message, queue.encoded_topic, queue.queue_id, queue.end, offset, self._now_ms
+        offset, staged, first = commit_log.end, commit_log.staged, queues[0]
+        staged_size = len(staged)
+        ends = [(queue.queue_id, queue.end, queue.unsaved.fresh) for queue in queues]
+        keys = self.writer.write(
+            drafts, first.encoded_topic, first.key_seed, ends, staged, offset, self._now_ms
         )
-        commit_log.end = offset + size
-        self.add_entries(queue, message.property_index, offset, size, self._now_ms)
-        if offset + size - commit_log.written > _MAX_STAGED_BYTES:
+        commit_log.end += len(staged) - staged_size
+        counts = drafts.queue_counts()
+        for position in range(len(queues)):
+            self.touch(queues[position])
+            queues[position].note_added(offset, counts[position])
+            self.unsaved_entries += counts[position]
+        self._add_keys(keys, self._now_ms)
+        if len(staged) > _MAX_STAGED_BYTES:
             commit_log.write()
         return offset
 
@@ -200,31 +222,41 @@ class Store:
 
     def put(self, queue: ConsumeQueue, message: Message) -> int:
         """Stage a client's message, or refuse it. Returns its log offset."""
-        size = self.checked_size(queue, message)
-        self.admit(size)
-        self.touch(queue)
-        return self._stage(queue, message, size)
+        return self.put_drafts([queue], self._drafted([message]))
 
     def admit_all(self, queue: ConsumeQueue, messages: list[Message]) -> None:
-        size: i64 = 0
-        for message in messages:
-            size += self.checked_size(queue, message)
-        self.admit(size)
+        self.admit(self.size_of(self._drafted(messages), queue))
 
     def put_all(self, queue: ConsumeQueue, messages: list[Message]) -> list[int]:
         """Stage all of them side by side, or none. Returns their log offsets."""
-        self.admit_all(queue, messages)
-        self.touch(queue)
-        topic = queue.encoded_topic
-        return [self._stage(queue, message, self.writer.size(message, topic)) for message in messages]
+        if len(messages) == 0:
+            self.admit(0)
+            return []
+        drafts = self._drafted(messages)
+        self.put_drafts([queue], drafts)
+        return drafts.log_offsets()
 
-    def add_entries(
-        self, queue: ConsumeQueue, property_index: PropertyIndex, offset: i64, size: i64, store_time_ms: i64
-    ) -> None:
-        """Index a record. An append and a replay both come here, so they derive the same."""
-        queue.add(offset, size, property_index.tag_code())
+    def put_drafts(self, queues: list[ConsumeQueue], drafts: Drafts) -> int:
+        """Stage one or more messages side by side, or refuse them all. Returns the log offset of the first.
+
+        `queues` are of one topic: a different one for each of `drafts.queue_ids()`.
+        """
+        self.admit(self.size_of(drafts, queues[0]))
+        return self._stage(queues, drafts)
+
+    def add_entries(self, queue: ConsumeQueue, record: Record) -> None:
+        """Index a record that is replayed, as its append did."""
+        offset = record.log_offset
+        keys = derive_entries(
+            record.encoded_properties, queue.key_seed, offset, record.size, queue.unsaved.fresh
+        )
+        queue.note_added(offset, 1)
+        self.unsaved_entries += 1
+        self._add_keys(keys, record.store_time_ms)
+
+    def _add_keys(self, keys: bytes, store_time_ms: int) -> None:
         self.last_store_time_ms = store_time_ms
-        self.unsaved_entries += 1 + int(self.index.add(queue.key_seed, property_index, offset, store_time_ms))
+        self.unsaved_entries += self.index.add(keys, store_time_ms)
 
     def skip_to(self, queue: ConsumeQueue, end: int, log_offset: int) -> None:
         """In recovery: see that the offsets before `end`, whose records are gone, are not given out again."""
@@ -232,7 +264,7 @@ class Store:
             queue.start_at(end)
         is_all_shown = queue.visible == queue.end
         while queue.end < end:
-            queue.add(log_offset, NO_RECORD, 0)
+            queue.add_gap(log_offset)
             self.unsaved_entries += 1
         if is_all_shown:
             queue.visible = queue.end

@@ -1,13 +1,12 @@
 import struct
 
 import pytest
-from librt.strings import BytesWriter
 
 from harness.inprocess.rig import SEGMENT, batch_request, log_offset_of, refused, send_request
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.message.hosts import parse_offset_message_id
 from liftmq.protocol.message.properties import MAX_SENT_PROPERTIES
-from liftmq.protocol.message.record import Message
+from liftmq.protocol.message.record import Message, encode_record
 from liftmq.protocol.remoting.command import ONE_WAY, Command
 
 
@@ -192,7 +191,6 @@ def test_a_body_that_imitates_a_record_cannot_be_viewed(rig):
     rig.client.send("payments")
     rig.create_topic("orders")
     forged_at = rig.store.log.end + 88
-    out = BytesWriter()
-    rig.store.writer.write(out, Message(b"forged", b""), b"payments", 0, 0, forged_at, 0)
-    assert log_offset_of(rig.client.send("orders", out.getvalue())) + 88 == forged_at
+    forged = encode_record(rig.store.writer, Message(b"forged", b""), b"payments", 0, 0, forged_at, 0)
+    assert log_offset_of(rig.client.send("orders", forged)) + 88 == forged_at
     refused(rig.client.call(Request.VIEW_MESSAGE_BY_ID, offset=forged_at), Status.SYSTEM_ERROR, "no message")

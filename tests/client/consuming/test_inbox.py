@@ -6,23 +6,21 @@ from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from librt.strings import BytesWriter
 
 from liftmq.client.consuming.inbox import Inbox
 from liftmq.client.messages.message import messages_of
 from liftmq.client.namespace import Namespace
 from liftmq.protocol.bodies.common import MessageQueue
 from liftmq.protocol.message.hosts import NO_HOST
-from liftmq.protocol.message.record import Message, RecordWriter
+from liftmq.protocol.message.record import Message, RecordWriter, encode_record
 
 ACTIONS = ["put", "put", "take", "take", "ack", "send back", "rest", "wait", "seek", "shut", "drop"]
 
 
 def pulled(offsets):
-    out = BytesWriter()
-    for offset in offsets:
-        RecordWriter(NO_HOST, b"").write(out, Message(b"x", b""), b"t", 0, offset, 0, 0)
-    return messages_of(out.getvalue(), "broker", Namespace())
+    writer = RecordWriter(NO_HOST, b"")
+    records = [encode_record(writer, Message(b"x", b""), b"t", 0, offset, 0, 0) for offset in offsets]
+    return messages_of(b"".join(records), "broker", Namespace())
 
 
 async def play(steps, orderly):

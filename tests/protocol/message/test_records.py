@@ -16,6 +16,7 @@ from liftmq.protocol.message.record import (
     Record,
     RecordWriter,
     decode_records,
+    encode_record,
     is_intact,
     properties_of,
 )
@@ -31,9 +32,8 @@ property_bytes = st.lists(
 
 
 def encode(message, host=HOST, topic=b"orders"):
-    out = BytesWriter()
-    RecordWriter(host, b"CLUSTER\1c\2").write(out, message, topic, 3, 17, 4096, 1_700_000_000_000)
-    return out.getvalue()
+    writer = RecordWriter(host, b"CLUSTER\1c\2")
+    return encode_record(writer, message, topic, 3, 17, 4096, 1_700_000_000_000)
 
 
 def test_the_layout_is_rocketmqs():

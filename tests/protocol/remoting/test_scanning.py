@@ -6,18 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.inprocess.rig import pull_request, send_request
+from harness.inprocess.rig import pull_request
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.remoting.frames import FrameReader, encode_frame, with_fields
 from liftmq.protocol.remoting.pull_header import PullScanner, ScannedPull, read_pull_header
 from liftmq.protocol.remoting.scanning import Scanned
-from liftmq.protocol.remoting.send_header import ScannedSend, SendScanner, read_send_header
 
-JAVA_SEND = (
-    rb'{"code":310,"extFields":{"a":"g","b":"orders","c":"TBW102","d":"4","e":"-1","f":"769","g":"1766693578000",'
-    rb'"h":"7","i":"UNIQ_KEY\u0001AB\u0002WAIT\u0001true","j":"2","k":"false","m":"false","bname":"a"},"flag":2,'
-    rb'"language":"JAVA","opaque":12345,"serializeTypeCurrentRPC":"JSON","version":479}'
-)
 JAVA_PULL = (
     b'{"code":11,"extFields":{"queueId":"3","maxMsgNums":"32","sysFlag":"7","suspendTimeoutMillis":"15000",'
     b'"commitOffset":"-1","bname":"a","topic":"orders","queueOffset":"4294967296","expressionType":"TAG",'
@@ -25,13 +19,6 @@ JAVA_PULL = (
     b'"flag":0,"language":"JAVA","opaque":12345,"serializeTypeCurrentRPC":"JSON","version":479}'
 )
 READERS = {
-    ScannedSend: (
-        read_send_header,
-        (
-            *("topic", "queue_id", "sys_flag", "born_time_ms", "flag"),
-            *("reconsume_times", "is_batch", "properties"),
-        ),
-    ),
     ScannedPull: (
         read_pull_header,
         (
@@ -40,8 +27,8 @@ READERS = {
         ),
     ),
 }
-either_header = pytest.mark.parametrize("usual", [JAVA_SEND, JAVA_PULL], ids=["send", "pull"])
-SCANNERS = [SendScanner(), PullScanner()]  # Shared, as by a server's connections.
+either_header = pytest.mark.parametrize("usual", [JAVA_PULL], ids=["pull"])
+SCANNERS = [PullScanner()]  # Shared, as by a server's connections.
 
 
 def read(header):
@@ -71,13 +58,10 @@ def assert_agrees(header):
 @pytest.mark.parametrize(
     "header",
     [
-        JAVA_SEND,
-        JAVA_SEND.replace(b"310", b"320"),
-        encode_frame(send_request("orders", b"", 1, {"TAGS": "a"}))[8:],
         JAVA_PULL,
         encode_frame(pull_request("orders"))[8:],
     ],
-    ids=["java-send", "batch", "sdk-send", "java-pull", "sdk-pull"],
+    ids=["java-pull", "sdk-pull"],
 )
 def test_the_usual_headers_take_the_short_cut(header):
     assert isinstance(read(header), Scanned)

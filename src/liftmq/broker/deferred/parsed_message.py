@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from librt.strings import BytesWriter
-
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
-from liftmq.protocol.message.record import Message, Record, RecordWriter
+from liftmq.protocol.message.record import Message, Record, RecordWriter, encode_record
 from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
 from liftmq.store.store import Store
 
@@ -141,10 +139,9 @@ class ParsedMessage:
 
     def shown_as_sent(self, pending: Record, writer: RecordWriter) -> bytes:
         """Encode a pending record under its real topic and queue, with the offsets that its sender got."""
-        out = BytesWriter()
         place = first_place(pending) or own_place(pending)
-        writer.write(
-            out,
+        return encode_record(
+            writer,
             self.message(),
             self.real_topic.encode(),
             self.real_queue_id,
@@ -152,7 +149,6 @@ class ParsedMessage:
             place.log_offset,
             place.store_time_ms,
         )
-        return out.getvalue()
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.broker.produce.put_result import PutResult, recall_handle
 from liftmq.broker.produce.resends import Resends
 from liftmq.config.settings import BrokerSettings
+from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.codes import Perm, Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import MAX_PROPERTIES, MAX_SENT_PROPERTIES, Property, PropertyIndex
@@ -69,6 +70,7 @@ class Sending:
         self._resends = resends
         self._id_prefix = os.urandom(8).hex().upper()
         self._id_count = 0
+        self._batch = Drafts()
 
     def create_topic(self, name: str, template: str, queue_count: int) -> Topic:
         """For a send to a topic that does not exist yet."""
@@ -99,6 +101,32 @@ class Sending:
         topic.bytes_in += len(message.body)
         return result
 
+    def send_run(self, topic: Topic, drafts: Drafts) -> bool:
+        """Store many sends at once. False, with nothing stored, if any needs `send` to judge it."""
+        if not self._are_ordinary(topic, drafts):
+            return False
+        store = self._store
+        try:
+            queues = [self._writable_queue(topic, queue_id) for queue_id in drafts.queue_ids()]
+            # One by one, they fill the segment to its end.
+            if not store.log.has_room_for(store.size_of(drafts, queues[0])):
+                return False
+            store.put_drafts(queues, drafts)
+        except Refusal:
+            return False
+        topic.bytes_in += drafts.body_bytes
+        return True
+
+    def _are_ordinary(self, topic: Topic, drafts: Drafts) -> bool:
+        """Whether all can be stored as they are, so that no rule needs to see them one by one."""
+        if not drafts.is_plain or topic.is_retry or topic.resend_window_ms > 0 or topic.name in self._routers:
+            return False
+        try:
+            self._check_sizes(drafts.longest_body, drafts.longest_properties, drafts.longest_id, False)
+        except Refusal:
+            return False
+        return True
+
     def _will_be_pending(self, message: Message) -> bool:
         """A growth does not divert such a message, because its commit or recall will come here."""
         return message.property_index.has_directive and self._asks_to_wait(ParsedMessage.of(message))
@@ -121,6 +149,18 @@ class Sending:
             return at_once(self.sending_batch(topic, queue_id, messages))
         queue = self._queue_for_batch(topic, queue_id, messages)
         return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
+
+    def send_packed(self, topic: Topic, queue_id: int, packed: Message) -> PutResult | None:
+        """Store a batch as it came. None if it is long, malformed or not ordinary, and must be decoded."""
+        drafts = self._batch
+        end, _ = drafts.unpack(
+            packed.body, packed.sys_flag, packed.born_time_ms, packed.born_host, _LONG_BATCH
+        )
+        if end == 0 or end < len(packed.body) or not self._are_ordinary(topic, drafts):
+            return None
+        queue = self._writable_queue(topic, queue_id)
+        self._store.put_drafts([queue], drafts)
+        return _batch_result(topic, queue, drafts.log_offsets(), drafts.body_bytes)
 
     def most_at_once(self, topic: Topic) -> int:
         """The largest batch that fits in one turn. Give a larger one to `sending_batch`."""
@@ -173,11 +213,7 @@ class Sending:
     def _store_batch(
         self, topic: Topic, queue: ConsumeQueue, messages: list[Message], body_bytes: int
     ) -> PutResult:
-        offsets = self._store.put_all(queue, messages)
-        result = PutResult(queue.queue_id, queue.end - len(messages), offsets[0], b"")
-        result.batch_offsets = offsets[1:]
-        topic.bytes_in += body_bytes
-        return result
+        return _batch_result(topic, queue, self._store.put_all(queue, messages), body_bytes)
 
     def _store_unless_resent(
         self,
@@ -228,25 +264,29 @@ class Sending:
         return topic.next_queue() if queue_id < 0 else topic.queue(queue_id)
 
     def _check(self, message: Message, is_retry: bool) -> None:
-        """Refuse now what could not later be delayed, retried or dead-lettered, and give it an id."""
-        property_index = message.property_index
-        if len(message.body) > self._max_body:
-            raise self._too_large("body", len(message.body))
-        # These limits keep room for what a retry adds, so a retry itself may exceed them.
-        if not is_retry:
-            if len(property_index.data) > MAX_SENT_PROPERTIES:
-                raise Refusal(
-                    Status.MESSAGE_ILLEGAL,
-                    f"the properties take {len(property_index.data)} bytes, "
-                    f"over the limit of {MAX_SENT_PROPERTIES}",
-                )
-            self._store.log.check_fits(len(message.body) + len(property_index.data) + _RECORD_HEADROOM)
-        if property_index.id_end - property_index.id_start > MAX_MESSAGE_ID:
-            raise Refusal(Status.MESSAGE_ILLEGAL, f"the id in UNIQ_KEY takes over {MAX_MESSAGE_ID} bytes")
-        if property_index.id_end == 0:
+        """Check its sizes, and give it an id if it has none."""
+        properties = message.property_index.data
+        id_size = message.property_index.id_end - message.property_index.id_start
+        self._check_sizes(len(message.body), len(properties), id_size, is_retry)
+        if id_size == 0:
             self._id_count += 1
             pair = f"{Property.UNIQ_KEY}\x01{self._id_prefix}{self._id_count:016X}\x02"
-            message.property_index = PropertyIndex(pair.encode() + property_index.data)
+            message.property_index = PropertyIndex(pair.encode() + properties)
+
+    def _check_sizes(self, body_size: int, properties_size: int, id_size: int, is_retry: bool) -> None:
+        """Refuse now what could not later be delayed, retried or dead-lettered."""
+        if body_size > self._max_body:
+            raise self._too_large("body", body_size)
+        # These limits keep room for what a retry adds, so a retry itself may exceed them.
+        if not is_retry:
+            if properties_size > MAX_SENT_PROPERTIES:
+                raise Refusal(
+                    Status.MESSAGE_ILLEGAL,
+                    f"the properties take {properties_size} bytes, over the limit of {MAX_SENT_PROPERTIES}",
+                )
+            self._store.log.check_fits(body_size + properties_size + _RECORD_HEADROOM)
+        if id_size > MAX_MESSAGE_ID:
+            raise Refusal(Status.MESSAGE_ILLEGAL, f"the id in UNIQ_KEY takes over {MAX_MESSAGE_ID} bytes")
 
     def _too_large(self, what: str, size: int) -> Refusal:
         return Refusal(
@@ -281,6 +321,14 @@ class Sending:
         result = PutResult(queue.queue_id, stored_in.end - 1, log_offset, message_id)
         result.recall_handle = handle
         return result
+
+
+def _batch_result(topic: Topic, queue: ConsumeQueue, log_offsets: list[int], body_bytes: int) -> PutResult:
+    """Count a batch that has just been stored, and say where it is."""
+    topic.bytes_in += body_bytes
+    result = PutResult(queue.queue_id, queue.end - len(log_offsets), log_offsets[0], b"")
+    result.batch_offsets = log_offsets[1:]
+    return result
 
 
 def _refuse_unsupported(parsed: ParsedMessage) -> None:

@@ -2,12 +2,13 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, read_i32_be, read_u16_be, write_i16_be, write_i32_be, write_i64_be
+from librt.strings import BytesWriter, read_i32_be, write_i16_be, write_i32_be, write_i64_be
 from mypy_extensions import i64
 
+from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.properties import MAX_PROPERTIES
-from liftmq.protocol.message.record import Message
+from liftmq.protocol.message.record import Message, drafted_message
 
 ENTRY_OVERHEAD: Final = 22
 # The reply lists an id for each, and must fit a header.
@@ -35,28 +36,18 @@ def has_more_entries_than(data: bytes, count: int) -> bool:
 
 
 def decode_batch(data: bytes, sys_flag: int, born_time_ms: int, born_host: bytes) -> list[Message]:
-    messages: list[Message] = []
-    at: i64 = 0
-    while at < len(data):
-        if len(messages) == MAX_BATCH_COUNT:
-            raise MalformedError(f"a batch holds at most {MAX_BATCH_COUNT} messages")
-        if len(data) - at < ENTRY_OVERHEAD:
-            raise MalformedError(f"entry {len(messages) + 1} of the batch is cut short")
-        end = at + i64(read_i32_be(data, at))
-        body_end = at + 20 + i64(read_i32_be(data, at + 16))
-        if not at + 20 <= body_end <= end - 2 or end > len(data):
-            raise MalformedError(f"the lengths in entry {len(messages) + 1} of the batch do not agree")
-        # Clients let the i16 length overflow, so only the entry's size tells how long the properties are.
-        length = end - body_end - 2
-        if length > MAX_PROPERTIES:
-            raise MalformedError(
-                f"the properties of entry {len(messages) + 1} of the batch take {length} bytes, "
-                f"over the limit of {MAX_PROPERTIES}"
-            )
-        if length != i64(read_u16_be(data, body_end)):
-            raise MalformedError(f"the lengths in entry {len(messages) + 1} of the batch do not agree")
-        flag = int(read_i32_be(data, at + 12))
-        body = data[at + 20 : body_end]
-        messages.append(Message(body, data[body_end + 2 : end], flag, sys_flag, born_time_ms, born_host))
-        at = end
-    return messages
+    drafts = Drafts()
+    at, properties_size = drafts.unpack(data, sys_flag, born_time_ms, born_host, MAX_BATCH_COUNT)
+    if at == len(data):
+        return [drafted_message(drafts, index) for index in range(drafts.count)]
+    entry = f"entry {drafts.count + 1} of the batch"
+    if drafts.count == MAX_BATCH_COUNT:
+        raise MalformedError(f"a batch holds at most {MAX_BATCH_COUNT} messages")
+    if len(data) - at < ENTRY_OVERHEAD:
+        raise MalformedError(f"{entry} is cut short")
+    # Clients let the i16 length overflow, so only the entry's size tells how long the properties are.
+    if properties_size > MAX_PROPERTIES:
+        raise MalformedError(
+            f"the properties of {entry} take {properties_size} bytes, over the limit of {MAX_PROPERTIES}"
+        )
+    raise MalformedError(f"the lengths in {entry} do not agree")

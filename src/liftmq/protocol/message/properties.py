@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Final
 
-from librt.strings import read_i8, read_i32_le, read_i64_le
-from mypy_extensions import i64, mypyc_attr
+from librt.strings import read_i8, read_i32_le
+from mypy_extensions import i64
+
+from liftmq.kernel.properties import PropertyIndex as PropertyIndex
+from liftmq.kernel.text import hash_text as hash_text
 
 MAX_PROPERTIES: Final = 32_767
 # The rest is kept for what a broker adds when it delays, retries or dead-letters a message.
@@ -71,51 +74,8 @@ def encode_properties(properties: Mapping[str, str], errors: str = "strict") -> 
     )
 
 
-def java_hash(data: bytes, start: i64, end: i64, seed: i64) -> i64:
-    """Java's String.hashCode of UTF-8 text, continuing from the hash of whatever precedes it."""
-    value = seed
-    at = start
-    while at + 4 <= end:  # Four ASCII characters at a time, by the powers of 31.
-        word = i64(read_i32_le(data, at))
-        if word & 0x8080_8080:
-            break
-        four = (word & 0xFF) * 29_791 + (word >> 8 & 0xFF) * 961 + (word >> 16 & 0xFF) * 31 + (word >> 24)
-        value = (value * 923_521 + four) & 0xFFFF_FFFF
-        at += 4
-    while at < end:
-        byte = i64(read_i8(data, at))
-        if byte < 0:
-            units = data[at:end].decode("utf-8", "replace").encode("utf-16-be")
-            for index in range(0, len(units), 2):
-                unit: i64 = (units[index] << 8) | units[index + 1]
-                value = (value * 31 + unit) & 0xFFFF_FFFF
-            break
-        value = (value * 31 + byte) & 0xFFFF_FFFF
-        at += 1
-    return ((value & 0xFFFF_FFFF) ^ 0x8000_0000) - 0x8000_0000
-
-
-def hash_text(text: str) -> int:
-    data = text.encode("utf-8", "replace")
-    return int(java_hash(data, 0, len(data), 0))
-
-
-# Directives: names that ask for more than storing, or that the broker writes itself.
-_DIRECTIVES: Final = frozenset(
-    name.encode()
-    for name in (
-        *(Property.DELAY_LEVEL, Property.DELAY_SECONDS, Property.DELAY_MILLIS, Property.DELIVER_AT),
-        *(Property.ONS_DELIVER_AT, Property.DUE, Property.TRANSACTIONAL, Property.POP_HANDLE),
-        *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
-        *(Property.PRIORITY, Property.LITE_TOPIC, Property.MULTI_DISPATCH),
-    )
-)
-
-
-# Names as little-endian numbers.
+# A name as a little-endian number.
 _TAGS: Final = 0x5347_4154
-_KEYS: Final = 0x5359_454B
-_UNIQ_KEY: Final = 0x5945_4B5F_5149_4E55
 
 
 def _name_end(data: bytes, start: i64, size: i64) -> i64:
@@ -149,54 +109,6 @@ def has_tag_among(data: bytes, start: i64, size: i64, tags: set[bytes]) -> bool:
             return True
         start = end + 1
     return False
-
-
-@mypyc_attr(acyclic=True)
-class PropertyIndex:
-    """Where the tag, keys and id are in encoded properties.
-
-    An ordinary message needs no more than that, so its properties are never parsed into a dict.
-    """
-
-    def __init__(self, data: bytes) -> None:
-        size: i64 = len(data)
-        self.data = data
-        # With the separator that the last pair may lack.
-        self.closed_size: i64 = size + 1 if size > 0 and read_i8(data, size - 1) != 2 else size
-        self.tag_start: i64 = 0
-        self.tag_end: i64 = 0
-        self.keys_start: i64 = 0
-        self.keys_end: i64 = 0
-        self.id_start: i64 = 0
-        self.id_end: i64 = 0
-        self.has_directive = False
-        at: i64 = 0
-        while at < size:
-            start = at
-            at = _name_end(data, start, size)
-            end = _value_end(data, at, size)
-            if end > at + 1:
-                self._note(data, start, at, end)
-            at = end + 1
-
-    def _note(self, data: bytes, start: i64, name_end: i64, end: i64) -> None:
-        length = name_end - start
-        if length == 4:
-            name = read_i32_le(data, start)
-            if name == _TAGS:
-                self.tag_start, self.tag_end = name_end + 1, end
-            elif name == _KEYS:
-                self.keys_start, self.keys_end = name_end + 1, end
-        elif length == 8 and read_i64_le(data, start) == _UNIQ_KEY:
-            self.id_start, self.id_end = name_end + 1, end
-        elif data[start:name_end] in _DIRECTIVES:
-            self.has_directive = True
-
-    def tag_code(self) -> i64:
-        return java_hash(self.data, self.tag_start, self.tag_end, 0)
-
-    def unique_key(self) -> bytes:
-        return self.data[self.id_start : self.id_end]
 
 
 def is_at(data: bytes, at: i64, word: bytes) -> bool:

@@ -12,20 +12,15 @@ from typing import Final
 
 from isal.isal_zlib import crc32
 from librt.strings import (
-    BytesWriter,
     read_i16_be,
     read_i32_be,
-    read_i32_le,
     read_i64_be,
-    read_i64_le,
-    write_i16_be,
-    write_i32_be,
-    write_i32_le,
-    write_i64_be,
-    write_i64_le,
 )
-from mypy_extensions import i32, i64, mypyc_attr, u8, u32
+from mypy_extensions import i64, mypyc_attr
 
+from liftmq.kernel.checksums import is_intact_at as is_intact_at
+from liftmq.kernel.drafts import Drafts
+from liftmq.kernel.records import RecordWriter as RecordWriter
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.hosts import NO_HOST, offset_message_id
@@ -35,10 +30,6 @@ MAGIC: Final = -626_843_481  # 0xDAA320A7
 MAGIC_LONG_TOPIC: Final = -626_843_477  # 0xDAA320AB
 MAGIC_BLANK: Final = -875_286_124  # 0xCBD43194
 MIN_RECORD: Final = 91
-
-_MAX_SHORT_TOPIC: Final = 127
-_CHECKSUM_NAME: Final = 0x2332_3343_5243_5F5F  # `__CRC32#`, little-endian.
-_CHECKSUM_SIZE: Final = 20
 
 
 @mypyc_attr(acyclic=True)
@@ -77,120 +68,45 @@ def checksum(data: bytes) -> i64:
     return value & 0x7FFF_FFFF
 
 
-# Three decimal digits in every four bytes, least significant first, as Apache's broker writes a checksum.
-_DIGITS: Final = b"".join([(b"%03d" % number)[::-1] + b"\0" for number in range(1000)])
+def add_draft(drafts: Drafts, message: Message) -> None:
+    """They all go to one queue, which is named when they are written."""
+    drafts.add(
+        message.body,
+        message.property_index.data,
+        message.flag,
+        message.sys_flag,
+        message.born_time_ms,
+        message.born_host,
+        message.reconsume_times,
+        message.source,
+        0,
+    )
 
 
-def _last_three_digits(number: u32) -> i64:
-    return i64(read_i32_le(_DIGITS, 4 * i64(number % 1000)))
+def drafted_message(drafts: Drafts, index: int) -> Message:
+    body, properties, flag, sys_flag, born_time_ms, born_host, reconsume_times = drafts.fields(index)
+    return Message(body, properties, flag, sys_flag, born_time_ms, born_host, reconsume_times)
 
 
-def _checksum_value(crc: i64) -> tuple[i64, i64]:
-    """The 8 and the 4 bytes after the property's name: a separator, ten digits, a separator."""
-    number = u32(crc)
-    ones, thousands = _last_three_digits(number), _last_three_digits(number // 1000)
-    millions, billions = _last_three_digits(number // 1_000_000), 48 + i64(number // 1_000_000_000)
-    return 1 | ones << 8 | thousands << 32 | (millions & 0xFF) << 56, millions >> 8 | billions << 16 | 2 << 24
-
-
-class RecordWriter:
-    """Lays out one broker's records. Each ends with `stamp`, then a checksum of all its other bytes."""
-
-    def __init__(self, store_host: bytes, stamp: bytes) -> None:
-        self._store_host = store_host
-        self._stamp = stamp
-        self._added_properties: i64 = len(stamp) + _CHECKSUM_SIZE
-        self._fixed: i64 = MIN_RECORD - 16 + len(store_host) + self._added_properties
-        self._scratch = BytesWriter()
-
-    def properties_size(self, message: Message) -> i64:
-        return message.property_index.closed_size + self._added_properties
-
-    def size(self, message: Message, topic: bytes) -> i64:
-        size = (
-            self._fixed
-            + message.property_index.closed_size
-            + len(message.born_host)
-            + len(message.body)
-            + len(topic)
-        )
-        return size + 1 if len(topic) > _MAX_SHORT_TOPIC else size
-
-    def write(
-        self,
-        out: BytesWriter,
-        message: Message,
-        topic: bytes,
-        queue_id: i64,
-        queue_offset: i64,
-        log_offset: i64,
-        store_time_ms: i64,
-    ) -> None:
-        body, property_index, born_host, store_host = (
-            message.body,
-            message.property_index,
-            message.born_host,
-            self._store_host,
-        )
-        sys_flag = message.sys_flag
-        if len(born_host) > 8:
-            sys_flag |= SysFlag.BORN_HOST_V6
-        if len(store_host) > 8:
-            sys_flag |= SysFlag.STORE_HOST_V6
-        is_long_topic = len(topic) > _MAX_SHORT_TOPIC
-        record = self._scratch
-        record.truncate(0)
-        write_i32_be(record, i32(self.size(message, topic)))
-        write_i32_be(record, MAGIC_LONG_TOPIC if is_long_topic else MAGIC)
-        write_i32_be(record, i32(checksum(body)))
-        write_i32_be(record, i32(queue_id))
-        write_i32_be(record, message.flag)
-        write_i64_be(record, queue_offset)
-        write_i64_be(record, log_offset)
-        write_i32_be(record, sys_flag)
-        write_i64_be(record, message.born_time_ms)
-        _write_host(record, born_host)
-        write_i64_be(record, store_time_ms)
-        _write_host(record, store_host)
-        write_i32_be(record, message.reconsume_times)
-        write_i64_be(record, message.source)
-        write_i32_be(record, len(body))
-        record.write(body)
-        if is_long_topic:
-            record.append(0)
-        record.append(u8(len(topic)))
-        record.write(topic)
-        write_i16_be(record, int(self.properties_size(message)))
-        record.write(property_index.data)
-        if property_index.closed_size > len(property_index.data):
-            record.append(2)
-        record.write(self._stamp)
-        covered = record.getvalue()
-        out.write(covered)
-        first, last = _checksum_value(checksum(covered))
-        write_i64_le(out, _CHECKSUM_NAME)
-        write_i64_le(out, first)
-        write_i32_le(out, i32(last))
-
-
-def _write_host(out: BytesWriter, host: bytes) -> None:
-    if len(host) == 8:  # Compiled, writing a number is quicker than copying bytes.
-        write_i64_le(out, read_i64_le(host, 0))
-    else:
-        out.write(host)
+def encode_record(
+    writer: RecordWriter,
+    message: Message,
+    topic: bytes,
+    queue_id: int,
+    queue_offset: int,
+    log_offset: int,
+    store_time_ms: int,
+) -> bytes:
+    """The record that a message would be at this place. Nothing is stored."""
+    drafts, record = Drafts(), bytearray()
+    add_draft(drafts, message)
+    writer.write(drafts, topic, 0, [(queue_id, queue_offset, bytearray())], record, log_offset, store_time_ms)
+    return bytes(record)
 
 
 def is_intact(record: bytes) -> bool:
     """Whether one record, written by RecordWriter, still matches its checksum."""
     return is_intact_at(record, 0, len(record))
-
-
-def is_intact_at(data: bytes, start: i64, end: i64) -> bool:
-    at = end - _CHECKSUM_SIZE
-    if at - start < MIN_RECORD or read_i64_le(data, at) != _CHECKSUM_NAME:
-        return False
-    first, last = _checksum_value(checksum(data[start:at]))
-    return read_i64_le(data, at + 8) == first and i64(read_i32_le(data, at + 16)) == last
 
 
 @mypyc_attr(acyclic=True)  # Untracked, so a consumer's backlog costs the collector nothing.

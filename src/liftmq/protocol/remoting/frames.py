@@ -12,6 +12,7 @@ from librt.strings import (
 )
 from mypy_extensions import i64, u8
 
+from liftmq.kernel.replies import ReplyWriter
 from liftmq.protocol.codes import PROTOCOL_VERSION
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.remoting.command import RESPONSE, Command
@@ -53,8 +54,8 @@ class FrameReader:
         self._max_header = max_header
         self._scanners = scanners or []
         self._max_frame = max_frame
-        self._data = b""
-        self._position = 0
+        self.data = b""  # What is unread of it begins at `position`.
+        self.position = 0
         # Later pieces are joined only once the frame is whole, so a slow sender costs linear time.
         self._pieces = BytesWriter()
         self._needed = 8
@@ -62,29 +63,34 @@ class FrameReader:
     @property
     def buffered(self) -> int:
         """The bytes that it keeps in memory, read or not."""
-        return len(self._data) + len(self._pieces)
+        return len(self.data) + len(self._pieces)
 
     def feed(self, data: bytes) -> None:
-        if self._position == len(self._data) and len(self._pieces) == 0:
-            self._data = data
-            self._position = 0
+        if self.position == len(self.data) and len(self._pieces) == 0:
+            self.data = data
+            self.position = 0
             return
         self._keep_only_unread()
         self._pieces.write(data)
         if len(self._pieces) >= self._needed:
-            self._data = self._pieces.getvalue()
+            self.data = self._pieces.getvalue()
             self._pieces = BytesWriter()
 
     def _keep_only_unread(self) -> None:
-        if self._position < len(self._data):
-            self._pieces.write(self._data[self._position :])
-        self._data = b""
-        self._position = 0
+        if self.position < len(self.data):
+            self._pieces.write(self.data[self.position :])
+        self.data = b""
+        self.position = 0
+
+    def skip_to(self, position: int) -> None:
+        """Past whole frames that the caller has read from `data` by itself."""
+        self.position = position
+        self._needed = 8
 
     def next(self) -> Command | None:
         """The next whole command, if there is one."""
-        data = self._data
-        start = self._position
+        data = self.data
+        start = self.position
         left = len(data) - start
         if left < 8:
             if len(data) > 0:
@@ -106,9 +112,8 @@ class FrameReader:
             self._keep_only_unread()
             return None
         body_start = start + 8 + header_length
-        self._position = start + 4 + length
-        self._needed = 8
-        body = data[body_start : self._position]
+        self.skip_to(start + 4 + length)
+        body = data[body_start : self.position]
         if encoding != _BINARY:
             for scanner in self._scanners:
                 scanned = scanner.scan(data, start + 8, body_start)
@@ -223,6 +228,13 @@ def end_reply(out: BytesWriter, start: i64, opaque: i64, body_size: i64) -> None
     for index in range(i64(4)):
         out[start + index] = u8(((header_length + 4 + body_size) >> (24 - 8 * index)) & 0xFF)
         out[start + 4 + index] = u8((header_length >> (24 - 8 * index)) & 0xFF)
+
+
+def send_reply_writer(host: bytes, fields: dict[str, str]) -> ReplyWriter:
+    """For a broker whose acknowledgements all begin with these fields, of which there is at least one."""
+    json_opening = b'{"code":0,"extFields":' + encode_json(fields)[:-1]
+    binary_opening = _to_binary(Command(0, fields, flag=RESPONSE))
+    return ReplyWriter(host, json_opening, b"}" + _REPLY_MEMBERS, binary_opening)
 
 
 def write_frame(out: BytesWriter, command: Command) -> None:

@@ -1,7 +1,7 @@
-"""Sends: the hottest path, so the usual acknowledgement is written straight into the output buffer."""
+"""Sends. The kernel reads them in runs, and a run of ordinary ones is stored and answered whole."""
 
-from librt.strings import BytesWriter, read_i8, write_i64_be
-from mypy_extensions import i64, mypyc_attr
+from librt.strings import BytesWriter
+from mypy_extensions import mypyc_attr
 
 from liftmq.broker.core.jobs import Job, Jobs
 from liftmq.broker.growth.router import Diverted
@@ -9,116 +9,46 @@ from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.broker.produce.put_result import PutResult
 from liftmq.broker.produce.sending import Sending
 from liftmq.cluster.growth_relay import GrowthRelay
+from liftmq.kernel.replies import ReplyWriter
+from liftmq.kernel.sends import SendRun
 from liftmq.protocol.codes import Request, Status, SysFlag
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.message.batch import decode_batch, has_more_entries_than
-from liftmq.protocol.message.hosts import offset_message_id
 from liftmq.protocol.message.record import Message
-from liftmq.protocol.remoting.command import RESPONSE, Command
-from liftmq.protocol.remoting.frames import begin_reply, end_reply, with_fields, write_decimal, write_frame
-from liftmq.protocol.remoting.json_header import encode_json
+from liftmq.protocol.remoting.command import ONE_WAY, Command
+from liftmq.protocol.remoting.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
 from liftmq.protocol.remoting.send_fields import send_fields_of
-from liftmq.protocol.remoting.send_header import ScannedSend, read_send_header
-from liftmq.remoting.connection import Connection, Handler
+from liftmq.protocol.remoting.send_header import ScannedSend, decoded_send, read_send_header
+from liftmq.remoting.connection import Connection, Dispatcher, Handler, RunTaker
 from liftmq.remoting.front import as_refusal
 from liftmq.remoting.waiting import WaitingCommand, WaitingReply
 from liftmq.store.store import Store
 
 
-def _write_hex(out: BytesWriter, number: i64) -> None:
-    """Eight digits for the low 32 bits: each nibble gets a byte of its own, and all become text at once."""
-    word = (number & 0xFFFF | (number & 0xFFFF_0000) << 16) & 0x0000_FFFF_0000_FFFF
-    word = (word | word << 8) & 0x00FF_00FF_00FF_00FF
-    word = (word | word << 4) & 0x0F0F_0F0F_0F0F_0F0F
-    letters = (word + 0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101
-    write_i64_be(out, word + 0x3030_3030_3030_3030 + 7 * letters)
-
-
-def _needs_no_escape(text: bytes) -> bool:
-    for at in range(i64(len(text))):
-        byte = i64(read_i8(text, at))
-        if byte < 0x20 or byte == 0x22 or byte == 0x5C:
-            return False
-    return True
-
-
-class SendReplyFormat:
-    """What all of one broker's acknowledgements share."""
-
-    def __init__(self, host: bytes, fields: dict[str, str]) -> None:
-        self.host = host
-        self.fields = fields
-        self.host_hex = host.hex().upper().encode()
-        self.opening = b'{"code":0,"extFields":' + encode_json(fields)[:-1] + b',"msgId":"'
-
-
 @mypyc_attr(acyclic=True)
 class SendReply(WaitingReply):
-    """The answer to a send, which waits in its connection until the high watermark reaches `log_end`.
+    """The acknowledgements of one or more sends, which wait until the high watermark reaches `log_end`."""
 
-    `write` is the fast form of `command`, and the two must say the same.
-    """
-
-    def __init__(self, log_end: int, form: SendReplyFormat, request: Command, result: PutResult) -> None:
+    def __init__(self, log_end: int, frames: bytes, count: int) -> None:
         super().__init__(log_end)
-        self._form = form
-        self._opaque = request.opaque
-        self._is_binary = request.binary
-        self._result = result
+        self.count = count
+        self._frames = frames
 
     def write(self, out: BytesWriter) -> None:
-        result = self._result
-        is_usual = not self._is_binary and self._opaque >= 0 and result.recall_handle is None
-        if not is_usual or not _needs_no_escape(result.message_id):
-            write_frame(out, self.command(Status.SUCCESS))
-            return
-        start = begin_reply(out)
-        out.write(self._form.opening)
-        self._write_offset_id(out, result.log_offset)
-        if result.batch_offsets is not None:
-            for log_offset in result.batch_offsets:
-                out.append(44)  # A comma.
-                self._write_offset_id(out, log_offset)
-        out.write(b'","queueId":"')
-        write_decimal(out, result.queue_id)
-        out.write(b'","queueOffset":"')
-        write_decimal(out, result.queue_offset)
-        if len(result.message_id) > 0:
-            out.write(b'","transactionId":"')
-            out.write(result.message_id)
-        out.write(b'"}')
-        end_reply(out, start, self._opaque, 0)
-
-    def _write_offset_id(self, out: BytesWriter, log_offset: i64) -> None:
-        out.write(self._form.host_hex)
-        _write_hex(out, log_offset >> 32)
-        _write_hex(out, log_offset)
+        out.write(self._frames)
 
     def is_for_send(self) -> bool:
         return True
 
     def write_failure(self, out: BytesWriter, status: int, remark: str) -> None:
-        if status != Status.SYSTEM_ERROR:  # The message is stored, and the status says how safely.
-            write_frame(out, self.command(status))
-            return
-        remark = f"the message may or may not be stored: {remark}"
-        write_frame(
-            out,
-            Command(Status.SYSTEM_ERROR, None, b"", remark, self._opaque, RESPONSE, binary=self._is_binary),
-        )
-
-    def command(self, status: int) -> Command:
-        result = self._result
-        offsets = [result.log_offset, *(result.batch_offsets or [])]
-        fields = dict(self._form.fields)
-        fields["msgId"] = ",".join([offset_message_id(self._form.host, offset) for offset in offsets])
-        fields["queueId"] = str(result.queue_id)
-        fields["queueOffset"] = str(result.queue_offset)
-        if result.message_id:
-            fields["transactionId"] = result.message_id.decode("utf-8", "replace")
-        if result.recall_handle is not None:
-            fields["recallHandle"] = result.recall_handle
-        return Command(status, fields, b"", "", self._opaque, RESPONSE, binary=self._is_binary)
+        reader = FrameReader()
+        reader.feed(self._frames)
+        while (reply := reader.next()) is not None:
+            if status == Status.SYSTEM_ERROR:
+                reply = reply.reply(status=status, remark=f"the message may or may not be stored: {remark}")
+            else:  # The message is stored, and the status says how safely.
+                reply.code = status
+            write_frame(out, reply)
 
 
 class _DivertedSend:
@@ -152,7 +82,7 @@ class SendRequests:
         topics: Topics,
         store: Store,
         jobs: Jobs,
-        form: SendReplyFormat,
+        replies: ReplyWriter,
         relay: GrowthRelay,
     ) -> None:
         self._jobs = jobs
@@ -160,7 +90,7 @@ class SendRequests:
         self._sending = sending
         self._topics = topics
         self._store = store
-        self._form = form
+        self._replies = replies
 
     def handlers(self) -> dict[int, Handler]:
         return dict.fromkeys(
@@ -183,10 +113,34 @@ class SendRequests:
             self._divert(connection, request, diverted)
             return
         if result is not None and not request.is_one_way:
-            connection.send_when_decided(SendReply(self._store.log.end, self._form, request, result))
+            connection.send_when_decided(self._reply(request, result))
+
+    def _reply(self, request: Command, result: PutResult) -> SendReply:
+        frame = self._replies.for_one(
+            request.opaque,
+            request.binary,
+            result.queue_id,
+            result.queue_offset,
+            result.log_offset,
+            result.batch_offsets or (),
+            result.message_id,
+            (result.recall_handle or "").encode(),
+        )
+        return SendReply(self._store.log.end, frame, 1)
+
+    def take_run(self, connection: Connection, run: SendRun) -> bool:
+        """Store and answer all its sends. False, with nothing done, if they must go one by one."""
+        topic = self._topics.find(run.topic)
+        if topic is None or not self._sending.send_run(topic, run):
+            return False
+        if not run.request_flag & ONE_WAY:
+            connection.send_when_decided(
+                SendReply(self._store.log.end, self._replies.for_run(run), run.count)
+            )
+        return True
 
     def _divert(self, connection: Connection, request: Command, diverted: Diverted) -> None:
-        self._relay.take(_DivertedSend(self, connection, with_fields(request)), diverted)
+        self._relay.take(_DivertedSend(self, connection, decoded_send(request)), diverted)
         connection.owed_replies += 1  # Only now, since `take` may refuse.
 
     def store(self, connection: Connection, request: Command, born_host: bytes | None = None) -> SendReply:
@@ -194,27 +148,23 @@ class SendRequests:
         host = connection.born_host if born_host is None else born_host
         result = self._store_or_start(connection, request, host, False)
         assert result is not None
-        return SendReply(self._store.log.end, self._form, request, result)
+        return self._reply(request, result)
 
     def _store_or_start(
         self, connection: Connection, request: Command, born_host: bytes, may_pause: bool
     ) -> PutResult | None:
         """None if it is a long batch, which is answered later."""
-        header = request.header if isinstance(request, ScannedSend) else read_send_header(request)
-        topic = self._topics.find(header.topic) or self._create_topic(header.topic, with_fields(request))
-        message = Message(
-            request.body,
-            header.properties,
-            header.flag,
-            header.sys_flag & SysFlag.BODY_MASK,
-            header.born_time_ms,
-            born_host,
-            header.reconsume_times,
-        )
+        header = read_send_header(request, born_host)
+        topic = self._topics.find(header.topic) or self._create_topic(header.topic, decoded_send(request))
+        message = header.message
         if header.is_batch:
             most = self._sending.most_at_once(topic)
             if may_pause and self._jobs.is_crowded and has_more_entries_than(message.body, most):
                 raise Unfinished(Status.SYSTEM_BUSY, "the broker is working on other long requests")
+            self._sending.check_batch(message)
+            result = self._sending.send_packed(topic, header.queue_id, message)
+            if result is not None:
+                return result
             messages = self._unpack(message)
             if may_pause and len(messages) > most:
                 self._start(
@@ -223,7 +173,7 @@ class SendRequests:
                 return None
             return self._sending.send_batch(topic, header.queue_id, messages)
         if topic.is_retry:
-            max_retries = with_fields(request).int32(send_fields_of(request.code).max_retries, -1)
+            max_retries = decoded_send(request).int32(send_fields_of(request.code).max_retries, -1)
             return self._sending.send(topic, header.queue_id, message, max_retries)
         return self._sending.send(topic, header.queue_id, message)
 
@@ -238,7 +188,7 @@ class SendRequests:
                 elif isinstance(outcome, Exception):
                     raise outcome
                 elif not request.is_one_way:
-                    connection.send_when_decided(SendReply(self._store.log.end, self._form, request, outcome))
+                    connection.send_when_decided(self._reply(request, outcome))
             except Exception as error:
                 if not request.is_one_way:
                     connection.send(request.refuse(as_refusal(error, request)))
@@ -256,8 +206,44 @@ class SendRequests:
         return self._sending.create_topic(name, template, request.int32(names.template_queues, 4))
 
     def _unpack(self, batch: Message) -> list[Message]:
-        self._sending.check_batch(batch)
         try:
             return decode_batch(batch.body, batch.sys_flag, batch.born_time_ms, batch.born_host)
         except MalformedError as error:
             raise Refusal(Status.MESSAGE_ILLEGAL, str(error)) from None
+
+
+class SendRuns(RunTaker):
+    """Takes sends straight from a connection's bytes, in whatever dialect, signed or not.
+
+    It leaves to the general decoder the frames that are malformed, strange or denied, and those get their
+    refusals there. All connections share its one `SendRun`, so nothing may keep that.
+    """
+
+    def __init__(self, sends: SendRequests, max_frame: int) -> None:
+        self._sends = sends
+        self._run = SendRun(max_frame, MAX_REQUEST_HEADER, SysFlag.BODY_MASK)
+
+    def take(self, front: Dispatcher, connection: Connection, reader: FrameReader) -> bool:
+        run, frames = self._run, reader.data
+        if reader.position == len(frames) or not run.begin(frames, reader.position, connection.born_host):
+            return False
+        if not front.admits(connection, run, frames):
+            return False
+        count = run.extend(frames)
+        try:
+            is_taken = self._sends.take_run(connection, run)
+        except Exception as error:  # They may be stored, so they must not be tried again.
+            refusal = as_refusal(error, Command(run.code))
+            for index in range(0 if run.request_flag & ONE_WAY else count):
+                connection.send(ScannedSend(run, index, frames, 0).refuse(refusal))
+            is_taken = True
+        if is_taken:
+            reader.skip_to(run.end)
+            return True
+        for index in range(count):
+            request = ScannedSend(run, index, frames, reader.position)
+            reader.skip_to(request.end)
+            front.dispatch(connection, request)
+            if not connection.takes_requests() or front.budget.is_spent():
+                break
+        return True

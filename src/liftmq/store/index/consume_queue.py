@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Final
 
-from librt.strings import read_i32_be, read_i64_be, write_i32_be, write_i64_be
-from mypy_extensions import i32, i64
+from librt.strings import read_i32_be, read_i64_be
+from mypy_extensions import i64
 
-from liftmq.protocol.message.properties import hash_text
+from liftmq.kernel.entries import put_queue_entry
+from liftmq.kernel.text import hash_text
 from liftmq.store.index.checked_reader import CheckedReader
 from liftmq.store.index.entries import FileWrite, UnsavedEntries
 from liftmq.store.io.layout import ENTRY_SIZE, QUEUE, file_name
@@ -86,18 +87,19 @@ class ConsumeQueue:
         self.reset(offset, offset)
         self._needs_padding = offset > 0
 
-    def add(self, log_offset: i64, size: i64, tag_code: i64) -> None:
+    def note_added(self, log_offset: int, count: int) -> None:
+        """The kernel has put so many entries in `unsaved.fresh`, for records from `log_offset` on."""
         table = self._table
-        if size == NO_RECORD:
-            self.note_change(0)
-        elif self._noted_in != table.captures:
+        if self._noted_in != table.captures:
             self.note_change(log_offset)
-        table.added_count += 1
-        out = self.unsaved.fresh
-        write_i64_be(out, log_offset)
-        write_i32_be(out, i32(size))
-        write_i64_be(out, tag_code)
-        self.end += 1
+        table.added_count += count
+        self.end += count
+
+    def add_gap(self, log_offset: int) -> None:
+        """An entry for an offset whose record is gone."""
+        self.note_change(0)
+        put_queue_entry(self.unsaved.fresh, log_offset, NO_RECORD, 0)
+        self.note_added(log_offset, 1)
 
     def entries(self, offset: int, count: int) -> bytes:
         """Up to `count` entries, and at least one, from `offset`, which must be before `end`."""

@@ -11,10 +11,11 @@ it, as when the clock has been set back, has 0 seconds, and a search takes that 
 import time
 from typing import Final
 
-from librt.strings import BytesWriter, read_i8, read_i32_be, read_i64_be, write_i32_be, write_i64_be
-from mypy_extensions import i32, i64, u8
+from librt.strings import BytesWriter, read_i32_be, read_i64_be, write_i32_be, write_i64_be
+from mypy_extensions import i64
 
-from liftmq.protocol.message.properties import PropertyIndex, hash_text, java_hash
+from liftmq.kernel.entries import index_hash, link_keys
+from liftmq.kernel.text import hash_text
 from liftmq.store.index.entries import FileWrite, UnsavedEntries
 from liftmq.store.io.disk import FileReader
 from liftmq.store.io.layout import INDEX, SLOTS
@@ -27,26 +28,6 @@ _REBUILD_STEP: Final = 200_000
 IndexState = tuple[str, int, int, int, int, int, int]
 
 
-def _positive(value: i64) -> i64:
-    return 0 if value == -0x8000_0000 else -value if value < 0 else value
-
-
-def _exchange(slots: BytesWriter, at: i64, number: i64) -> i64:
-    """Store a big-endian i32, and return the one that was there."""
-    previous: i64 = 0
-    for index in range(i64(4)):
-        previous = (previous << 8) | i64(slots[at + index])
-        slots[at + index] = u8((number >> (24 - 8 * index)) & 0xFF)
-    return previous
-
-
-def _slots_of(data: bytes) -> BytesWriter:
-    """Compiled code reaches into this without a call, as it cannot into a bytearray."""
-    slots = BytesWriter()
-    slots.write(data)
-    return slots
-
-
 class IndexFile:
     """One file of the key index: its header's fields, and what has yet to be written to it."""
 
@@ -56,7 +37,7 @@ class IndexFile:
         self.count: i64 = state[6]
         self.path = f"{folder}/{self.name}"
         self.unsaved = UnsavedEntries(self.count, _ENTRY_SIZE)
-        self.slots: BytesWriter | None = None  # None while the file's own are up to date.
+        self.slots: bytearray | None = None  # None while the file's own are up to date.
 
     def _bounds(self) -> tuple[int, int, int, int]:
         return self.first_time_ms, self.last_time_ms, self.first_offset, self.last_offset
@@ -124,60 +105,39 @@ class KeyIndex:
         self._reader = reader
         self._last_number = 0
 
-    def add(self, seed: i64, property_index: PropertyIndex, log_offset: i64, store_time_ms: i64) -> i64:
-        """Index a record's id and keys. `seed` is the hash of `topic#`. Returns how many entries it made."""
-        data = property_index.data
-        made: i64 = 0
-        if property_index.id_end > 0:
-            self._put(
-                java_hash(data, property_index.id_start, property_index.id_end, seed),
-                log_offset,
-                store_time_ms,
-            )
-            made += 1
-        start = property_index.keys_start
-        while start < property_index.keys_end:
-            end = start
-            while end < property_index.keys_end and read_i8(data, end) != 32:
-                end += 1
-            if end > start:
-                self._put(java_hash(data, start, end, seed), log_offset, store_time_ms)
-                made += 1
-            start = end + 1
-        return made
+    def add(self, keys: bytes, store_time_ms: int) -> int:
+        """Index the keys that the kernel has made for records of one time. Returns how many there are."""
+        start = 0
+        while start < len(keys):
+            if len(self.files) == 0 or self.files[-1].count >= self._entry_count:
+                self._start_file(int(read_i64_be(keys, start + 4)), store_time_ms)
+            file = self.files[-1]
+            end = min(len(keys), start + _ENTRY_SIZE * max(int(self._entry_count - file.count), 1))
+            self._link(file, keys[start:end], store_time_ms)
+            start = end
+        return len(keys) // _ENTRY_SIZE
 
-    def _put(self, signed_hash: i64, log_offset: i64, store_time_ms: i64) -> None:
-        if len(self.files) == 0 or self.files[-1].count >= self._entry_count:
-            self._start_file(log_offset, store_time_ms)
-        file = self.files[-1]
+    def _link(self, file: IndexFile, keys: bytes, store_time_ms: int) -> None:
         slots = file.slots
         assert slots is not None
-        key_hash = _positive(signed_hash)
-        previous = _exchange(slots, 4 * i64(i32(key_hash) % i32(self._slot_count)), file.count)
-        out = file.unsaved.fresh
-        write_i32_be(out, i32(key_hash))
-        write_i64_be(out, log_offset)
-        is_in_order = store_time_ms >= file.last_time_ms
-        seconds = (int(store_time_ms) - file.first_time_ms) // 1000 if is_in_order else 0
-        write_i32_be(out, min(seconds, 0x7FFF_FFFF))
-        write_i32_be(out, i32(previous))
-        if previous == 0:
-            file.used_slots += 1
-        file.count += 1
-        file.last_offset = log_offset
-        if store_time_ms > file.last_time_ms:
+        seconds = 0
+        if store_time_ms >= file.last_time_ms:
+            seconds = min((store_time_ms - file.first_time_ms) // 1000, 0x7FFF_FFFF)
             file.last_time_ms = store_time_ms
+        file.used_slots += link_keys(keys, slots, self._slot_count, file.count, seconds, file.unsaved.fresh)
+        file.count += len(keys) // _ENTRY_SIZE
+        file.last_offset = int(read_i64_be(keys, len(keys) - _ENTRY_SIZE + 4))
 
     def _start_file(self, log_offset: int, now_ms: int) -> None:
         number = int(time.strftime("%Y%m%d%H%M%S", time.localtime(now_ms // 1000))) * 1000 + now_ms % 1000
         number = self._last_number = max(number, self._last_number + 1)
         file = IndexFile(self.folder, (str(number), now_ms, now_ms, log_offset, log_offset, 0, 1))
-        file.slots = _slots_of(bytes(4 * self._slot_count))
+        file.slots = bytearray(4 * self._slot_count)
         self.files.append(file)
 
     def chains(self, topic: str, key: str, begin_ms: int, end_ms: int) -> list[Chain]:
         """The key's chain in each file that may hold a match. The one to follow first is the last."""
-        key_hash = int(_positive(hash_text(f"{topic}#{key}")))
+        key_hash = index_hash(hash_text(f"{topic}#{key}"))
         files = [file for file in self.files if file.last_time_ms >= begin_ms]
         # A file that began after `end_ms` can match only if the clock has been set back.
         files.sort(key=lambda file: file.first_time_ms <= end_ms)
@@ -188,7 +148,7 @@ class KeyIndex:
         slots = file.slots
         if slots is None:
             return int(read_i32_be(self._reader.read(file.path, _HEADER_SIZE + at, 4), 0))
-        return int(read_i32_be(bytes([slots[at + index] for index in range(4)]), 0))
+        return int(read_i32_be(bytes(slots[at : at + 4]), 0))
 
     def entry(self, file: IndexFile, number: int) -> bytes:
         if number >= file.unsaved.saved:
@@ -200,17 +160,15 @@ class KeyIndex:
         self._last_number = max([int(state[0]) for state in states], default=0)
         if len(self.files) > 0:  # Recovery rebuilds these if they are not up to date.
             file = self.files[-1]
-            file.slots = _slots_of(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))
+            file.slots = bytearray(self._reader.read(file.path, _HEADER_SIZE, 4 * self._slot_count))
 
     def rebuild_slots(self, file: IndexFile) -> None:
-        slots = file.slots = _slots_of(bytes(4 * self._slot_count))
+        slots = file.slots = bytearray(4 * self._slot_count)
         number: i64 = 1
         while number < file.count:
             count: i64 = min(_REBUILD_STEP, int(file.count - number))
             data = self._reader.read(file.path, self._entries_at + number * _ENTRY_SIZE, count * _ENTRY_SIZE)
-            for index in range(count):
-                key_hash = i64(read_i32_be(data, index * _ENTRY_SIZE))
-                _exchange(slots, 4 * (key_hash % self._slot_count), number + index)
+            link_keys(data, slots, self._slot_count, number, 0, bytearray())
             number += count
 
     def file_writes(self, file: IndexFile, with_slots: bool) -> list[FileWrite]:
@@ -221,7 +179,7 @@ class KeyIndex:
             writes.append(FileWrite(INDEX, file.name, self.file_size, position, data, file.last_offset))
         slots = file.slots
         if with_slots and slots is not None:
-            for position, data in ((0, file.header()), (_HEADER_SIZE, slots.getvalue())):
+            for position, data in ((0, file.header()), (_HEADER_SIZE, bytes(slots))):
                 writes.append(FileWrite(SLOTS, file.name, self.file_size, position, data, file.last_offset))
         return writes
 

@@ -74,7 +74,7 @@ class File:
             self._reads_ahead = False
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def write(self, position: int, data: bytes | memoryview) -> None:
+    def write(self, position: int, data: bytes | bytearray | memoryview) -> None:
         done = os.pwrite(self._descriptor, data, position)
         while done < len(data):
             done += os.pwrite(self._descriptor, memoryview(data)[done:], position + done)

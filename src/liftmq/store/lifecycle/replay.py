@@ -7,7 +7,6 @@ from librt.strings import read_i32_be, read_i64_be
 
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.message.properties import PropertyIndex
 from liftmq.protocol.message.record import MIN_RECORD, Record
 from liftmq.protocol.names import is_stored_topic_name
 from liftmq.store.index.consume_queue import ConsumeQueue
@@ -90,8 +89,7 @@ class Replay:
             if not is_foreign:  # Its checksum holds, so no replica has a better copy.
                 store.damaged.unreplayed.pop(record.log_offset, None)
             return
-        property_index = PropertyIndex(record.encoded_properties)
-        store.add_entries(queue, property_index, record.log_offset, record.size, record.store_time_ms)
+        store.add_entries(queue, record)
         if self._is_live:
             store.touch(queue)
         else:

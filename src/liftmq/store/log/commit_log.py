@@ -6,6 +6,7 @@ from typing import Final
 
 from librt.strings import BytesWriter, write_i32_be
 
+from liftmq.kernel.records import empty
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.record import MAGIC_BLANK
@@ -54,7 +55,7 @@ class CommitLog(Segments):
         self.end = 0
         self.flushed = 0
         self.segment_end = 0
-        self.staged = BytesWriter()
+        self.staged = bytearray()
         self.write_problem: str | None = None
         self.sync_problem: str | None = None
         self._on_flushed = on_flushed
@@ -121,17 +122,17 @@ class CommitLog(Segments):
         """Hand what is staged to the operating system. After a failure it stays staged."""
         if self.written == self.end and self.write_problem is None:
             return True
-        if not self._write_at_end(self.staged.getvalue()):
+        if not self._write_at_end(self.staged):
             return False
         if len(self.staged) > _MAX_KEPT_BUFFER:
-            self.staged = BytesWriter()
-        self.staged.truncate(0)
+            self.staged = bytearray()
+        empty(self.staged)
         self.written = self.end
         return True
 
-    def _write_at_end(self, data: bytes) -> bool:
+    def _write_at_end(self, data: bytes | bytearray) -> bool:
         if self._stray > len(data):
-            data += bytes(self._stray - len(data))
+            data = bytes(data).ljust(self._stray, b"\0")
         try:
             self._unsynced[-1].write(self.written % self.segment_size, data)
         except OSError as error:

@@ -1,0 +1,80 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Finds what an ordinary message needs read of its properties: `name 0x01 value 0x02`, repeated."""
+
+import cython
+
+if not cython.compiled:
+    from liftmq.kernel.raw import In, equal, find, i64, spells, take
+    from liftmq.kernel.text import java_hash
+
+# Names that make a send more than "store these bytes", or that the broker writes itself.
+DIRECTIVES = (
+    *(b"DELAY", b"TIMER_DELAY_SEC", b"TIMER_DELAY_MS", b"TIMER_DELIVER_MS", b"__STARTDELIVERTIME"),
+    *(b"TIMER_OUT_MS", b"TRAN_MSG", b"POP_CK", b"__CRC32#", b"CLUSTER", b"MSG_REGION", b"TRACE_ON"),
+    *(b"_SYS_MSG_PRIORITY_", b"__LITE_TOPIC", b"INNER_MULTI_DISPATCH"),
+)
+# For each length, the directives of that length side by side.
+_BY_LENGTH: list[bytes] = cython.declare(
+    list,
+    [
+        b"".join([name for name in DIRECTIVES if len(name) == length])
+        for length in range(1 + max(map(len, DIRECTIVES)))
+    ],
+)
+
+
+@cython.cfunc
+def _is_directive(data: In, start: i64, length: i64) -> bool:
+    if length >= len(_BY_LENGTH):
+        return False
+    names: bytes = _BY_LENGTH[length]
+    at: i64 = 0
+    while at < len(names):
+        if equal(data, start, names, at, length):
+            return True
+        at += length
+    return False
+
+
+class PropertySpans:
+    """Where properties stand in a buffer, and in them the tag, the keys and the id. 0 to 0 if absent."""
+
+    def __init__(self) -> None:
+        self.locate(b"", 0, 0)
+
+    def locate(self, data: In, start: i64, end: i64) -> i64:
+        """As Java reads them: a pair with no value is dropped, and the last of a name wins. Returns `end`."""
+        self.start, self.end = start, end
+        # With the separator that the last pair may lack.
+        self.closed_size = end - start + (end > start and data[end - 1] != 2)
+        self.tag_start = self.tag_end = self.keys_start = self.keys_end = self.id_start = self.id_end = 0
+        self.has_directive = False
+        while start < end:
+            stop: i64 = find(data, 2, start, end)
+            name_end: i64 = find(data, 1, start, stop)
+            if stop <= name_end + 1:
+                pass
+            elif spells(data, start, name_end, b"UNIQ_KEY"):
+                self.id_start, self.id_end = name_end + 1, stop
+            elif spells(data, start, name_end, b"TAGS"):
+                self.tag_start, self.tag_end = name_end + 1, stop
+            elif spells(data, start, name_end, b"KEYS"):
+                self.keys_start, self.keys_end = name_end + 1, stop
+            elif _is_directive(data, start, name_end - start):
+                self.has_directive = True
+            start = stop + 1
+        return end
+
+
+class PropertyIndex(PropertySpans):
+    """One message's encoded properties, with their spans."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.locate(data, 0, len(data))
+
+    def tag_code(self) -> i64:
+        return java_hash(self.data, self.tag_start, self.tag_end, 0)
+
+    def unique_key(self) -> bytes:
+        return take(self.data, self.id_start, self.id_end)

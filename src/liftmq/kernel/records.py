@@ -1,0 +1,125 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Writes drafts as records in RocketMQ's layout, with both checksums and with their entries."""
+
+import cython
+
+if not cython.compiled:
+    from liftmq.kernel.checksums import put_checksum
+    from liftmq.kernel.drafts import Draft, Drafts, Lane
+    from liftmq.kernel.entries import put_entries
+    from liftmq.kernel.raw import In, Out, copy, crc, i64, put_i16, put_i32, put_i64, resize, take
+
+_MAGIC = cython.declare(i64, -626_843_481)
+_MAGIC_LONG_TOPIC = cython.declare(i64, -626_843_477)
+_BORN_HOST_V6 = cython.declare(i64, 16)
+_STORE_HOST_V6 = cython.declare(i64, 32)
+_NO_ENTRIES = cython.declare(bytearray, bytearray())
+
+
+def empty(buffer: bytearray) -> None:
+    """Unlike `bytearray.clear`, it keeps the memory for the next records."""
+    resize(buffer, 0)
+
+
+class RecordWriter:
+    """Lays out one broker's records. Each ends with `stamp`, then a checksum of all its other bytes."""
+
+    def __init__(self, store_host: bytes, stamp: bytes) -> None:
+        self._store_host = store_host
+        self._stamp = stamp
+        self._added_properties = len(stamp) + 20  # With the checksum.
+        self._keys = bytearray()
+
+    def size(self, drafts: Drafts, topic: bytes) -> i64:
+        """Of all their records. -1 if a record has no room for its properties."""
+        if len(topic) > 255:
+            raise ValueError("the topic's name is too long for a record")
+        size: i64 = 0
+        index: i64
+        for index in range(drafts.count):
+            draft: Draft = drafts.items[index]
+            if draft.closed_size + self._added_properties > 0x7FFF:
+                return -1
+            size += self._size_of(draft, topic)
+        return size
+
+    def _size_of(self, draft: Draft, topic: bytes) -> i64:
+        hosts: i64 = draft.host_end - draft.host_start + len(self._store_host)
+        properties: i64 = draft.closed_size + self._added_properties
+        return 75 + hosts + draft.body_end - draft.body_start + len(topic) + (len(topic) > 127) + properties
+
+    def write(
+        self,
+        drafts: Drafts,
+        topic: bytes,
+        key_seed: i64,
+        queues: list[tuple[int, int, bytearray]],
+        log: bytearray,
+        log_offset: i64,
+        store_time_ms: i64,
+    ) -> bytes:
+        """Add the records to `log`, whose end is at `log_offset`, and return their keys for the index.
+
+        `queues` has, for each of `drafts.queue_ids()`, the queue's own id, its end and its unsaved entries.
+        """
+        size: i64 = self.size(drafts, topic)
+        if size < 0 or len(queues) != drafts.lane_count:
+            raise ValueError("the drafts cannot be written")
+        lane: Lane
+        index: i64
+        for index in range(drafts.lane_count):
+            lane = drafts.lanes[index]
+            lane.queue_id, lane.end, lane.entries = queues[index]
+        text: In = drafts.text
+        at: i64 = len(log)
+        out: Out = resize(log, at + size)
+        resize(self._keys, 0)
+        for index in range(drafts.count):
+            draft: Draft = drafts.items[index]
+            lane = draft.lane
+            draft.queue_offset, draft.log_offset = lane.end, log_offset
+            size = self._put_record(out, at, text, draft, topic, store_time_ms) - at
+            put_entries(text, draft, key_seed, log_offset, size, lane.entries, self._keys)
+            lane.end, log_offset, at = lane.end + 1, log_offset + size, at + size
+        for index in range(drafts.lane_count):
+            lane = drafts.lanes[index]
+            lane.entries = _NO_ENTRIES
+        return take(self._keys, 0, len(self._keys))
+
+    def _put_record(
+        self, out: Out, start: i64, text: In, draft: Draft, topic: bytes, store_time_ms: i64
+    ) -> i64:
+        is_long_topic: bool = len(topic) > 127
+        sys_flag: i64 = draft.sys_flag
+        if draft.host_end - draft.host_start > 8:
+            sys_flag |= _BORN_HOST_V6
+        if len(self._store_host) > 8:
+            sys_flag |= _STORE_HOST_V6
+        at: i64 = put_i32(out, start, self._size_of(draft, topic))
+        at = put_i32(out, at, _MAGIC_LONG_TOPIC if is_long_topic else _MAGIC)
+        at = put_i32(out, at, crc(text, draft.body_start, draft.body_end))
+        at = put_i32(out, at, draft.lane.queue_id)
+        at = put_i32(out, at, draft.flag)
+        at = put_i64(out, at, draft.queue_offset)
+        at = put_i64(out, at, draft.log_offset)
+        at = put_i32(out, at, sys_flag)
+        at = put_i64(out, at, draft.born_time_ms)
+        at = copy(out, at, text, draft.host_start, draft.host_end)
+        at = put_i64(out, at, store_time_ms)
+        at = copy(out, at, self._store_host, 0, len(self._store_host))
+        at = put_i32(out, at, draft.reconsume_times)
+        at = put_i64(out, at, draft.source)
+        at = put_i32(out, at, draft.body_end - draft.body_start)
+        at = copy(out, at, text, draft.body_start, draft.body_end)
+        if is_long_topic:
+            out[at] = 0
+            at += 1
+        out[at] = len(topic)
+        at = copy(out, at + 1, topic, 0, len(topic))
+        at = put_i16(out, at, draft.closed_size + self._added_properties)
+        at = copy(out, at, text, draft.start, draft.end)
+        if draft.closed_size > draft.end - draft.start:
+            out[at] = 2
+            at += 1
+        at = copy(out, at, self._stamp, 0, len(self._stamp))
+        return put_checksum(out, start, at)
