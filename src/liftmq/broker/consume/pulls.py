@@ -21,7 +21,7 @@ class Pulls:
     """Serves pulls. A front calls `readable_queue`, then `read`, then `held.hold` if there was nothing.
 
     A pull sees only what lies below the high watermark (`queue.visible`), and is served only from a position
-    that `Positions` has admitted. It appends nothing to the log, so a slave serves pulls too.
+    that `Positions` has admitted. Reading needs no write, so a slave serves pulls too.
     """
 
     def __init__(
