@@ -35,6 +35,15 @@ def test_a_delay_is_not_cut_short_by_a_step_that_is_undone_before_the_next_tick(
     assert rig.client.bodies("orders") == [b"body"]
 
 
+def test_a_step_back_that_is_shorter_than_a_delay_makes_it_late_by_that_step(rig):
+    rig.client.send("orders", TIMER_DELAY_SEC=90)
+    set_calendar(rig, -40 * SECOND)
+    rig.advance(129 * SECOND)
+    assert rig.client.bodies("orders") == []
+    rig.advance(SECOND + 1)
+    assert rig.client.bodies("orders") == [b"body"]
+
+
 @pytest.mark.parametrize("how", [None, "kill", "stop"])
 @pytest.mark.parametrize("lead", [60 * SECOND, YEAR])
 def test_delays_that_began_ahead_pass_in_their_own_time_and_a_named_time_stands(rig, lead, how):

@@ -47,6 +47,10 @@ class SimulatedClock(ManualClock):
         """It counts the calendar's steps forward, and not those back. No wait may end early by this."""
         return self._lead + self._stepped_forward_ms
 
+    def set_back_ms(self):
+        """The sum of the calendar's steps back."""
+        return self._stepped_forward_ms - self.error_ms
+
     def set_error(self, error_ms):
         for moment in self._moments:
             moment.peak_ms = self.peak_since(moment)

@@ -148,7 +148,9 @@ class SimulatedPops:
         simulation, server = self.simulation, self.simulation.server
         topics = list(filter(self.observer.generation_of, TOPICS))
         # Retention may be rewriting a message as its invisible time ends, and the copy comes a moment later.
-        for pause_ms in (max(TIMES_MS), 1000, 1000, 1000):
+        # A copy is a timer, which a step back that is shorter than its delay makes late by that step.
+        late_ms = min(self.clock.set_back_ms(), max(TIMES_MS))
+        for pause_ms in (max(TIMES_MS), 1000, 1000, 1000, *([late_ms] if late_ms else [])):
             simulation.pass_time(pause_ms)
             server.run_ticks(1)
             for topic in topics:
