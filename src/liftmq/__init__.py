@@ -26,7 +26,8 @@ if TYPE_CHECKING:
         UnreachableError,
         UsageError,
     )
-    from liftmq.client.messages.message import Message, Reply
+    from liftmq.client.messages.message import Message
+    from liftmq.client.messages.reply import Reply
     from liftmq.client.producing.blocking import Producer
     from liftmq.client.producing.options import BatchEntry, Batching, Receipt
     from liftmq.client.producing.transactions import Transaction
@@ -42,7 +43,8 @@ _HOMES = {
     "liftmq.client.consuming.blocking": ["Consumer"],
     "liftmq.client.consuming.settings": ["Sql"],
     "liftmq.client.deduplication": ["Deduplicator"],
-    "liftmq.client.messages.message": ["Message", "Reply"],
+    "liftmq.client.messages.message": ["Message"],
+    "liftmq.client.messages.reply": ["Reply"],
     "liftmq.client.producing.blocking": ["Producer"],
     "liftmq.client.producing.options": ["BatchEntry", "Batching", "Receipt"],
     "liftmq.client.producing.transactions": ["Transaction"],

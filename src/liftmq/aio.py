@@ -18,7 +18,8 @@ from liftmq.client.errors import (
     UnreachableError,
     UsageError,
 )
-from liftmq.client.messages.message import Message, Reply
+from liftmq.client.messages.message import Message
+from liftmq.client.messages.reply import Reply
 from liftmq.client.producing.aio import Producer
 from liftmq.client.producing.options import BatchEntry, Batching, Receipt
 from liftmq.client.producing.transactions import Transaction

@@ -58,9 +58,8 @@ class BrokerDoctor(AgreementDoctor):
         for broker in brokers:
             if broker.master is None:
                 remedy = "Start its master. Under failover, check etcd and see `liftmq cluster`."
-                self.chart.fail(
-                    "broker", broker.broker_name, "it has no master, so it takes no sends", remedy
-                )
+                detail = "it has no master, so it takes no sends"
+                self.chart.fail("broker", broker.broker_name, detail, remedy)
             reached = [
                 broker_id
                 for broker_id, address in sorted(broker.broker_addrs.items())
@@ -191,17 +190,15 @@ class BrokerDoctor(AgreementDoctor):
                 remedy = f"It needs an admin, or PUB|SUB on {queue.topic} and SUB on the group {TOOLS_GROUP}."
                 self.chart.add("round trip", name, "skipped", str(error), remedy)
             elif status == Status.TOPIC_NOT_EXIST:
-                self.chart.add(
-                    "round trip", name, "skipped", f"the broker has no topic {queue.topic} for tools"
-                )
+                detail = f"the broker has no topic {queue.topic} for tools"
+                self.chart.add("round trip", name, "skipped", detail)
             else:
                 remedy = _SEND_REMEDIES.get(status, "Read the broker's log, and check its disk.")
                 self.chart.fail("round trip", name, str(error), remedy)
             return
         if found is None or found.body != body:
-            self.chart.fail(
-                "round trip", name, "a stored message did not come back", "Read the broker's log."
-            )
+            detail = "a stored message did not come back"
+            self.chart.fail("round trip", name, detail, "Read the broker's log.")
         else:
             took_ms = (time.monotonic() - started_s) * 1000
             self.chart.add("round trip", name, "ok", f"sent and read back in {took_ms:.0f} ms")

@@ -77,9 +77,8 @@ class GroupDoctor(BrokerDoctor):
         detail = f"{counted(len(view.connection_set), 'member')}, subscribed to {', '.join(topics)}"
         self.chart.add("group", group, "ok", detail)
         if view.message_model == "BROADCASTING":
-            self.chart.add(
-                "group", group, "skipped", "it broadcasts, so only its members know their progress"
-            )
+            detail = "it broadcasts, so only its members know their progress"
+            self.chart.add("group", group, "skipped", detail)
             return {}
         return views
 

@@ -35,10 +35,11 @@ For example:
 )
 
 
-# The options that name a store.
 @Parameter(name="*")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
+    """The options that name a store."""
+
     file: ConfigFile = None
     data: Data = None
     assignments: Assignments = ()

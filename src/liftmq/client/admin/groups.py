@@ -261,9 +261,8 @@ class GroupAdmin(GrowthAdmin):
 
     async def _group_config(self, broker: BrokerData, group: str) -> GroupConfig | None:
         # Not request 352: on Apache's broker, asking for a group creates it.
-        return (await self._group_table(broker, **{ONE_GROUP_FIELD: group})).subscription_group_table.get(
-            group
-        )
+        table = await self._group_table(broker, **{ONE_GROUP_FIELD: group})
+        return table.subscription_group_table.get(group)
 
     async def _group_brokers(self, group: str) -> list[BrokerData]:
         """The brokers that have the group. The retry topic's route tells that, and needs no admin right.

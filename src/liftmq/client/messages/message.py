@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import msgspec
 from mypy_extensions import mypyc_attr
@@ -186,14 +186,3 @@ class Message:
 
 def messages_of(records: bytes, broker_name: str, namespace: Namespace) -> list[Message]:
     return [Message(record, broker_name, namespace) for record in decode_records(records)]
-
-
-class Reply(NamedTuple):
-    """The answer to a `request`."""
-
-    body: bytes
-    properties: dict[str, str]
-
-
-def reply_of(body: bytes, properties: dict[str, str]) -> Reply:
-    return Reply(body, {name: value for name, value in properties.items() if name not in RESERVED})

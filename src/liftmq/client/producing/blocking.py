@@ -12,7 +12,8 @@ from typing import Final, Self, Unpack
 
 from liftmq.client.errors import UsageError
 from liftmq.client.logs import log
-from liftmq.client.messages.message import Message, Reply
+from liftmq.client.messages.message import Message
+from liftmq.client.messages.reply import Reply
 from liftmq.client.producing.core import ProducerBase, ProducerCore, ProducerSettings
 from liftmq.client.producing.options import BatchEntry, Body, MessageOptions, Receipt, Selector, SendOptions
 from liftmq.client.producing.outgoing import Composer, Outgoing

@@ -11,7 +11,8 @@ from typing import Any, Final
 
 from liftmq.client.errors import ClientError, NoReplyError, SendError, UsageError
 from liftmq.client.messages.compression import CODECS, Compression, decompress
-from liftmq.client.messages.message import Message, Reply, reply_of
+from liftmq.client.messages.message import Message
+from liftmq.client.messages.reply import Reply, reply_of
 from liftmq.client.producing.batcher import Batcher
 from liftmq.client.producing.options import Batching, Body, MessageOptions, Receipt
 from liftmq.client.producing.outgoing import Composer, Outgoing

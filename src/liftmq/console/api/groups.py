@@ -24,6 +24,8 @@ Duration = Annotated[float, Meta(ge=0, le=pop.MAX_INVISIBLE_MS // 1000)]
 
 
 class NewGroup(Input):
+    """A consumer group to create."""
+
     name: str
     max_retries: Annotated[int, Meta(ge=0, lt=2**31)] = 16
     ordered: Annotated[bool, Meta(description="For members that pop.")] = False
@@ -67,6 +69,8 @@ class Redrive(Input):
 
 
 class Redriven(Struct):
+    """How many dead letters were sent again, and how many still wait."""
+
     redriven: int
     waiting: int
 
@@ -84,6 +88,8 @@ class Receive(Input):
 
 
 class Delivery(Struct):
+    """A popped message, with the `receipt` that settles it."""
+
     receipt: str
     attempt: int
     message: MessageJson

@@ -28,6 +28,8 @@ class Named(Input):
 
 
 class Resolution(Named):
+    """`commit` is false to roll the half message back."""
+
     commit: bool
 
 

@@ -16,6 +16,8 @@ api = Api("Session")
 
 
 class Login(Input):
+    """A name and its secret."""
+
     name: Annotated[str, Meta(description="An AccessKey, or `admin` with consolePassword.")]
     password: str
 

@@ -23,6 +23,8 @@ MoveKeys = Annotated[
 
 
 class NewTopic(Input):
+    """A topic to create."""
+
     name: str
     queues: QueueCount = 8
     message_type: MessageType | None = None
@@ -48,6 +50,8 @@ class TopicChange(Input):
 
 
 class Growth(Input):
+    """The number of queues to grow to."""
+
     queues: QueueCount
 
 
@@ -86,6 +90,8 @@ class Outgoing(Input):
 
 
 class Sent(Struct):
+    """Where the message was stored."""
+
     id: str
     offset_id: str
     broker: str
