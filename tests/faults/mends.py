@@ -1,4 +1,4 @@
-"""Mends that the simulation must miss when they are taken out of the source.
+"""Safeguards that are taken out of a copy of the source, to show that the simulation then fails.
 
 `python -m tests.faults.mends` prints a seed for each that finds its fault.
 """
