@@ -84,8 +84,13 @@ def _parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(_BY_NAME)}; default: all")
     add("--rounds", type=int, default=5, help="measured rounds for each server (default: %(default)s)")
-    add("--seconds", type=float, default=2, help="length of a round (default: %(default)s)")
-    add("--warm-up", type=float, default=60, help="most seconds of warm-up load (default: %(default)s)")
+    add("--seconds", type=float, default=1, help="length of a round (default: %(default)s)")
+    add(
+        "--warm-up",
+        type=float,
+        default=60,
+        help="most seconds to warm a server for a row (default: %(default)s)",
+    )
     add("--timers", type=int, metavar="COUNT", help="fire this many timers a round, not a million once")
     add("--set", **_ASSIGNMENTS, help="a broker.conf setting for liftmq")
     add("--apache-set", **_ASSIGNMENTS, help="a broker.conf setting for Apache")

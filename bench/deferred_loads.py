@@ -4,11 +4,13 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 
-from . import admin, machine
+from . import admin
 from .loads import Sends
 from .model import BenchError, Load, Outcome, Server
 
 _DELAY_MS = 24 * 3600 * 1000
+_FIRST_GUESS_S = 30e-6  # to send one timer
+_ATTEMPTS = 5
 _PATIENCE_S = 30  # without progress
 # Often enough to time a round, and seldom enough to cost the server next to nothing.
 _LOOK_EVERY_S = 0.02
@@ -50,7 +52,7 @@ class _Staged:
     due_s: int
     sent: Outcome
     delivered_before: int
-    seconds_each: float  # that it took to send the timers and for the server to fall quiet
+    seconds_each: float  # that it took to send the timers and for the server to file them
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,14 @@ class Firing(Load):
         return self.sends.queues
 
     def stage(self, server: Server, topic: str, is_warm_up: bool) -> None:
-        count = max(self.count // 20, 1) if is_warm_up else self.count
-        # The very first are sent only to learn how long that takes.
-        last = self._staged.get(topic) or self._send(server, topic, count, None)
-        for _ in range(3):
-            _await_deliveries(server, topic, self.queues, last.delivered_before + last.sent.messages)
-            last = self._send(server, topic, count, last.seconds_each)
+        count = max(self.count // 10, 1) if is_warm_up else self.count
+        last = self._staged.get(topic)
+        for _ in range(_ATTEMPTS):
+            last = self._send(server, topic, count, last.seconds_each if last else _FIRST_GUESS_S)
             if time.time() < last.due_s:
                 break
+            _await_deliveries(server, topic, self.queues, last.delivered_before + last.sent.messages)
+            last = replace(last, seconds_each=1.5 * last.seconds_each)
         else:
             raise BenchError(f"the timers fell due before {server.name} had taken them all")
         time.sleep(max(last.due_s - 0.1 - time.time(), 0))
@@ -84,14 +86,17 @@ class Firing(Load):
             raise BenchError(f"{server.name} delivered timers early")
         self._staged[topic] = last
 
-    def _send(self, server: Server, topic: str, count: int, seconds_each: float | None) -> _Staged:
-        before, started = _delivered(server, topic, self.queues), time.time()
+    def _send(self, server: Server, topic: str, count: int, seconds_each: float) -> _Staged:
+        before, pending = _delivered(server, topic, self.queues), admin.pending_timers(server)
+        started = time.time()
         # On a whole second, since that is how finely Apache keeps them.
-        due_s = math.ceil(started + 0.5 + 1.2 * count * (seconds_each or 0))
+        due_s = math.ceil(started + 0.3 + 1.25 * count * seconds_each)
         sent = self.sends.generate(server.broker_port, topic, 600, count, due_ms=due_s * 1000)
         if sent.messages < count:
             raise BenchError(f"{server.name} took only {sent.messages} of {count} timers")
-        machine.wait_for_quiet(server.pids)
+        # Apache files them in its timer wheel after it has acknowledged them.
+        while admin.pending_timers(server) < pending + count and time.time() < due_s:
+            time.sleep(0.2)  # Counting them is slow.
         return _Staged(due_s, sent, before, (time.time() - started) / count)
 
     def run(self, server: Server, topic: str, seconds: float) -> Outcome:

@@ -118,7 +118,7 @@ class Lineup(AbstractContextManager):
 
 def _in_running_order(workloads: list[Workload]) -> list[Workload]:
     groups: dict[Hashable, list[Workload]] = {}
-    for workload in sorted(workloads, key=lambda each: (not each.rivals, "aclEnable" in each.settings)):
+    for workload in sorted(workloads, key=lambda each: (not each.rivals, each.cluster_mode)):
         groups.setdefault(frozenset(_apache_settings(workload).items()), []).append(workload)
     return [workload for group in groups.values() for workload in group]
 

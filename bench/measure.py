@@ -51,7 +51,8 @@ def measure(workload: Workload, servers: Sequence[Server], plan: Plan) -> Result
         _ADMINS[server.protocol].create_topic(server, topics[server.name], workload.load.queues)
         workload.load.prepare(server, topics[server.name])
         _settle(servers)
-        while _needs_warming(series[server.name].warm_up, plan):
+        deadline = time.monotonic() + plan.longest_warm_up_seconds
+        while time.monotonic() < deadline and _needs_warming(series[server.name].warm_up):
             series[server.name].warm_up.append(run(server, "warm-up"))
     warm = time.monotonic()
     for number in range(1, min(plan.rounds, workload.most_rounds or plan.rounds) + 1):
@@ -64,9 +65,8 @@ def measure(workload: Workload, servers: Sequence[Server], plan: Plan) -> Result
     took = f"{warm - started:.0f} s to warm up and {time.monotonic() - warm:.0f} s to measure"
     print(f"{workload.name:15} took {took}", file=sys.stderr)
     goals = dict.fromkeys((APACHE, ONE_WORKER) if workload.goal else (), workload.goal) | workload.rival_goals
-    return Result(
-        workload.name, workload.title, workload.apache_settings, ceiling, series, workload.settings, goals
-    )
+    settings = {**workload.settings, **({"proxyMode": "cluster"} if workload.cluster_mode else {})}
+    return Result(workload.name, workload.title, workload.apache_settings, ceiling, series, settings, goals)
 
 
 def check_stored(topic: str, series: Series) -> None:
@@ -79,9 +79,7 @@ def check_stored(topic: str, series: Series) -> None:
             raise BenchError(f"{server.name} acknowledged {count} sends to queue {queue} but holds {offset}")
 
 
-def _needs_warming(rounds: list[Round], plan: Plan) -> bool:
-    if sum(done.outcome.seconds for done in rounds) >= plan.longest_warm_up_seconds:
-        return False
+def _needs_warming(rounds: list[Round]) -> bool:
     is_too_few = len(rounds) < (2 if any(done.jit_share or done.outcome.jit_share for done in rounds) else 1)
     return is_too_few or any(
         done.jit_share > _WARM_JIT_SHARE or done.outcome.jit_share > _WARM_CLIENT_JIT_SHARE

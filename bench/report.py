@@ -14,7 +14,7 @@ _NEAR_CEILING_SHARE = 0.7
 _COLD_JIT_SHARE = 0.1
 
 # With one of these settings, Apache runs more than a name server and a broker.
-_ADD_A_PART = {"brokerRole", "enableProxy"}
+_ADD_A_PART = {"brokerRole", "enableProxy", "proxyMode"}
 # The most CPU time a message that two workers may take, as a multiple of what one takes.
 _WORKERS_CPU_GOAL = 1.1
 

@@ -42,6 +42,8 @@ _PATIENT = {
     "cleanFileForciblyEnable": False,
     # Its search for transactions to check back reads every half message, and would fall into others' rounds.
     "transactionCheckInterval": 24 * 3600 * 1000,
+    # The thread that records commits spins after this long without one. It still writes full batches.
+    "transactionOpBatchInterval": 24 * 3600 * 1000,
 }
 
 # The collector settings of Apache's start script. Its AlwaysPreTouch is left out: it would charge Apache
