@@ -177,7 +177,7 @@ WORKLOADS = [
     ),
     Workload(
         "workers",
-        "10 B messages in batches of 100, 8 connections x 8 in flight",
+        "Two workers against one, on 10 B messages in batches of 100, 8 x 8 in flight",
         replace(_BATCHES, connections=8),
         settings={"brokerWorkers": 2},
         goal=1.6,
