@@ -15,11 +15,12 @@ cdef class Header:
     cdef bytes value(self, i64 field)
     cdef bint read_number(self, i64 field) except -1
     cdef bint _take_code(self, i64 code) except -1
-    cdef bint _add_field(self, i64 name_start, i64 name_end, i64 value_start, i64 value_end) noexcept
+    cdef inline bint _add_field(self, i64 name_start, i64 name_end, i64 value_start, i64 value_end) noexcept
     cdef bint _read_binary(self, In text, i64 end) except -1
     cdef bint _read_json(self, Out text, i64 end) except -1
     cdef i64 _object(self, Out text, i64 at, i64 end, bint is_fields) except -2
-    cdef i64 _field(self, Out text, i64 name, i64 name_end, i64 at, i64 end) noexcept
+    cdef inline i64 _field(self, Out text, i64 name, i64 name_end, i64 at, i64 end) noexcept
     cdef i64 _member(self, Out text, i64 name, i64 name_end, i64 at, i64 end) except -2
-    cdef i64 _integer(self, In text, i64 at, i64 end) noexcept
-    cdef i64 _string(self, Out text, i64 at, i64 end) noexcept
+    cdef inline i64 _integer(self, In text, i64 at, i64 end) noexcept
+    cdef inline i64 _string(self, Out text, i64 at, i64 end) noexcept
+    cdef i64 _unescape(self, Out text, i64 at, i64 end) noexcept

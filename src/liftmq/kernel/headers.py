@@ -193,7 +193,7 @@ class Header:
         number: i64 = 0
         at, end = first, min(end, first + 18)
         while at < end and 48 <= text[at] <= 57:
-            number = number * 10 + text[at] - 48
+            number = number * 10 + (text[at] - 48)
             at += 1
         if at == first or (text[first] == 48 and (is_negative or at > first + 1)):
             return -1
@@ -201,10 +201,23 @@ class Header:
         return at
 
     def _string(self, text: Out, at: i64, end: i64) -> i64:
-        """Leaves it between `at + 1` and `_string_end`. No escape is shorter than its meaning."""
+        """Leaves it between `at + 1` and `_string_end`."""
         if text[at] != ord('"'):
             return -1
-        at = plain_end(text, at + 1, end)
+        # Half of all strings are one letter or digit. Guessing that is quicker than waiting for a search.
+        if (
+            end - at > 2
+            and text[at + 2] == ord('"')
+            and text[at + 1] >= ord("0")
+            and text[at + 1] != ord("\\")
+        ):
+            self._string_end = at + 2
+            return at + 3
+        at = self._string_end = plain_end(text, at + 1, end)
+        return at + 1 if text[at] == ord('"') else self._unescape(text, at, end)
+
+    def _unescape(self, text: Out, at: i64, end: i64) -> i64:
+        """The rest of a string. No escape is shorter than what it stands for."""
         written: i64 = at
         while text[at] == ord("\\"):
             point: i64 = _escaped(text, at, end)
@@ -227,8 +240,11 @@ def _skip_space(text: In, at: i64) -> i64:
 
 
 @cython.cfunc
+@cython.inline
 def _escaped(text: In, at: i64, end: i64) -> i64:
     """The code point for which the escape at `at` stands, or -1."""
+    if spells(text, at, min(at + 5, end), b"\\u000") and ord("1") <= text[at + 5] <= ord("2"):
+        return text[at + 5] - ord("0")  # The separators of properties.
     if text[at + 1] != ord("u"):
         meanings: In = b'"\\/\b\f\n\r\t'
         index: i64 = find(b'"\\/bfnrt', text[at + 1], 0, 8)

@@ -30,8 +30,19 @@ static inline PyObject *raw_take(raw_in data, raw_i64 start, raw_i64 end) {
 }
 
 static inline raw_i64 raw_copy(raw_out out, raw_i64 at, raw_in data, raw_i64 start, raw_i64 end) {
-    memmove(out + at, data + start, end - start);
-    return at + end - start;
+    raw_i64 size = end - start;
+    if (size >= 8 && size <= 16) { /* Most copies are short, and a call would cost more than they do. */
+        uint64_t first, last;
+        memcpy(&first, data + start, 8), memcpy(&last, data + end - 8, 8);
+        memcpy(out + at, &first, 8), memcpy(out + at + size - 8, &last, 8);
+    } else if (size >= 4 && size < 8) {
+        uint32_t first, last;
+        memcpy(&first, data + start, 4), memcpy(&last, data + end - 4, 4);
+        memcpy(out + at, &first, 4), memcpy(out + at + size - 4, &last, 4);
+    } else if (size != 0) {
+        memmove(out + at, data + start, size);
+    }
+    return at + size;
 }
 
 static inline raw_i64 raw_put_word(raw_out out, raw_i64 at, const char *word) {
@@ -113,6 +124,10 @@ static inline raw_i64 raw_find(raw_in data, raw_i64 byte, raw_i64 start, raw_i64
 }
 
 static inline raw_i64 raw_ascii_end(raw_in data, raw_i64 start, raw_i64 end) {
+    for (uint64_t words[4]; start + 32 <= end; start += 32) { /* Most text has no such byte. */
+        memcpy(words, data + start, 32);
+        if ((words[0] | words[1] | words[2] | words[3]) & RAW_EACH(0x80)) break;
+    }
     RAW_SKIP_WORDS(word)
     while (start < end && data[start] < 0x80) start++;
     return start;
@@ -124,40 +139,68 @@ static inline raw_i64 raw_plain_end(raw_in data, raw_i64 start, raw_i64 end) {
     return start;
 }
 
-/* The isal package holds ISA-L's CRC. Where its library shows that function, it is called directly. */
-static PyObject *raw_isal;
-static uint32_t (*raw_isal_crc)(uint32_t, raw_in, uint64_t);
-
-static inline int raw_load_isal(void) {
-    if (!(raw_isal = PyImport_ImportModule("isal.isal_zlib"))) return -1;
+/* ISA-L's CRC comes with the isal package, and OpenSSL's SHA-1 with hashlib. Where a module's library shows
+   the C function, that is called directly. Elsewhere the call goes through Python. */
+static inline void *raw_function_in(const char *module_name, const char *function) {
+    void *found = NULL;
 #ifndef _WIN32
-    PyObject *name = PyModule_GetFilenameObject(raw_isal);
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *name = module ? PyModule_GetFilenameObject(module) : NULL;
     PyObject *path = name ? PyUnicode_EncodeFSDefault(name) : NULL;
     void *library = path ? dlopen(PyBytes_AS_STRING(path), RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    if (library) raw_isal_crc = (uint32_t (*)(uint32_t, raw_in, uint64_t))dlsym(library, "crc32_gzip_refl");
+    if (library) found = dlsym(library, function);
+    Py_XDECREF(module);
     Py_XDECREF(name);
     Py_XDECREF(path);
     PyErr_Clear();
 #endif
-    return 0;
+    return found;
 }
 
-static inline raw_i64 raw_crc_by_python(raw_in data, raw_i64 size) {
-    if (!raw_isal && raw_load_isal() < 0) return -1;
+static inline PyObject *raw_call(PyObject **module, const char *name, const char *function, raw_in data, raw_i64 size) {
+    if (!*module && !(*module = PyImport_ImportModule(name))) return NULL;
     PyObject *view = PyMemoryView_FromMemory((char *)data, size, PyBUF_READ);
-    PyObject *number = view ? PyObject_CallMethod(raw_isal, "crc32", "O", view) : NULL;
-    raw_i64 value = number ? (raw_i64)(PyLong_AsUnsignedLong(number) & 0x7FFFFFFF) : -1;
+    PyObject *result = view ? PyObject_CallMethod(*module, function, "O", view) : NULL;
     Py_XDECREF(view);
+    return result;
+}
+
+static inline void raw_show_sanitizer(raw_in data, raw_i64 start, raw_i64 end) {
+#ifdef __SANITIZE_ADDRESS__ /* It cannot see what those libraries read. */
+    for (raw_i64 at = start; at < end; at++) (void)*(volatile const unsigned char *)(data + at);
+#endif
+}
+
+static inline raw_i64 raw_crc(raw_in data, raw_i64 start, raw_i64 end) {
+    static uint32_t (*direct)(uint32_t, raw_in, uint64_t);
+    static PyObject *isal;
+    raw_show_sanitizer(data, start, end);
+    if (!direct && !isal) *(void **)&direct = raw_function_in("isal.isal_zlib", "crc32_gzip_refl");
+    if (direct) return direct(0, data + start, end - start) & 0x7FFFFFFF;
+    PyObject *number = raw_call(&isal, "isal.isal_zlib", "crc32", data + start, end - start);
+    raw_i64 value = number ? (raw_i64)(PyLong_AsUnsignedLong(number) & 0x7FFFFFFF) : -1;
     Py_XDECREF(number);
     return value;
 }
 
-static inline raw_i64 raw_crc(raw_in data, raw_i64 start, raw_i64 end) {
-#ifdef __SANITIZE_ADDRESS__ /* The sanitizer cannot see into assembly. */
-    for (raw_i64 at = start; at < end; at++) (void)*(volatile const unsigned char *)(data + at);
-#endif
-    if (!raw_isal_crc) return raw_crc_by_python(data + start, end - start);
-    return raw_isal_crc(0, data + start, end - start) & 0x7FFFFFFF;
+static inline raw_i64 raw_put_sha1(raw_out out, raw_i64 at, raw_in data, raw_i64 start, raw_i64 end) {
+    static int (*begin)(void *), (*update)(void *, raw_in, size_t), (*finish)(raw_out, void *);
+    static PyObject *hashlib;
+    raw_show_sanitizer(data, start, end);
+    raw_show_sanitizer(out, at, at + 20);
+    if (!begin && !hashlib) {
+        *(void **)&finish = raw_function_in("_hashlib", "SHA1_Final");
+        *(void **)&update = raw_function_in("_hashlib", "SHA1_Update");
+        *(void **)&begin = finish && update ? raw_function_in("_hashlib", "SHA1_Init") : NULL;
+    }
+    uint64_t state[32]; /* A SHA_CTX takes 96 bytes. */
+    if (begin && begin(state) && update(state, data + start, end - start) && finish(out + at, state)) return at + 20;
+    PyObject *hash = raw_call(&hashlib, "hashlib", "sha1", data + start, end - start);
+    PyObject *digest = hash ? PyObject_CallMethod(hash, "digest", NULL) : NULL;
+    raw_i64 after = digest ? raw_copy(out, at, (raw_in)PyBytes_AS_STRING(digest), 0, 20) : -1;
+    Py_XDECREF(hash);
+    Py_XDECREF(digest);
+    return after;
 }
 
 static inline void raw_prefetch(raw_in data, raw_i64 at) {

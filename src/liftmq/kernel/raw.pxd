@@ -23,4 +23,5 @@ cdef extern from "raw.h":
     i64 ascii_end "raw_ascii_end"(In data, i64 start, i64 end)
     i64 plain_end "raw_plain_end"(In data, i64 start, i64 end)
     i64 crc "raw_crc"(In data, i64 start, i64 end) except -1
+    i64 put_sha1 "raw_put_sha1"(Out out, i64 at, In data, i64 start, i64 end) except -1
     void prefetch "raw_prefetch"(In data, i64 at)

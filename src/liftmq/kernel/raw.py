@@ -6,6 +6,7 @@ big-endian. What writes returns the position after what it wrote.
 
 import re
 import struct
+from hashlib import sha1
 from typing import TypeAlias
 
 from isal.isal_zlib import crc32
@@ -128,6 +129,11 @@ def crc(data: In, start: i64, end: i64) -> i64:
     """CRC-32 as RocketMQ keeps it: without the sign bit."""
     _check(data, start, end)
     return crc32(data[start:end]) & 0x7FFF_FFFF
+
+
+def put_sha1(out: Out, at: i64, data: In, start: i64, end: i64) -> i64:
+    """Twenty bytes, which may overlap the range."""
+    return copy(out, at, sha1(take(data, start, end)).digest(), 0, 20)
 
 
 def prefetch(data: In, at: i64) -> None:
