@@ -11,7 +11,8 @@ import functools
 import logging
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from liftmq import garbage
 from liftmq.acl.control import AccessControl
@@ -22,6 +23,7 @@ from liftmq.clock import Clock
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.foreign import NAMESRV_PORT
 from liftmq.config.settings import LOOPBACK, BrokerSettings, NamesrvSettings, ProxySettings
+from liftmq.config.workers import refuse_stranding
 from liftmq.console.local import LocalBroker
 from liftmq.console.ports import open_exporter, open_local_console
 from liftmq.errors import StartError
@@ -40,9 +42,19 @@ from liftmq.store.io.workers import ThreadWorker, Workers
 from liftmq.store.lifecycle.rewind import Rewind
 from liftmq.wiring import WiredBroker
 
+T = TypeVar("T")
+
 _REOPEN_PAUSE_S = 5
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class InheritedSockets:
+    """What a worker has from its supervisor, in place of ports that it binds itself."""
+
+    listening: list[socket.socket]
+    grpc: socket.socket | None  # See `net.handover`.
 
 
 class RunningServer:
@@ -65,6 +77,7 @@ class RunningBroker(RunningServer):
         self.grpc_address = ports.grpc_address  # None without a proxy.
         self.console_url = ports.console_url
         self.metrics_url = ports.metrics_url
+        self.local = ports.local
 
     @property
     def wired(self) -> WiredBroker:
@@ -109,11 +122,16 @@ async def start_namesrv(
 
 
 async def start_broker(
-    settings: BrokerSettings, clock: Clock | None = None, console: ConsoleSettings | None = None
+    settings: BrokerSettings,
+    clock: Clock | None = None,
+    console: ConsoleSettings | None = None,
+    inherited: InheritedSockets | None = None,
 ) -> RunningBroker:
     """The ports are taken before the disk is touched, and served only once the store is recovered."""
+    if inherited is None:
+        refuse_stranding(settings)
     async with contextlib.AsyncExitStack() as undo:
-        ports = _BrokerPorts(settings, clock or Clock(), undo, console)
+        ports = _BrokerPorts(settings, clock or Clock(), undo, console, inherited)
         undo.push_async_callback(ports.close)
         await ports.open()
         return RunningBroker(undo, ports)
@@ -141,19 +159,22 @@ class _BrokerPorts:
         clock: Clock,
         undo: contextlib.AsyncExitStack,
         console: ConsoleSettings | None,
+        inherited: InheritedSockets | None,
     ) -> None:
         self._clock = clock
         self._access = AccessControl(settings, clock) if settings.acl_enable else None
         self._tls = server_tls(settings)
-        self._sockets = [
-            undo.enter_context(each) for each in bind_with_vip(settings.bind_address, settings.listen_port)
-        ]
+        bound = (
+            inherited.listening if inherited else bind_with_vip(settings.bind_address, settings.listen_port)
+        )
+        self._sockets = [undo.enter_context(each) for each in bound]
         self._settings = dataclasses.replace(settings, listen_port=self._sockets[0].getsockname()[1])
         self.address = f"{settings.broker_ip1}:{self._settings.listen_port}"
         self._host = pack_host(_ip_of(settings.broker_ip1), self._settings.listen_port)
-        self._proxy = ProxyPort(settings, clock, undo) if settings.enable_proxy else None
+        grpc = inherited.grpc if inherited else None
+        self._proxy = ProxyPort(settings, clock, undo, grpc) if settings.enable_proxy else None
         self.grpc_address = None if self._proxy is None else f"{settings.broker_ip1}:{self._proxy.port}"
-        self._local = local = LocalBroker(self._access)
+        self.local = local = LocalBroker(self._access)
         has_exporter = settings.metrics_exporter_type == "PROM"
         self.metrics_url = open_exporter(undo, settings, local) if has_exporter else None
         self.console_url = open_local_console(undo, console, settings, local) if console else None
@@ -208,6 +229,7 @@ class _BrokerPorts:
             undo.push_async_callback(replication.close)
             sockets = [undo.enter_context(each.dup()) for each in self._sockets]
             await undo.enter_async_context(requests.growth.running())
+            await undo.enter_async_context(requests.workers.running())
             await _serve(
                 undo, wired.front, wired.turn, sockets, wired.ticker.tick, access, broker.lifecycle.sync
             )
@@ -216,7 +238,7 @@ class _BrokerPorts:
             undo.push_async_callback(replication.wind_down)
             if self._proxy is not None:
                 await undo.enter_async_context(self._proxy.serving((broker, wired.requests.growth.relay)))
-            undo.enter_context(self._local.showing(requests.insight))
+            undo.enter_context(self.local.showing(requests.insight))
             replication.start()  # Last, since it may at once ask for the store to be opened again.
             self._opened = undo.pop_all()
 
@@ -227,21 +249,38 @@ async def start_all(
     clock: Clock | None = None,
     console: ConsoleSettings | None = None,
 ) -> RunningNode:
+    return RunningNode(
+        *await start_beside_namesrv(namesrv, broker, clock, lambda it: start_broker(it, clock, console))
+    )
+
+
+async def start_beside_namesrv(
+    namesrv: NamesrvSettings,
+    broker: BrokerSettings,
+    clock: Clock | None,
+    start: Callable[[BrokerSettings], Awaitable[T]],
+) -> tuple[RunningServer, T]:
     """A name server, and a broker that registers with it as well as with any that its settings name."""
     if namesrv.acl_enable and not broker.cluster_access_key:
-        # A key that only these two know, so that the broker may register with nothing configured.
-        key, secret = "liftmq-serve-" + secrets.token_hex(4), secrets.token_urlsafe()
+        broker = with_cluster_key(broker)
+        key, secret = broker.cluster_access_key, broker.cluster_secret_key
         namesrv = dataclasses.replace(namesrv, cluster_access_key=key, cluster_secret_key=secret)
-        broker = dataclasses.replace(broker, cluster_access_key=key, cluster_secret_key=secret)
     running = await start_namesrv(namesrv, clock, NAMESRV_PORT)
     try:
         host, _, port = running.address.rpartition(":")
         own = f"{ {'0.0.0.0': LOOPBACK, '::': '::1'}.get(host, host) }:{port}"
-        broker = dataclasses.replace(broker, namesrv_addr=(own, *broker.namesrv_addr))
-        return RunningNode(running, await start_broker(broker, clock, console))
+        return running, await start(dataclasses.replace(broker, namesrv_addr=(own, *broker.namesrv_addr)))
     except BaseException:
         await running.stop()
         raise
+
+
+def with_cluster_key(broker: BrokerSettings) -> BrokerSettings:
+    """With none set, a key that only this command's servers know, so that they may call each other."""
+    if broker.cluster_access_key:
+        return broker
+    key, secret = "liftmq-serve-" + secrets.token_hex(4), secrets.token_urlsafe()
+    return dataclasses.replace(broker, cluster_access_key=key, cluster_secret_key=secret)
 
 
 def _ip_of(host: str) -> str:

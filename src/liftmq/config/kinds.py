@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+MAX_WORKERS = 64
+AUTO = 0  # What `brokerWorkers=auto` is read as.
+
 _UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000}
 _HOST_LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
 # A trailing comment, quotes, a Windows drive, a byte that is not UTF-8, or a next line that was joined on.
@@ -140,6 +143,10 @@ DELAY_LEVELS = Kind(
 PATH = Kind("a Unix path in UTF-8, without quotes", _path)
 OPTIONAL_PATH = Kind(PATH.allowed, _path)  # an empty value leaves it unset
 PORT = integer(0, 65535)
+WORKERS = Kind(
+    f"auto, or a whole number from 1 to {MAX_WORKERS}",
+    lambda text: AUTO if text.lower() == "auto" else _integer(text, 1, MAX_WORKERS),
+)
 PERCENT = integer(1, 100, "percent")
 FRACTION = Kind("a fraction from 0.01 to 1", _percent_of_fraction)  # Read as a percentage.
 PERCENT_OR_FRACTION = Kind(

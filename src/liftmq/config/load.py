@@ -10,10 +10,11 @@ from typing import Generic, TypeVar
 
 from liftmq.config import checks
 from liftmq.config.console import ConsoleSettings
+from liftmq.config.cores import usable_cores
 from liftmq.config.entries import ConfigError, Entry, parse_assignment, read_file
 from liftmq.config.foreign import NAMESRV_PORT, NO_ADDRESS_SERVER
 from liftmq.config.jvm import JvmProperties, read_jvm_properties
-from liftmq.config.kinds import PATH, PORT
+from liftmq.config.kinds import AUTO, MAX_WORKERS, PATH, PORT
 from liftmq.config.network import is_loopback, is_wildcard, own_address
 from liftmq.config.proxy_file import BROKER_FILE, PROXY_MODE, TLS_TEST_MODE, read_proxy_file
 from liftmq.config.settings import (
@@ -28,6 +29,7 @@ from liftmq.config.settings import (
     keys_of,
 )
 from liftmq.config.values import Values, parse_values
+from liftmq.config.workers import check_workers, further_stores
 
 EVERY_INTERFACE = "0.0.0.0"
 SERVE_DATA = Path("liftmq-data")
@@ -92,9 +94,15 @@ def load_broker(sources: Sources) -> Loaded[BrokerSettings]:
     if not settings.namesrv_addr:
         if (asked := values.others.get("fetchNamesrvAddrByAddressServer")) and asked.value.lower() == "true":
             raise ConfigError(f"{asked.origin}: {asked.key} is true, but {NO_ADDRESS_SERVER}.")
+        if settings.broker_workers > 1:
+            raise ConfigError(
+                f"{values.origins['brokerWorkers']}: workers find each other through name servers. "
+                "Use -n, namesrvAddr or NAMESRV_ADDR."
+            )
         values.warnings.append(
             "No name server is set, so clients cannot find this broker. Use -n, namesrvAddr or NAMESRV_ADDR."
         )
+    check_workers(settings, values)
     return _loaded(settings, values, jvm.time_zone)
 
 
@@ -138,6 +146,7 @@ def load_node(sources: Sources) -> Loaded[tuple[NamesrvSettings, BrokerSettings]
     namesrv = _build(NamesrvSettings, Values({**values.parsed, "listenPort": port}), sources, jvm)
     shown = {NAMESRV_PORT: str(port), **effective_settings(namesrv), **effective_settings(broker)}
     console = _console_beside(broker, values)
+    check_workers(broker, values, {NAMESRV_PORT: port, "consolePort": console.port if console.enable else 0})
     rows = _rows(shown | effective_settings(console), values)
     return Loaded(
         (namesrv, broker), rows, values.warnings, console if console.enable else None, jvm.time_zone
@@ -163,6 +172,10 @@ def load_keywords(keywords: Mapping[str, object], origin: str) -> Loaded[BrokerS
             raise ConfigError(f"{origin}: there is no setting {name}.{hint}")
         entries.append(Entry(keys[name].name, _spelt(value, keys[name]), f"{origin}({name}=...)"))
     values = parse_values([entries], keys.values())
+    if values.parsed.get("brokerWorkers", 1) != 1:
+        raise ConfigError(
+            f"{origin}: it runs in this process, so broker_workers must be 1. Run `liftmq serve`."
+        )
     settings = _build_broker(values, Sources(), JvmProperties())
     return _loaded(settings, values)
 
@@ -262,12 +275,27 @@ def _build_broker(values: Values, sources: Sources, jvm: JvmProperties) -> Broke
             values.set_default("brokerIP1", bound, "bindAddress")
     checks.check_role(values)
     settings = _with_free_space_floor(_build(BrokerSettings, values, sources, jvm), values)
+    if settings.broker_workers == AUTO:
+        settings = _with_counted_workers(settings, values)
     checks.check_dialling(settings, jvm)
     checks.check_access(settings, values)
     checks.check_advertised_address(settings, values)
     checks.check_metrics(settings, values)
     checks.check_store_paths(settings, values, sources.data)
     return settings
+
+
+def _with_counted_workers(settings: BrokerSettings, values: Values) -> BrokerSettings:
+    """One for each core, but never fewer than there are stores: the machine may have shrunk."""
+    cores = min(usable_cores(), MAX_WORKERS)
+    count = max([cores, *further_stores(settings.store_path_root_dir)])
+    if count > cores:
+        values.warnings.append(
+            f"{values.origins['brokerWorkers']}: brokerWorkers=auto would be {cores} here, "
+            f"but {count} workers have a store, so all of them run."
+        )
+    values.origins["brokerWorkers"] += " (auto)"
+    return replace(settings, broker_workers=count)
 
 
 def _build_console(values: Values) -> ConsoleSettings:

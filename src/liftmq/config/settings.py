@@ -23,6 +23,7 @@ from liftmq.config.kinds import (
     PERCENT_OR_FRACTION,
     PORT,
     TOPIC,
+    WORKERS,
     Kind,
     choice,
     integer,
@@ -125,6 +126,8 @@ class BrokerSettings(ProxySettings):
     listen_port: Annotated[int, Key("listenPort", PORT)] = 10911
     enable_proxy: Annotated[bool, Key("enableProxy", BOOLEAN)] = False
     register_name_server_period: Annotated[int, Key("registerNameServerPeriod", MILLISECONDS)] = 30_000
+    broker_workers: Annotated[int, Key("brokerWorkers", WORKERS)] = 1
+    worker_number: int = 1  # Which of them these settings are for. See `config.workers`.
 
     broker_ip2: Annotated[str | None, Key("brokerIP2", HOST, resolved="replication_host")] = None
     in_sync_replicas: Annotated[int, Key("inSyncReplicas", integer(1, 32))] = 2

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 from liftmq.acl.control import AccessControl
 from liftmq.broker.insight.figures import figures
@@ -15,9 +15,21 @@ from liftmq.protocol.insight import Figures
 
 T = TypeVar("T")
 
-_READY_TIMEOUT_S: Final = 2
+READY_TIMEOUT_S: Final = 2
 _FIGURES_TIMEOUT_S: Final = 30
 _NOT_OPEN: Final = "the store is being opened or closed"
+
+
+class Watched(Protocol):
+    """What this process serves probes and metrics for: its own broker, or its workers."""
+
+    has_accounts: bool
+
+    async def readiness(self) -> str | None:
+        """Why work should go elsewhere, or None."""
+
+    async def figures(self, ip: str, access_key: str, secret: str) -> tuple[list[Figures], list[str]]:
+        """Also the names of those that gave none. Raises a Refusal unless the caller is an admin."""
 
 
 class LocalBroker:
@@ -29,6 +41,7 @@ class LocalBroker:
     def __init__(self, access: AccessControl | None) -> None:
         self.insight: Insight | None = None
         self.access = access
+        self.has_accounts = access is not None
         self._loop = asyncio.get_running_loop()
 
     @contextmanager
@@ -41,14 +54,15 @@ class LocalBroker:
 
     async def readiness(self) -> str | None:
         try:
-            return await self._ask(self._readiness, _READY_TIMEOUT_S)
+            return await self._ask(self._readiness, READY_TIMEOUT_S)
         except Refusal as refusal:
             return refusal.remark
 
-    async def figures(self, ip: str, access_key: str, secret: str) -> Figures:
-        return await self._ask(
+    async def figures(self, ip: str, access_key: str, secret: str) -> tuple[list[Figures], list[str]]:
+        own = await self._ask(
             lambda insight: self._figures(insight, ip, access_key, secret), _FIGURES_TIMEOUT_S
         )
+        return [own], []
 
     async def _ask(self, question: Callable[[Insight], Coroutine[Any, Any, T]], timeout_s: float) -> T:
         async def ask() -> T:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from liftmq.config.console import ConsoleSettings
 from liftmq.config.settings import BrokerSettings
 from liftmq.console.http.host import Host
-from liftmq.console.local import LocalBroker
+from liftmq.console.local import Watched
 from liftmq.errors import StartError
 from liftmq.net.dialing import cluster_tls
 from liftmq.net.listener import bind
@@ -28,7 +28,7 @@ def open_console(
     undo: contextlib.AsyncExitStack,
     settings: ConsoleSettings,
     cluster: "Callable[[], Cluster]",
-    local: LocalBroker | None = None,
+    local: Watched | None = None,
 ) -> str:
     """Returns its address. `local` is the broker, if that is in this process."""
     tls = None
@@ -42,13 +42,13 @@ def open_console(
 
         if local is None:
             return console_app(settings, cluster(), port)
-        return console_app(settings, cluster(), port, local.access is not None, local.readiness)
+        return console_app(settings, cluster(), port, local.has_accounts, local.readiness)
 
     return _start(undo, listening, make_app, tls)
 
 
 def open_local_console(
-    undo: contextlib.AsyncExitStack, settings: ConsoleSettings, broker: BrokerSettings, local: LocalBroker
+    undo: contextlib.AsyncExitStack, settings: ConsoleSettings, broker: BrokerSettings, local: Watched
 ) -> str:
     def cluster() -> "Cluster":
         from liftmq.console.logins import Cluster
@@ -58,7 +58,7 @@ def open_local_console(
     return open_console(undo, settings, cluster, local)
 
 
-def open_exporter(undo: contextlib.AsyncExitStack, settings: BrokerSettings, local: LocalBroker) -> str:
+def open_exporter(undo: contextlib.AsyncExitStack, settings: BrokerSettings, local: Watched) -> str:
     def make_app() -> "web.Application":
         from liftmq.console.exporter import exporter_app
 

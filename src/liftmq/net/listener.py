@@ -8,6 +8,7 @@ import errno
 import logging
 import socket
 import weakref
+from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar, cast
 
 from liftmq.errors import StartError
@@ -118,10 +119,11 @@ class _SocketAdapter(asyncio.Protocol, Generic[C]):
         self._front.closed(self._connection)
 
 
+def adapters_for(front: Front[C]) -> Callable[[], asyncio.Protocol]:
+    limit = connection_limit()
+    return lambda: _SocketAdapter(front, limit)
+
+
 async def listen(front: Front[C], sockets: list[socket.socket]) -> list[asyncio.Server]:
     loop = asyncio.get_running_loop()
-    limit = connection_limit()
-    return [
-        await loop.create_server(lambda: _SocketAdapter(front, limit), sock=each, backlog=BACKLOG)
-        for each in sockets
-    ]
+    return [await loop.create_server(adapters_for(front), sock=each, backlog=BACKLOG) for each in sockets]

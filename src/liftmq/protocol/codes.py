@@ -114,6 +114,7 @@ class Request:
     QUERY_TOPIC_GROWTH: Final = 9081
     ABANDON_TOPIC_GROWTH: Final = 9082
     RELAY_MESSAGE: Final = 9083
+    OFFER_TO_WORKER: Final = 9100
     # RocketMQ's again: the Java client's pop mode.
     POP_MESSAGE: Final = 200_050
     ACK_MESSAGE: Final = 200_051

@@ -13,7 +13,8 @@ from liftmq.broker.broker import Broker
 from liftmq.clock import Clock
 from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.config.settings import ProxySettings
-from liftmq.net.listener import bind, listen
+from liftmq.net.handover import Receiver
+from liftmq.net.listener import adapters_for, bind, listen
 from liftmq.net.tls_server import server_tls
 
 if TYPE_CHECKING:
@@ -28,15 +29,24 @@ log = logging.getLogger(__name__)
 class ProxyPort:
     """Bound from the start, and served for as long as `serving` is entered."""
 
-    def __init__(self, settings: ProxySettings, clock: Clock, undo: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self,
+        settings: ProxySettings,
+        clock: Clock,
+        undo: contextlib.AsyncExitStack,
+        receiving: socket.socket | None = None,
+    ) -> None:
+        """A worker binds nothing: its supervisor has the port, and hands it connections over `receiving`."""
         self._settings = settings
         self._clock = clock
         self._access = AccessControl(settings, clock) if settings.acl_enable else None
         self._tls = server_tls(settings)
+        self._is_bound = receiving is None
         self._socket: socket.socket = undo.enter_context(
-            bind(settings.bind_address, settings.grpc_server_port, "set grpcServerPort to another")
+            receiving
+            or bind(settings.bind_address, settings.grpc_server_port, "set grpcServerPort to another")
         )
-        self.port: int = self._socket.getsockname()[1]
+        self.port: int = self._socket.getsockname()[1] if self._is_bound else settings.grpc_server_port
         self.proxy: Proxy | None = None
 
     @contextlib.asynccontextmanager
@@ -69,7 +79,11 @@ class ProxyPort:
         from liftmq.proxy.service import Proxy
 
         self.proxy = proxy = self.proxy or Proxy(self._settings, own, self._access, self._tls, self._clock)
-        (server,) = await listen(proxy.front, [self._socket.dup()])
+        server: asyncio.Server | Receiver
+        if self._is_bound:
+            (server,) = await listen(proxy.front, [self._socket.dup()])
+        else:
+            server = Receiver(self._socket, adapters_for(proxy.front))
         try:
             await self._keep_ticking(proxy)
         finally:

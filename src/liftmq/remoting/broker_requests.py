@@ -3,14 +3,17 @@
 from liftmq.broker.broker import Broker
 from liftmq.broker.insight.insight import Insight
 from liftmq.broker.insight.view import BrokerView
+from liftmq.broker.metadata.spanning import Spanning
 from liftmq.cluster.growth_coordinator import GrowthCoordinator
 from liftmq.cluster.registrar import Registrar
+from liftmq.cluster.worker_links import WorkerLinks
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.remoting.frames import send_reply_writer
 from liftmq.remoting.admin.broker import BrokerAdminRequests
 from liftmq.remoting.admin.clients import ClientAdminRequests
 from liftmq.remoting.admin.groups import GroupAdminRequests
 from liftmq.remoting.admin.insight import InsightRequests
+from liftmq.remoting.admin.late_replies import LateReplies
 from liftmq.remoting.admin.tables import TableRequests
 from liftmq.remoting.admin.topics import TopicRequests
 from liftmq.remoting.connection import Connection, Handler
@@ -25,6 +28,7 @@ from liftmq.remoting.handlers.proxies import ProxyRequests
 from liftmq.remoting.handlers.pulls import PullRequests
 from liftmq.remoting.handlers.replication import ReplicationRequests
 from liftmq.remoting.handlers.sends import SendRequests
+from liftmq.remoting.handlers.workers import WorkerRequests
 from liftmq.remoting.peers import Peers
 from liftmq.replication.replica import Replica
 
@@ -39,6 +43,9 @@ class BrokerRequests:
         peers, view = Peers(settings.broker_name), _view_of(broker, replica)
         self.growth = GrowthCoordinator(settings, broker.growths, jobs, role, store.log)
         self.insight = Insight(view, jobs)
+        spanning = Spanning(store, role, topics, groups, offsets, broker.locks, broker.request_modes)
+        self.workers = workers = WorkerLinks(settings, spanning, topics, groups, role)
+        once_known = LateReplies(store, registrar, registrar.settled, workers.settled)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
         replies = send_reply_writer(broker.host, ack_fields)
         sends = self.sends = SendRequests(broker.sending, topics, store, jobs, replies, self.growth.relay)
@@ -58,13 +65,16 @@ class BrokerRequests:
             **replication.handlers(),
             **proxies.handlers(),
             **GrowthRequests(broker.growths, jobs, sends).handlers(),
-            **TopicRequests(topics, store, broker.lookup, registrar, clock).handlers(),
+            **TopicRequests(topics, store, broker.lookup, workers, once_known, clock).handlers(),
+            **WorkerRequests(spanning, jobs, LateReplies(store, registrar, registrar.settled)).handlers(),
             **OutcomeRequests(
                 sends, broker.retries, broker.transactions, broker.timers, clients, jobs, broker.host, clock
             ).handlers(),
             **BrokerAdminRequests(view, broker.pulls.held).handlers(),
             **TableRequests(view, broker.journal, jobs).handlers(),
-            **GroupAdminRequests(view, groups, broker.resets, broker.journal, jobs).handlers(),
+            **GroupAdminRequests(
+                view, groups, broker.resets, broker.journal, jobs, workers, once_known
+            ).handlers(),
             **ClientAdminRequests(clients, broker.lookup, settings.broker_name).handlers(),
             **InsightRequests(self.insight).handlers(),
         }

@@ -89,6 +89,7 @@ _BROKER_ADMINISTRATION: Final = (
     Request.QUERY_TOPIC_GROWTH,
     Request.ABANDON_TOPIC_GROWTH,
     Request.RELAY_MESSAGE,
+    Request.OFFER_TO_WORKER,
 )
 # Their answers leave out the topics, groups and messages that the caller has no right to.
 _FILTERED: Final = (

@@ -16,7 +16,16 @@ from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.remoting.command import Command
 from liftmq.replication.replica import Replica
 from liftmq.replication.slave import DivergedError, SlaveSide
-from liftmq.replication.wire import LINK_VERSION, LogBatch, Offer, encode_offsets, proof
+from liftmq.replication.wire import (
+    LINK_VERSION,
+    LogBatch,
+    Offer,
+    encode_offsets,
+    proof,
+    require_same_workers,
+    workers_field,
+    workers_in,
+)
 from liftmq.store.io.sealed import FORMAT_VERSION
 from liftmq.store.lifecycle.rewind import Rewind
 
@@ -100,8 +109,10 @@ class MasterLink:
             "brokerAddr": replica.address,
             "linkAddr": settings.link_address,
             "challenge": challenge,
+            **workers_field(settings.broker_workers),
         }
         reply = await channel.call(Command(Request.JOIN_MASTER, fields), TIMEOUT_S)
+        require_same_workers(workers_in(reply), settings.broker_workers)  # An older master does not check.
         expected = proof(settings.cluster_secret_key, challenge, reply.body).encode()
         if settings.acl_enable and not hmac.compare_digest(expected, reply.fields.get("proof", "").encode()):
             raise LiftmqError(

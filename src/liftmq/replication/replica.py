@@ -55,6 +55,11 @@ class Replica:
             self.side.update_watermark()
 
     @property
+    def has_role(self) -> bool:
+        """Whether it is the master, or a master has taken it on as a slave."""
+        return isinstance(self.side, MasterSide) or self.side.is_caught_up is not None
+
+    @property
     def master_side(self) -> MasterSide:
         if not isinstance(self.side, MasterSide):
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, f"the broker at {self.address} is not the master")

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import msgspec
 
 from liftmq.broker.core.epochs import History
-from liftmq.protocol.errors import MalformedError
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import MalformedError, Refusal
 from liftmq.protocol.message.record import checksum
 from liftmq.protocol.remoting.command import Command
 from liftmq.store.io.identity import Identity
@@ -19,6 +20,7 @@ from liftmq.store.io.identity import Identity
 LINK_VERSION = 1
 MAX_READ = 1024 * 1024
 MAX_LOCAL_OFFSETS = 1000
+_WORKERS = "brokerWorkers"
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -91,6 +93,25 @@ class LogBatch:
         if batch._checksum() != reply.fields.get("crc"):
             raise MalformedError("a batch of the log was damaged on its way")
         return batch
+
+
+def workers_field(count: int) -> dict[str, str]:
+    """In a join and in its reply. A lone broker leaves it out, as releases without workers do."""
+    return {_WORKERS: str(count)} if count > 1 else {}
+
+
+def workers_in(command: Command) -> int:
+    return command.int32(_WORKERS, 1)
+
+
+def require_same_workers(on_master: int, on_slave: int) -> None:
+    """Otherwise some worker's messages would have no copy, or its slave no master."""
+    if on_master != on_slave:
+        raise Refusal(
+            Status.ILLEGAL_OPERATION,
+            f"brokerWorkers is {on_master} on the master and {on_slave} on the slave: "
+            "set the same number on every replica, and restart them",
+        )
 
 
 def proof(secret_key: str, challenge: str, offer: bytes) -> str:

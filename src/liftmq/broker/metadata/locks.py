@@ -46,6 +46,9 @@ class QueueLocks:
         # Recent unlocks, by group, topic, queue id and client id.
         self._unlocked_ms: OrderedDict[tuple[str, str, int, str], int] = OrderedDict()
 
+    def has_any(self, topic: str) -> bool:
+        return bool(self._topics.get(topic))
+
     def acquire(self, group: str, client_id: str, queue: ConsumeQueue, is_one_of_many: bool = False) -> bool:
         """Take or renew a lock. False if another client holds it."""
         self._journal.require_writable()  # Even to renew: another master may be about to hand it out.

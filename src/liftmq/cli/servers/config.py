@@ -16,6 +16,8 @@ from liftmq.config.load import (
     load_proxy,
     proxy_sources,
 )
+from liftmq.config.settings import BrokerSettings
+from liftmq.config.workers import each_worker
 from liftmq.errors import StartError
 
 _LOADERS: dict[str, Callable[[Sources], Loaded[object]]] = {
@@ -51,12 +53,25 @@ def config(
         print_json({row.key: {"value": row.value, "source": row.origin} for row in loaded.rows})
     else:
         print_table(("Key", "Value", "Source"), ((row.key, row.value, row.origin) for row in loaded.rows))
+        _print_workers(loaded.settings[1] if isinstance(loaded.settings, tuple) else loaded.settings)
     from liftmq.cli.servers.preflight import check_files  # `mqbroker -p` has no use for the server's modules.
 
     problems = check_files(loaded)
     print_warnings(loaded)
     if problems:
         raise StartError("\n".join(problems))
+
+
+def _print_workers(settings: object) -> None:
+    if isinstance(settings, BrokerSettings) and settings.broker_workers > 1:
+        print()
+        print_table(
+            ("Worker", "Broker name", "Port", "Store", "Commit log"),
+            (
+                (it.worker_number, it.broker_name, it.listen_port, it.store_path_root_dir, it.commit_log_dir)
+                for it in each_worker(settings)
+            ),
+        )
 
 
 def print_warnings(loaded: Loaded[object]) -> None:

@@ -13,12 +13,13 @@ from liftmq.errors import StartError
 class LineFormatter(logging.Formatter):
     """Escapes control characters, so that no text can forge a line."""
 
-    def __init__(self, *, tracebacks: bool) -> None:
+    def __init__(self, *, tracebacks: bool, worker: str | None = None) -> None:
         super().__init__()
         self._tracebacks = tracebacks
+        self._source = f"[{worker}] " if worker else ""
 
     def format(self, record: logging.LogRecord) -> str:
-        line = escape(f"{self.formatTime(record)} {record.levelname} {record.getMessage()}")
+        line = escape(f"{self.formatTime(record)} {record.levelname} {self._source}{record.getMessage()}")
         error = record.exc_info[1] if record.exc_info else None
         if error is None:
             return line
@@ -31,11 +32,16 @@ class LineFormatter(logging.Formatter):
 class JsonFormatter(logging.Formatter):
     """All ASCII, so that no text can end a line or drive a terminal."""
 
+    def __init__(self, worker: str | None = None) -> None:
+        super().__init__()
+        self._source = {"worker": worker} if worker else {}
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "logger": record.name,
+            **self._source,
             "message": record.getMessage(),
         }
         if record.exc_info and (error := record.exc_info[1]):
@@ -44,12 +50,15 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def start_logging() -> None:
+def start_logging(worker: str | None = None) -> None:
+    """Workers write to their supervisor's standard error, each with its broker name in every line."""
     debug = bool(os.environ.get("LIFTMQ_DEBUG"))
     handler = logging.StreamHandler()
     kind = os.environ.get("LIFTMQ_LOG_FORMAT", "").strip().lower() or "text"
     if kind not in ("text", "json"):
         raise StartError(f"LIFTMQ_LOG_FORMAT cannot be {kind!r}. Allowed: text or json.")
-    handler.setFormatter(JsonFormatter() if kind == "json" else LineFormatter(tracebacks=debug))
+    handler.setFormatter(
+        JsonFormatter(worker) if kind == "json" else LineFormatter(tracebacks=debug, worker=worker)
+    )
     logging.basicConfig(level=logging.DEBUG if debug else logging.INFO, handlers=[handler])
     logging.captureWarnings(True)

@@ -5,8 +5,10 @@ from functools import partial
 
 from liftmq.acl.control import access_files
 from liftmq.config.console import ConsoleSettings
+from liftmq.config.entries import ConfigError
 from liftmq.config.load import Loaded
 from liftmq.config.settings import BrokerSettings, NamesrvSettings, RoleSettings
+from liftmq.config.workers import each_worker, refuse_stranding
 from liftmq.errors import StartError
 from liftmq.namesrv.kv_config import KvConfig
 from liftmq.net.tls_server import load_certificate, server_tls
@@ -24,7 +26,7 @@ def check_files(loaded: Loaded[object]) -> list[str]:
         for check in _checks(settings, loaded.warnings):
             try:
                 check()
-            except (StartError, OSError) as error:
+            except (ConfigError, StartError, OSError) as error:
                 problems.append(str(error))
     loaded.warnings[:] = dict.fromkeys(loaded.warnings)  # Two roles share some files.
     return list(dict.fromkeys(problems))
@@ -38,7 +40,9 @@ def _checks(settings: object, warnings: list[str]) -> Iterator[Callable[[], obje
     if isinstance(settings, NamesrvSettings):
         yield partial(KvConfig, settings.kv_config_path)
     if isinstance(settings, BrokerSettings):
-        yield partial(_check_store, Layout(settings), warnings)
+        yield partial(refuse_stranding, settings)
+        for worker in each_worker(settings):
+            yield partial(_check_store, Layout(worker), warnings)
         if settings.etcd_endpoints:
             from liftmq.replication.etcd import etcd_tls  # aiohttp is slow to import
 

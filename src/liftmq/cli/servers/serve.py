@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -14,9 +15,14 @@ from liftmq import garbage
 from liftmq.cli.common.options import Assignments, ConfigFile, Data, Namesrv
 from liftmq.cli.servers.logs import start_logging
 from liftmq.cli.servers.pidfiles import pid_file
+from liftmq.config.console import ConsoleSettings
 from liftmq.config.load import Sources, load_broker, load_namesrv, load_node, load_proxy, proxy_sources
-from liftmq.server import RunningBroker, start_all, start_broker, start_namesrv, start_proxy
+from liftmq.config.settings import BrokerSettings
+from liftmq.server import RunningBroker, start_beside_namesrv, start_broker, start_namesrv, start_proxy
 from liftmq.version import build_kind
+
+if TYPE_CHECKING:
+    from liftmq.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +38,17 @@ def serve(*, file: ConfigFile = None, data: Data = None, assignments: Assignment
     loaded = load_node(Sources(file=file, data=data, assignments=assignments))
 
     async def start() -> Started:
-        node = await start_all(*loaded.settings, console=loaded.console)
-        log.info("Data is in %s", loaded.settings[1].store_path_root_dir)
-        return f"namesrv={node.namesrv.address} {_addresses(node.broker)}", node.stop
+        namesrv, (addresses, stop_broker) = await start_beside_namesrv(
+            *loaded.settings, None, lambda broker: _start_broker(broker, loaded.console)
+        )
+
+        async def stop() -> None:
+            try:
+                await stop_broker()
+            finally:
+                await namesrv.stop()
+
+        return f"namesrv={namesrv.address} {addresses}", stop
 
     run_role(start, loaded.warnings, None, loaded.time_zone)
 
@@ -75,14 +89,25 @@ def run_proxy(sources: Sources) -> None:
     run_role(start, loaded.warnings, "proxy", loaded.time_zone)
 
 
-def _addresses(broker: RunningBroker) -> str:
+async def _start_broker(settings: BrokerSettings, console: ConsoleSettings | None = None) -> Started:
+    broker: RunningBroker | Supervisor
+    workers = None
+    if settings.broker_workers == 1:
+        broker = await start_broker(settings, console=console)
+    else:
+        from liftmq.supervisor.supervisor import start_workers  # A lone broker starts without it.
+
+        broker = await start_workers(settings, "liftmq.cli.servers.worker", console)
+        workers = ",".join(each.address for each in broker.workers)
+    log.info("Data is in %s", settings.store_path_root_dir)
     addresses = {
         "broker": broker.address,
+        "workers": workers,
         "grpc": broker.grpc_address,
         "metrics": broker.metrics_url and f"{broker.metrics_url}/metrics",
         "console": broker.console_url,
     }
-    return " ".join(f"{name}={address}" for name, address in addresses.items() if address)
+    return " ".join(f"{name}={address}" for name, address in addresses.items() if address), broker.stop
 
 
 def run_namesrv(sources: Sources) -> None:
@@ -97,13 +122,7 @@ def run_namesrv(sources: Sources) -> None:
 
 def run_broker(sources: Sources, role: str = "broker") -> None:
     loaded = load_broker(sources)
-
-    async def start() -> Started:
-        running = await start_broker(loaded.settings)
-        log.info("Data is in %s", loaded.settings.store_path_root_dir)
-        return _addresses(running), running.stop
-
-    run_role(start, loaded.warnings, role, loaded.time_zone)
+    run_role(lambda: _start_broker(loaded.settings), loaded.warnings, role, loaded.time_zone)
 
 
 def run_role(

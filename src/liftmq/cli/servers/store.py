@@ -3,11 +3,11 @@
 import base64
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from cyclopts import App, Parameter
 
@@ -18,9 +18,13 @@ from liftmq.cli.common.terminal import is_file, progress
 from liftmq.client.errors import UsageError
 from liftmq.config.load import Sources, load_broker
 from liftmq.config.settings import BrokerSettings
+from liftmq.config.workers import further_stores, worker_settings
 from liftmq.protocol.message.record import Record
+from liftmq.store.lifecycle.audit import Findings
 from liftmq.store.lifecycle.recovery import ProgressCallback
 from liftmq.store.log.scanner import Damage
+
+T = TypeVar("T")
 
 _PREVIEW = 60
 
@@ -43,11 +47,36 @@ class Place:
     file: ConfigFile = None
     data: Data = None
     assignments: Assignments = ()
+    worker: Annotated[
+        int | None, Parameter(help="Only the store of this worker, counted from 1."), AT_LEAST_ONE
+    ] = None
 
-    def settings(self) -> BrokerSettings:
+    def stores(self) -> list[BrokerSettings]:
+        """Every worker's that is on the disk, whatever brokerWorkers says, or the one that was asked for."""
         if self.file is None and self.data is None:
             raise UsageError("name the store with --data FOLDER or --config FILE")
-        return load_broker(Sources(file=self.file, data=self.data, assignments=self.assignments)).settings
+        # No worker runs here, so what several would need, such as a name server, is not asked for.
+        assignments = (*self.assignments, "brokerWorkers=1")
+        settings = load_broker(Sources(file=self.file, data=self.data, assignments=assignments)).settings
+        numbers = [1, *further_stores(settings.store_path_root_dir)]
+        if self.worker not in (None, *numbers):
+            raise UsageError(f"{settings.store_path_root_dir} has no store of a worker {self.worker}")
+        return [worker_settings(settings, each) for each in numbers if self.worker in (None, each)]
+
+    def each(self, json: bool, work: Callable[[BrokerSettings], T], show: Callable[[T], None]) -> list[T]:
+        """Do `work` on each store, and print what it returns. Several are told apart by worker."""
+        stores, results = self.stores(), []
+        for settings in stores:
+            if len(stores) > 1 and not json:
+                say(f"Worker {settings.worker_number}, in {settings.store_path_root_dir}:")
+            results.append(work(settings))
+            if not json:
+                show(results[-1])
+        if json:
+            plain = [dataclasses.asdict(it) if isinstance(it, Findings) else it for it in results]
+            by_worker = {str(it.worker_number): result for it, result in zip(stores, plain, strict=True)}
+            print_json({"workers": by_worker} if len(stores) > 1 else plain[0])
+        return results
 
 
 _NOWHERE = Place()
@@ -68,12 +97,15 @@ def inspect(*, place: Place = _NOWHERE, json: Json = False) -> None:
 
     Example: liftmq store inspect -c broker.conf
     """
-    with _reading() as report, maintenance.stopped_store(place.settings(), report) as store:
-        facts = store.describe(report)
-    if json:
-        print_json(facts)
-    else:
+
+    def describe(settings: BrokerSettings) -> dict[str, object]:
+        with _reading() as report, maintenance.stopped_store(settings, report) as store:
+            return store.describe(report)
+
+    def show(facts: dict[str, object]) -> None:
         print_fields([(name.replace("_", " ").capitalize(), _short(value)) for name, value in facts.items()])
+
+    place.each(json, describe, show)
 
 
 def _short(value: object) -> object:
@@ -88,12 +120,18 @@ def verify(*, place: Place = _NOWHERE, json: Json = False) -> int:
 
     Example: liftmq store verify --data liftmq-data
     """
-    with _reading() as report, maintenance.stopped_store(place.settings(), report) as store:
-        found = store.audit().verify(report)
-    is_damaged = bool(found.damaged_records or found.damaged_files)
-    if json:
-        print_json(dataclasses.asdict(found))
-        return int(is_damaged)
+
+    def check(settings: BrokerSettings) -> Findings:
+        with _reading() as report, maintenance.stopped_store(settings, report) as store:
+            return store.audit().verify(report)
+
+    is_damaged = any(it.damaged_records or it.damaged_files for it in place.each(json, check, _show_findings))
+    if is_damaged and not json:
+        note("`liftmq store repair` sets damaged records aside and rebuilds the other files.")
+    return int(is_damaged)
+
+
+def _show_findings(found: Findings) -> None:
     say(
         f"{counted(found.record_count, 'sound record')}, at log offsets {found.log_start} to {found.log_end}."
     )
@@ -105,9 +143,6 @@ def verify(*, place: Place = _NOWHERE, json: Json = False) -> int:
         say(f"The record at log offset {offset} is damaged.")
     for path in found.damaged_files:
         say(f"{path} is missing or damaged.")
-    if is_damaged:
-        note("`liftmq store repair` sets damaged records aside and rebuilds the other files.")
-    return int(is_damaged)
 
 
 @app.command(sort_key=2)
@@ -130,6 +165,9 @@ def dump(
         start: The log offset to start at.
         limit: Stop after this many records.
     """
+    settings, *others = place.stores()
+    if others:
+        raise UsageError(f"{len(others) + 1} workers have a log each: choose one with --worker NUMBER")
     damaged = 0
 
     def wanted(found: Iterator[Record | Damage]) -> Iterator[Record]:
@@ -144,7 +182,7 @@ def dump(
 
     with (
         _reading(is_file(sys.stdout)) as report,
-        maintenance.stopped_store(place.settings(), report) as store,
+        maintenance.stopped_store(settings, report) as store,
     ):
         for record in islice(wanted(store.audit().scan(report, start)), limit):
             if json:
@@ -185,11 +223,13 @@ def repair(*, place: Place = _NOWHERE, json: Json = False) -> None:
 
     Example: liftmq store repair --data liftmq-data
     """
-    with _reading() as report:
-        damaged = maintenance.repair(place.settings(), report)
-    if json:
-        print_json({"set_aside": damaged})
-    else:
-        say(
-            f"Rebuilt the queues and the key index, with {counted(len(damaged), 'damaged record')} set aside."
-        )
+
+    def rebuild(settings: BrokerSettings) -> dict[str, list[int]]:
+        with _reading() as report:
+            return {"set_aside": maintenance.repair(settings, report)}
+
+    def show(outcome: dict[str, list[int]]) -> None:
+        damaged = counted(len(outcome["set_aside"]), "damaged record")
+        say(f"Rebuilt the queues and the key index, with {damaged} set aside.")
+
+    place.each(json, rebuild, show)

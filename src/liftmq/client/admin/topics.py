@@ -22,6 +22,7 @@ from liftmq.protocol.codes import Perm, Request, Status
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.extensions.ordering import MOVE_KEYS_FIELD, is_ordered, pin_text, why_keys_stay
 from liftmq.protocol.extensions.proxying import MESSAGE_TYPE
+from liftmq.protocol.extensions.workers import OWN_SHARE_FIELD
 from liftmq.protocol.insight import time_of
 from liftmq.protocol.names import (
     ABANDONED_TOPIC,
@@ -284,7 +285,7 @@ class TopicAdmin(PinAdmin):
             topicSysFlag=config.topic_sys_flag,
             order=config.order,
             attributes=",".join(f"+{name}={value}" for name, value in attributes.items()) or None,
-            **{MOVE_KEYS_FIELD: move_keys or None},
+            **{MOVE_KEYS_FIELD: move_keys or None, OWN_SHARE_FIELD: True},
         )
         placement = _placement(QueueData.of(broker.broker_name, config))
         await self._await_route(config.topic_name, placement, opens_writes)

@@ -9,12 +9,14 @@ from liftmq.broker.core.journal import Journal
 from liftmq.broker.insight.stats import GROUP_GET_NUMS, MINUTE
 from liftmq.broker.insight.view import BrokerView
 from liftmq.broker.metadata.groups import Groups
+from liftmq.cluster.worker_links import WorkerLinks
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.admin import GroupList, PopProgress, QueueProgress
 from liftmq.protocol.bodies.common import GroupConfig, MessageQueue
 from liftmq.protocol.codes import Request
 from liftmq.protocol.names import possible_topic
 from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.admin.late_replies import LateReplies
 from liftmq.remoting.admin.tables import data_version
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.remoting.long_requests import answer_when_done
@@ -31,13 +33,22 @@ class GroupAdminRequests:
     """Those that visit every queue or group run as jobs, and encode their answer a row at a time."""
 
     def __init__(
-        self, view: BrokerView, groups: Groups, resets: Resets, journal: Journal, jobs: Jobs
+        self,
+        view: BrokerView,
+        groups: Groups,
+        resets: Resets,
+        journal: Journal,
+        jobs: Jobs,
+        workers: WorkerLinks,
+        replies: LateReplies,
     ) -> None:
         self._view = view
         self._groups = groups
         self._resets = resets
         self._journal = journal
         self._jobs = jobs
+        self._workers = workers
+        self._replies = replies
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -50,9 +61,13 @@ class GroupAdminRequests:
             Request.INVOKE_BROKER_TO_RESET_OFFSET: self.reset,
         }
 
-    def update(self, connection: Connection, request: Command) -> Command:
-        self._groups.update(fastjson.decode_small(request.body, GroupConfig, 64 * 1024))
-        return request.reply()
+    def update(self, connection: Connection, request: Command) -> Command | None:
+        config = fastjson.decode_small(request.body, GroupConfig, 64 * 1024)
+        self._groups.update(config)
+        if not self._workers.has_others:
+            return request.reply()
+        self._workers.group_changed(config.group_name)
+        return self._replies.send(connection, request, request.reply())
 
     def delete(self, connection: Connection, request: Command) -> Command:
         # Version 4 calls the field removeOffset.

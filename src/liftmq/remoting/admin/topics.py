@@ -1,41 +1,41 @@
 """Creating and deleting topics, and finding offsets and messages in them."""
 
-import asyncio
-import contextlib
-
 from liftmq.broker.insight.lookup import Lookup
 from liftmq.broker.metadata import attributes
 from liftmq.broker.metadata.topics import Topics
 from liftmq.clock import Clock
-from liftmq.cluster.registrar import Registrar
+from liftmq.cluster.worker_links import WorkerLinks
 from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.extensions.ordering import MOVE_KEYS_FIELD
+from liftmq.protocol.extensions.workers import OWN_SHARE_FIELD
 from liftmq.protocol.names import possible_topic
 from liftmq.protocol.remoting.command import Command
+from liftmq.remoting.admin.late_replies import LateReplies
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.waiting import WaitingCommand
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import Store
 
-_MAX_AWAITING_ROUTES = 1024
-# A slow name server must not make the request itself time out.
-_ROUTE_WAIT_S = 1.0
-
 
 class TopicRequests:
-    """A change to a topic is answered once it is acknowledged and the name servers have been told."""
+    """A change to a topic is answered once it is acknowledged, and name servers and workers know it."""
 
     def __init__(
-        self, topics: Topics, store: Store, lookup: Lookup, registrar: Registrar, clock: Clock
+        self,
+        topics: Topics,
+        store: Store,
+        lookup: Lookup,
+        workers: WorkerLinks,
+        replies: LateReplies,
+        clock: Clock,
     ) -> None:
         self._topics = topics
         self._store = store
         self._lookup = lookup
         self._clock = clock
-        self._registrar = registrar
-        self._awaiting_routes: set[asyncio.Task[None]] = set()
+        self._workers = workers
+        self._replies = replies
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -64,30 +64,13 @@ class TopicRequests:
             attributes.merged(TopicConfig, old.config.attributes if old else {}, edits),
         )
         self._topics.update(config, request.boolean(MOVE_KEYS_FIELD))
-        return self._reply_once_routed(connection, request)
+        if not request.boolean(OWN_SHARE_FIELD):
+            self._workers.topic_changed(name)
+        return self._replies.send(connection, request, request.reply())
 
     def delete_topic(self, connection: Connection, request: Command) -> Command | None:
         self._topics.delete(request.text("topic"))
-        return self._reply_once_routed(connection, request)
-
-    def _reply_once_routed(self, connection: Connection, request: Command) -> Command | None:
-        """So that a client which looks the topic up next sees the change."""
-        is_busy = len(self._awaiting_routes) >= _MAX_AWAITING_ROUTES
-        if request.is_one_way or is_busy or not self._registrar.is_running:
-            return request.reply()
-        reply = WaitingCommand(self._store.log.end, request.reply())
-
-        async def wait() -> None:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._registrar.settled(), _ROUTE_WAIT_S)
-            connection.owed_replies -= 1
-            connection.send_when_decided(reply)
-
-        connection.owed_replies += 1
-        task = asyncio.create_task(wait())
-        self._awaiting_routes.add(task)
-        task.add_done_callback(self._awaiting_routes.discard)
-        return None
+        return self._replies.send(connection, request, request.reply())
 
     def _queue(self, request: Command) -> ConsumeQueue | None:
         """None for a queue that does not exist yet, which consumers expect to look empty."""

@@ -10,7 +10,15 @@ from liftmq.protocol.remoting.command import Command
 from liftmq.remoting.connection import Connection, Handler
 from liftmq.replication.master import SlaveProgress
 from liftmq.replication.replica import Replica
-from liftmq.replication.wire import LINK_VERSION, LogBatch, decode_offsets, proof
+from liftmq.replication.wire import (
+    LINK_VERSION,
+    LogBatch,
+    decode_offsets,
+    proof,
+    require_same_workers,
+    workers_field,
+    workers_in,
+)
 from liftmq.store.io.sealed import FORMAT_VERSION
 
 _MAX_NAME = 300
@@ -50,6 +58,7 @@ class ReplicationRequests:
                 f"this is {settings.broker_name} of {settings.broker_cluster_name}, "
                 f"not {quoted(wanted[1])} of {quoted(wanted[0])}",
             )
+        require_same_workers(settings.broker_workers, workers_in(request))
         names = [request.text(field) for field in ("replica", "brokerAddr", "linkAddr")]
         if not all(name.isprintable() and 0 < len(name) <= _MAX_NAME for name in names):
             raise Refusal(
@@ -67,7 +76,7 @@ class ReplicationRequests:
         ):
             secret = settings.cluster_secret_key
         fields = {"linkVersion": str(LINK_VERSION), "proof": proof(secret, request.text("challenge"), body)}
-        return request.reply(fields, body)
+        return request.reply(fields | workers_field(settings.broker_workers), body)
 
     def _slave(self, connection: Connection) -> SlaveProgress:
         if connection not in self._slaves:

@@ -1,0 +1,150 @@
+"""The rules by which topics and groups span the workers of one broker. `cluster.worker_links` carries them.
+
+No deletion is passed on, so a worker never drops a message on another's word. Tools delete on each by name.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import Final
+
+from msgspec.structs import replace
+
+from liftmq.broker.core.jobs import Job
+from liftmq.broker.core.role import Role
+from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.locks import QueueLocks
+from liftmq.broker.metadata.offsets import ConsumerOffsets
+from liftmq.broker.metadata.request_modes import RequestModes
+from liftmq.broker.metadata.topics import Topic, Topics, is_reserved
+from liftmq.protocol.bodies.common import GroupConfig
+from liftmq.protocol.codes import Status
+from liftmq.protocol.errors import Refusal
+from liftmq.protocol.extensions.ordering import is_ordered
+from liftmq.protocol.extensions.proxying import KNOWN_QUEUES
+from liftmq.protocol.extensions.workers import Offer, OfferedGroup, OfferedTopic, Shortfall
+from liftmq.protocol.message.properties import Property
+from liftmq.protocol.message.record import Record
+from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX
+from liftmq.store.store import Store
+
+# The queues whose last message is searched for an order key. Each may cost a read from the disk.
+_SAMPLED_QUEUES: Final = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Spanning:
+    """Says what this worker offers to the others, and takes up what they offer.
+
+    A further share changes the queue of every key. So a topic spreads when it is new, before any producer
+    has a route to it, and later only if nothing shows that its order matters.
+    """
+
+    _store: Store
+    _role: Role
+    _topics: Topics
+    _groups: Groups
+    _offsets: ConsumerOffsets
+    _locks: QueueLocks
+    _modes: RequestModes
+    is_taking_up: bool = False  # While a topic that another worker has offered is being created.
+
+    def spans(self, topic: str) -> bool:
+        """Each broker name makes its own retry, dead-letter and built-in topics."""
+        is_own = topic.startswith((RETRY_PREFIX, DLQ_PREFIX)) or self._topics.is_built_in(topic)
+        return not is_own and not is_reserved(topic)
+
+    def group_offer(self, name: str, is_change: bool) -> OfferedGroup | None:
+        config = self._groups.table.get(name)
+        return None if config is None else OfferedGroup(config, is_change)
+
+    def topic_offer(self, name: str, is_change: bool, is_new: bool) -> OfferedTopic | None:
+        """None for one that has been deleted meanwhile."""
+        topic = self._topics.find(name)
+        if topic is None:
+            return None
+        # The tool that sets the order flag also writes the pin, and creates each share that the pin lists.
+        is_pinned = topic.config.order or bool(self._topics.pins.of(name))
+        may_create = not is_pinned and (is_new or not self._has_keys(topic))
+        readers = [each for each in self._offsets.table.get(name, ()) if self._offsets.has_offset(each, name)]
+        modes = self._modes.table
+        popped_by = {each: modes[each, name] for each in readers if (each, name) in modes}
+        return OfferedTopic(topic.config, may_create, is_change, readers, popped_by)
+
+    def _has_keys(self, topic: Topic) -> bool:
+        """RocketMQ lets clients keep order on a topic that nobody has marked, so its use counts too."""
+        if is_ordered(topic.config) or topic.name in self._topics.growing or self._locks.has_any(topic.name):
+            return True
+        used = [queue for queue in self._store.queues.of_topic(topic.name) if queue.visible > queue.first]
+        for queue in used[:_SAMPLED_QUEUES]:
+            try:
+                found = self._store.read(queue, queue.visible - 1, 1, 0)
+            except Refusal:  # It cannot be read just now, so it may have one.
+                return True
+            if found.count > 0 and Property.SHARDING_KEY in Record(found.runs[0]).properties():
+                return True
+        return False
+
+    def keep_from(self, worker: str, name: str) -> None:
+        """That worker lacks a topic that may not spread. A send must not create it there either."""
+        if self._topics.find(name) is not None:
+            self._topics.pins.set_ordered(name, True)
+            log.info("topic %s does not spread to %s, because that would move its keys", name, worker)
+
+    def take_up(self, offer: Offer) -> Job[Shortfall]:
+        """What this worker's own rules refuse is logged and left out, and the rest goes on."""
+        offers: list[OfferedGroup | OfferedTopic] = [*offer.groups, *offer.topics]
+        for offered in offers:
+            self._role.require_active_master()
+            try:
+                if isinstance(offered, OfferedGroup):
+                    self._take_group(offered)
+                else:
+                    yield from self._take_topic(offered)
+            except Refusal as refusal:
+                if refusal.status == Status.SERVICE_NOT_AVAILABLE:  # The sender offers it all again.
+                    raise
+                log.warning("cannot follow another worker: %s", refusal.remark)
+            yield
+        names = (each.config.topic_name for each in offer.topics)
+        return Shortfall([name for name in names if self._topics.find(name) is None])
+
+    def _take_group(self, offered: OfferedGroup) -> None:
+        config = offered.config
+        own = self._groups.table.get(config.group_name)
+        # A group with the default settings may only be here because a consumer came before the offer did.
+        if offered.is_change or own in (None, GroupConfig(config.group_name)):
+            removed = {f"-{key}": "" for key in own.attributes if key not in config.attributes} if own else {}
+            self._groups.update(replace(config, attributes=config.attributes | removed))
+
+    def _take_topic(self, offered: OfferedTopic) -> Job[None]:
+        name = offered.config.topic_name
+        own = self._topics.find(name)
+        if not self.spans(name) or not (offered.may_create if own is None else offered.is_change):
+            return
+        attributes = {key: value for key, value in offered.config.attributes.items() if key != KNOWN_QUEUES}
+        if own is not None and KNOWN_QUEUES in own.config.attributes:  # Proxies keep it on each broker.
+            attributes[KNOWN_QUEUES] = own.config.attributes[KNOWN_QUEUES]
+        self.is_taking_up = True
+        try:
+            self._topics.update(replace(offered.config, attributes=attributes))
+        finally:
+            self.is_taking_up = False
+        if own is None:
+            yield from self._start_readers(self._topics.get(name), offered)
+
+    def _start_readers(self, topic: Topic, offered: OfferedTopic) -> Job[None]:
+        """Otherwise a group that starts at the end would pass over what is sent here before it comes."""
+        for group in offered.readers:
+            for queue_id in range(topic.read_count):
+                if self._topics.find(topic.name) is not topic:
+                    return
+                cursor = self._offsets.cursor(group, topic.name, queue_id)
+                if cursor.committed < 0:
+                    self._offsets.commit(cursor, 0)
+                    self._offsets.save_one(cursor)
+                yield
+        for group, is_pop in offered.popped_by.items():
+            self._modes.set(group, topic.name, is_pop)
+            yield

@@ -1,0 +1,120 @@
+"""What `brokerWorkers` makes of one broker's settings: a name, a port and a store for each worker.
+
+Workers are numbered from 1. The first has the settings as they are written, so a store that a lone broker
+has used stays where it is, under the name that it had.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from liftmq.config.entries import ConfigError
+from liftmq.config.kinds import MAX_WORKERS, NAME
+from liftmq.config.settings import BrokerSettings
+from liftmq.config.values import Values
+
+# A worker uses its port and the VIP port, 2 below. Apache's layouts also keep the port above for replication.
+PORT_STEP = 4
+_FOLDER = "workers"
+
+
+def worker_name(broker_name: str, number: int) -> str:
+    return broker_name if number == 1 else f"{broker_name}-w{number}"
+
+
+def other_workers(worker: BrokerSettings) -> list[str]:
+    """The broker names of a worker's fellows. A lone broker has none."""
+    own = worker.worker_number
+    first = worker.broker_name.removesuffix(worker_name("", own))
+    return [worker_name(first, number) for number in range(1, worker.broker_workers + 1) if number != own]
+
+
+def each_worker(settings: BrokerSettings) -> list[BrokerSettings]:
+    return [worker_settings(settings, number) for number in range(1, settings.broker_workers + 1)]
+
+
+def worker_settings(settings: BrokerSettings, number: int) -> BrokerSettings:
+    if number == 1:
+        return settings
+    first_root = settings.store_path_root_dir
+    root = first_root / _FOLDER / str(number)
+
+    def moved(path: Path | None) -> Path | None:
+        """A path outside the store was put there for its disk, so the worker's goes beside it."""
+        if path is None:
+            return None
+        if path.is_relative_to(first_root):
+            return root / path.relative_to(first_root)
+        return path.parent / worker_name(path.name, number)
+
+    return replace(
+        settings,
+        worker_number=number,
+        broker_name=worker_name(settings.broker_name, number),
+        listen_port=settings.listen_port and settings.listen_port + PORT_STEP * (number - 1),
+        store_path_root_dir=root,
+        store_path_commit_log=moved(settings.store_path_commit_log),
+        store_path_consume_queue=moved(settings.store_path_consume_queue),
+        store_path_index=moved(settings.store_path_index),
+        store_checkpoint=moved(settings.store_checkpoint),
+        abort_file=moved(settings.abort_file),
+    )
+
+
+def further_stores(root: Path) -> list[int]:
+    """The numbers of the workers after the first that have a store below `root`, in order."""
+    try:
+        names = os.listdir(root / _FOLDER)
+    except OSError:  # Opening the store says what is wrong with a root that cannot be read.
+        return []
+    numbers = [number for number in range(2, MAX_WORKERS + 1) if str(number) in names]
+    # Each start signs the lock file, and an empty mount point has none.
+    return [number for number in numbers if os.path.lexists(root / _FOLDER / str(number) / "lock")]
+
+
+def refuse_stranding(settings: BrokerSettings) -> None:
+    """Nobody would serve the messages of a store that has no worker."""
+    numbers = further_stores(settings.store_path_root_dir)
+    if numbers and numbers[-1] > settings.broker_workers:
+        last = worker_settings(settings, numbers[-1])
+        raise ConfigError(
+            f"brokerWorkers={settings.broker_workers} would strand the messages of {last.broker_name}, in "
+            f"{last.store_path_root_dir}. Set brokerWorkers={numbers[-1]}. To have fewer, move that folder "
+            f"elsewhere and run it as a broker of its own, with brokerName={last.broker_name}. Once nothing "
+            f"in it is needed, stop it and run `liftmq cluster forget {last.broker_name}`."
+        )
+
+
+def check_workers(settings: BrokerSettings, values: Values, beside: Mapping[str, int] | None = None) -> None:
+    """`beside` are the ports that the command listens on for more than its broker, by their keys."""
+    if settings.broker_workers == 1:
+        return
+    said = f"{values.origins['brokerWorkers']}: with {settings.broker_workers} workers,"
+    workers = each_worker(settings)
+    try:
+        NAME.parse(workers[-1].broker_name)
+    except ValueError:
+        raise ConfigError(f"{said} brokerName leaves no room for a worker's number. Shorten it.") from None
+    is_replica = settings.broker_role == "SLAVE" or bool(settings.etcd_endpoints)
+    if is_replica and settings.acl_enable and not settings.cluster_access_key:
+        raise ConfigError(f"{said} a replica with aclEnable needs clusterAccessKey and clusterSecretKey.")
+    keys = {port: key for key, port in (beside or {}).items()}
+    if settings.enable_proxy:
+        keys[settings.grpc_server_port] = "grpcServerPort"
+    if settings.metrics_exporter_type == "PROM":
+        keys[settings.metrics_prom_exporter_port] = "metricsPromExporterPort"
+    for port, purpose in _ports(workers):
+        if port > 65535:
+            raise ConfigError(f"{said} {purpose} would be {port}. Set listenPort lower.")
+        if port in keys:
+            raise ConfigError(
+                f"{said} {port} is {purpose}, and {keys[port]} too. Change that, or listenPort."
+            )
+
+
+def _ports(workers: list[BrokerSettings]) -> Iterator[tuple[int, str]]:
+    for worker in workers:
+        if worker.listen_port:
+            yield worker.listen_port, f"the port of {worker.broker_name}"
+            yield worker.listen_port - 2, f"the VIP port of {worker.broker_name}"

@@ -1,0 +1,38 @@
+"""What one worker of a broker tells another, so that topics and groups span them. The bodies are JSON."""
+
+from typing import Final
+
+from liftmq.protocol.bodies.common import Body, GroupConfig, TopicConfig
+
+# In request 17: the caller changes each broker name by itself, so a worker does not pass the change on.
+OWN_SHARE_FIELD: Final = "ownShare"
+
+
+class OfferedTopic(Body):
+    """A topic as the sender has it."""
+
+    config: TopicConfig
+    may_create: bool  # False if a further share could move its keys.
+    is_change: bool  # An operator has changed it, so it replaces what the receiver has.
+    readers: list[str]  # The groups that read it. They start at a new share's first message.
+    popped_by: dict[str, bool]  # The consume mode of each group that has one.
+
+
+class OfferedGroup(Body):
+    """A group as the sender has it."""
+
+    config: GroupConfig
+    is_change: bool
+
+
+class Offer(Body):
+    """Answered with a `Shortfall`."""
+
+    groups: list[OfferedGroup]
+    topics: list[OfferedTopic]
+
+
+class Shortfall(Body):
+    """The offered topics that the receiver still lacks."""
+
+    topics: list[str]
