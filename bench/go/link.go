@@ -20,9 +20,13 @@ type link struct {
 	in       *bufio.Reader
 	out      *bufio.Writer
 	encoder  *hpack.Encoder
+	decoder  *hpack.Decoder
 	block    bytes.Buffer
+	path     string // These two are from the last headers.
+	status   string
 	window   int // What the other end will still take. One frame always fits a stream's own window.
 	blocked  []pending
+	scratch  []byte
 	consumed int
 }
 
@@ -35,7 +39,15 @@ type pending struct {
 func newLink(socket net.Conn) *link {
 	l := &link{in: bufio.NewReaderSize(socket, 1<<18), out: bufio.NewWriterSize(socket, 1<<18), window: 65535}
 	l.framer = http2.NewFramer(l.out, l.in)
-	l.framer.ReadMetaHeaders = hpack.NewDecoder(4096, nil)
+	l.framer.SetReuseFrames()
+	l.decoder = hpack.NewDecoder(4096, func(header hpack.HeaderField) {
+		switch header.Name {
+		case ":path":
+			l.path = header.Value
+		case "grpc-status":
+			l.status = header.Value
+		}
+	})
 	l.encoder = hpack.NewEncoder(&l.block)
 	return l
 }
@@ -56,9 +68,14 @@ func (l *link) headers(stream uint32, end bool, pairs ...string) {
 }
 
 func (l *link) message(stream uint32, message []byte, end bool) {
-	data := binary.BigEndian.AppendUint32(make([]byte, 1, 5+len(message)), uint32(len(message)))
-	l.blocked = append(l.blocked, pending{stream, append(data, message...), end})
-	l.release()
+	l.scratch = binary.BigEndian.AppendUint32(append(l.scratch[:0], 0), uint32(len(message)))
+	l.scratch = append(l.scratch, message...)
+	if len(l.blocked) > 0 || len(l.scratch) > l.window {
+		l.blocked = append(l.blocked, pending{stream, bytes.Clone(l.scratch), end})
+		return
+	}
+	l.window -= len(l.scratch)
+	must(l.framer.WriteData(stream, end, l.scratch))
 }
 
 func (l *link) release() {
@@ -80,6 +97,13 @@ func (l *link) next() (http2.Frame, error) {
 	}
 	frame, err := l.framer.ReadFrame()
 	switch f := frame.(type) {
+	case *http2.HeadersFrame:
+		if !f.HeadersEnded() {
+			log.Fatal("headers are longer than a frame")
+		}
+		l.path, l.status = "", ""
+		_, err = l.decoder.Write(f.HeaderBlockFragment())
+		must(l.decoder.Close())
 	case *http2.SettingsFrame:
 		if !f.IsAck() {
 			must(l.framer.WriteSettingsAck())
@@ -114,7 +138,16 @@ func messages(data []byte) (found [][]byte) {
 // The protobuf fields go by the numbers in src/liftmq/proxy/codec/wire.proto.
 
 func nested(number protowire.Number, parts ...[]byte) []byte {
-	return protowire.AppendBytes(protowire.AppendTag(nil, number, protowire.BytesType), bytes.Join(parts, nil))
+	size := 0
+	for _, part := range parts {
+		size += len(part)
+	}
+	whole := protowire.AppendTag(make([]byte, 0, size+5), number, protowire.BytesType)
+	whole = protowire.AppendVarint(whole, uint64(size))
+	for _, part := range parts {
+		whole = append(whole, part...)
+	}
+	return whole
 }
 
 func text(number protowire.Number, value string) []byte {

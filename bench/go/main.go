@@ -5,9 +5,10 @@
 package main
 
 import (
+	"bytes"
 	"crypto/tls"
+	"encoding/binary"
 	"encoding/json"
-	"fmt"
 	"log"
 	"math/rand/v2"
 	"net"
@@ -47,7 +48,8 @@ type client struct {
 	*link
 	id, topic, group string
 	scheme           string
-	body             []byte
+	request          []byte // A send, whose message id is overwritten each time.
+	idAt             int
 	calls            map[uint32]*call
 	stream           uint32
 	deadline         time.Time
@@ -84,11 +86,11 @@ func (c *client) run() {
 		case *http2.DataFrame:
 			each.reply = append(each.reply, f.Data()...)
 			isOver = each.isOpen && len(messages(each.reply)) > 0
-		case *http2.MetaHeadersFrame:
+		case *http2.HeadersFrame:
 			isOver = f.StreamEnded()
-			if isOver && !slices.ContainsFunc(f.Fields, isSuccess) {
+			if isOver && c.status != "0" {
 				if each.isOpen {
-					log.Print(f.Fields)
+					log.Print("the telemetry stream ended with status ", c.status)
 				}
 				each.reply = nil
 			}
@@ -134,9 +136,8 @@ func (c *client) send() {
 	if time.Now().After(c.deadline) {
 		return
 	}
-	facts := nested(3, text(1, "bench"), text(3, randomID()), integer(5, 1), integer(6, 1),
-		nested(7, integer(1, time.Now().Unix())), text(8, "localhost"))
-	c.start("SendMessage", nested(1, nested(1, text(2, c.topic)), facts, nested(4, c.body)), func(replies [][]byte) {
+	copy(c.request[c.idAt:], randomID())
+	c.start("SendMessage", c.request, func(replies [][]byte) {
 		count(code(replies), "")
 		c.send()
 	})
@@ -147,7 +148,7 @@ func (c *client) consume() {
 	if time.Now().After(c.deadline) {
 		return
 	}
-	group := nested(1, text(2, c.group))
+	group, topic := nested(1, text(2, c.group)), nested(2, text(2, c.topic))
 	queue := nested(2, nested(1, text(2, c.topic)), integer(2, -1), nested(4, text(1, "broker-a")))
 	request := slices.Concat(group, queue, nested(3, integer(1, 1), text(2, "*")), integer(4, batch),
 		nested(5, integer(1, 600)), nested(7, integer(1, 5)))
@@ -158,7 +159,7 @@ func (c *client) consume() {
 				unacked++
 				id := string(field(facts, 3))
 				entry := nested(3, text(1, id), nested(2, field(facts, 12)))
-				c.start("AckMessage", slices.Concat(group, nested(2, text(2, c.topic)), entry), func(replies [][]byte) {
+				c.start("AckMessage", slices.Concat(group, topic, entry), func(replies [][]byte) {
 					count(code(replies), id)
 					if unacked--; unacked == 0 {
 						c.consume()
@@ -183,7 +184,10 @@ func connect(mode, port, topic, group, scheme string, bodySize int) *client {
 		socket = tls.Client(socket, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}})
 	}
 	c := &client{link: newLink(socket), id: randomID(), topic: topic, group: group, scheme: scheme}
-	c.body, c.calls = make([]byte, bodySize), map[uint32]*call{}
+	facts := nested(3, text(1, "bench"), text(3, c.id), integer(5, 1), integer(6, 1),
+		nested(7, integer(1, time.Now().Unix())), text(8, "localhost"))
+	c.request = nested(1, nested(1, text(2, topic)), facts, nested(4, make([]byte, bodySize)))
+	c.idAt, c.calls = bytes.Index(c.request, []byte(c.id)), map[uint32]*call{}
 	c.out.WriteString(http2.ClientPreface)
 	c.greet()
 	name := nested(1, text(2, topic))
@@ -241,7 +245,14 @@ func argument(index int) float64 {
 }
 
 func randomID() string {
-	return fmt.Sprintf("%016X%016X", rand.Uint64(), rand.Uint64())
+	var id [32]byte
+	for at := 0; at < len(id); at += 8 {
+		binary.LittleEndian.PutUint64(id[at:], rand.Uint64())
+	}
+	for at, noise := range id {
+		id[at] = "0123456789ABCDEF"[noise%16]
+	}
+	return string(id[:])
 }
 
 func cpuSeconds() float64 {

@@ -5,12 +5,7 @@ import (
 	"net"
 
 	"golang.org/x/net/http2"
-	"golang.org/x/net/http2/hpack"
 )
-
-func isSuccess(header hpack.HeaderField) bool {
-	return header.Name == "grpc-status" && header.Value == "0"
-}
 
 // respond prints its port, and answers every call with success, to show how fast the generator can go.
 func respond(bodySize int) {
@@ -34,11 +29,11 @@ func answer(l *link, body []byte) {
 		if err != nil {
 			return
 		}
-		if request, isRequest := frame.(*http2.MetaHeadersFrame); isRequest {
+		if request, isRequest := frame.(*http2.HeadersFrame); isRequest {
 			stream := request.StreamID
 			l.headers(stream, false, ":status", "200", "content-type", "application/grpc")
 			l.message(stream, success, false)
-			if request.PseudoValue("path") == service+"ReceiveMessage" {
+			if l.path == service+"ReceiveMessage" {
 				for range batch {
 					id := randomID()
 					l.message(stream, nested(2, nested(3, text(3, id), text(12, id)), nested(4, body)), false)
