@@ -50,7 +50,8 @@ lint-workflows: build/actionlint/bin/actionlint ## Check the workflows of GitHub
 interop: is-compiled ## Run real RocketMQ clients against the compiled build (needs Java, Maven, Go and Node.js)
 	$(COMPILED)/python -m pytest $(INTEROP) $(ARGS)
 
-soak: is-compiled ## Run the simulations at length, 200 real kills and 110 failovers against the compiled build
+soak: is-compiled ## Fuzz the kernel, then run the simulations at length, 200 real kills and 110 failovers
+	$(COMPILED)/python -m tests.kernel.fuzz 600
 	$(COMPILED)/python -m tests.faults.simulated.simulation 20000
 	LIFTMQ_KILL_ROUNDS=200 $(COMPILED)/python -m pytest -s tests/faults/processes/test_kills.py
 	$(COMPILED)/python -m tests.faults.failover.replica_simulation 200
