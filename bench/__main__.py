@@ -105,6 +105,8 @@ def _parse_options() -> argparse.Namespace:
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.workloads if name not in _BY_NAME]:
         parser.error(f"no workload is named {unknown[0]!r}; choose from {', '.join(_BY_NAME)}")
+    if "workers" in options.workloads and (options.only == "apache" or options.port or options.tune_apache):
+        parser.error("the workload `workers` starts two liftmq servers of its own")
     if options.rounds < 1 or not options.seconds > 0 or not options.warm_up >= 0:
         parser.error("--rounds and --seconds must be positive, and --warm-up cannot be negative")
     if options.timers is not None and options.timers < 1:

@@ -42,7 +42,7 @@ def contenders(workload: Workload, choices: Choices) -> list[Contender]:
     if "brokerWorkers" in workload.settings:
         if choices.port or choices.tune_apache or choices.only == "apache":
             return []
-        return [_liftmq(ours), _liftmq(ours | {"brokerWorkers": 1}, ONE_WORKER)]
+        return [_liftmq(ours | workload.settings), _liftmq(ours | {"brokerWorkers": 1}, ONE_WORKER)]
     if choices.port:
         by_hand = Server(LIFTMQ, choices.port, pids=(choices.pid,) if choices.pid else ())
         return [Contender(LIFTMQ, partial(nullcontext, by_hand))]

@@ -1,5 +1,6 @@
 """Starting each contender on an empty, temporary store."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -65,8 +66,6 @@ _JVM_OPTIONS = (
 def liftmq_server(settings: Settings, name: str = LIFTMQ, python: str | None = None) -> Iterator[Server]:
     """This build, or the one that is installed for `python`."""
     settings = {**_SHARED, **settings} | ({"aclFile": _ACCOUNTS} if settings.get("aclEnable") else {})
-    if settings.get("brokerWorkers") == 1:
-        del settings["brokerWorkers"]
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="liftmq-bench-"))
         running = stack.enter_context(Liftmq(folder, settings, _command(python)))
@@ -78,7 +77,7 @@ def liftmq_server(settings: Settings, name: str = LIFTMQ, python: str | None = N
         server = _ready(name, running.broker_address, running.address, pids, running.grpc_address)
         if settings.get("aclEnable"):
             _check_access_control(running.broker_address)
-        workers = _workers(running.address, int(settings.get("brokerWorkers", 0)))
+        workers = _workers(running.address, running.banner)
         yield replace(server, workers=workers, python=python or sys.executable)
 
 
@@ -93,7 +92,10 @@ def _check_access_control(broker_address: str) -> None:
             raise BenchError("liftmq did not refuse an unsigned send, so access control is not on")
 
 
-def _workers(namesrv_address: str, count: int) -> tuple[tuple[str, int], ...]:
+def _workers(namesrv_address: str, boot_line: str) -> tuple[tuple[str, int], ...]:
+    listed = re.search(r"workers=(\S+)", boot_line)
+    count = len(listed[1].split(",")) if listed else 0
+
     def registered() -> tuple[tuple[str, int], ...]:
         with Link(namesrv_address) as link:
             brokers = link.json(Request.GET_BROKER_CLUSTER_INFO)["brokerAddrTable"]
