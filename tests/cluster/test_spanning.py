@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from harness.inprocess.rig import send_request
 from harness.servers.processes import wait_until
 from harness.wire.link import Link, succeeded
 from liftmq import Admin, Producer
@@ -13,6 +14,7 @@ from liftmq.config.settings import BrokerSettings, NamesrvSettings
 from liftmq.config.workers import worker_settings
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.common import GroupConfig
+from liftmq.protocol.bodies.pop import ModeSetting
 from liftmq.protocol.codes import Perm, Request, Status
 from liftmq.server import start_broker, start_namesrv
 
@@ -84,7 +86,11 @@ def test_what_one_worker_is_told_spans_all_by_the_time_that_it_answers(workers):
             tables = [each.broker.groups.table for each in workers.running.values()]
             assert tables[0]["billing"] == tables[1]["billing"] == tables[2]["billing"]
 
-        succeeded(link.send("made-by-a-send", __SHARDINGKEY="key"))
+        mode = ModeSetting(topic="orders", consumer_group="billing", mode="POP")
+        succeeded(link.call(Request.SET_MESSAGE_REQUEST_MODE, fastjson.encode(mode)))
+        wait_until(lambda: workers.running[3].broker.request_modes.is_pop("billing", "orders"))
+
+        link.send("made-by-a-send", __SHARDINGKEY="key")
         wait_until(lambda: workers.topic(1, "made-by-a-send") and workers.topic(3, "made-by-a-send"))
 
 
@@ -136,4 +142,15 @@ def test_a_lone_brokers_topics_spread_unless_their_order_matters(workers):
     wait_until(lambda: second.topics.pins.holders("keyed"))
     assert [workers.topic(2, name) for name in kept] == [None] * len(kept)
     with workers.link(2) as link:
-        assert link.send("keyed").code == Status.TOPIC_NOT_EXIST
+        assert link.ask(send_request("keyed")).code == Status.TOPIC_NOT_EXIST
+
+    with workers.link(1) as link:  # Now no queue's last message has a key.
+        for queue in range(2):
+            link.send("keyed", queue=queue)
+        workers.stop(1, 2)
+    workers.start(1)
+    with workers.link(1) as link:
+        link.create_topic("offered-last", 1)
+    workers.start(2)
+    wait_until(lambda: workers.topic(2, "offered-last"))
+    assert workers.topic(2, "keyed") is None

@@ -16,11 +16,12 @@ from pathlib import Path
 import pytest
 
 from harness.accounts import PLAIN_ACL
+from harness.inprocess.rig import send_request
 from harness.servers.etcd import Etcd
 from harness.servers.processes import LOOPBACK, Liftmq, LiftmqBroker, LiftmqNamesrv, free_port, wait_until
 from harness.servers.replica_set import SMALL, status_of
 from harness.wire.grpc_calls import Caller, ok, signed
-from harness.wire.link import Link, succeeded
+from harness.wire.link import Link
 from liftmq import Admin, Producer
 from liftmq.supervisor.process import next_pause_s
 
@@ -76,7 +77,7 @@ def test_a_worker_that_dies_comes_back_and_none_outlives_the_supervisor(tmp_path
         with Link(addresses(server)[0]) as first:
             first.create_topic("orders")
         with Link(addresses(server)[1]) as second:
-            succeeded(second.send("orders", b"paid"))
+            second.send("orders", b"paid")
         os.kill(pids(server, "broker-a-w2")[0], signal.SIGKILL)
         wait_until(lambda: len(pids(server, "broker-a-w2")) == 2)
         assert "ERROR Worker broker-a-w2 was ended by signal 9" in server.output
@@ -189,7 +190,7 @@ def test_each_worker_has_its_slave_and_a_slave_with_another_count_is_refused(tmp
                 link.create_topic("orders")
             for own, copy in zip(addresses(master), addresses(slave), strict=True):
                 with Link(own) as link:
-                    wait_until(lambda: link.send("orders", b"paid").code == 0)
+                    wait_until(lambda: link.ask(send_request("orders", b"paid")).code == 0)
                 with Link(copy) as link:
                     wait_until(lambda: link.bodies("orders"))
 
@@ -223,6 +224,6 @@ def test_every_worker_fails_over_and_topics_span_masters_on_two_machines(tmp_pat
         stored = []
         for address in addresses(other):
             with Link(address) as link:
-                wait_until(lambda: link.send("orders", b"after").code == 0)
+                wait_until(lambda: link.ask(send_request("orders", b"after")).code == 0)
                 stored.append(link.bodies("orders"))
         assert sorted(stored) == [[b"0", b"2", b"after"], [b"1", b"3", b"after"]]

@@ -6,16 +6,15 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterable
-from typing import Final
+from typing import Final, TypeVar
 
 from liftmq.broker.core.role import Role
-from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.spanning import Spanning
 from liftmq.broker.metadata.topics import Topics
 from liftmq.config.settings import BrokerSettings
 from liftmq.config.workers import other_workers
 from liftmq.errors import LiftmqError
-from liftmq.net.channel import ChannelPool
+from liftmq.net.channel import Channel, ChannelPool
 from liftmq.net.dialing import cause_of, cluster_credentials, cluster_tls
 from liftmq.net.errors import UnreachableError
 from liftmq.net.routes import NameServers, read_body
@@ -23,6 +22,8 @@ from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.codes import Request
 from liftmq.protocol.extensions.workers import Offer, Shortfall
 from liftmq.protocol.remoting.command import Command
+
+K = TypeVar("K")
 
 _TIMEOUT_S: Final = 6.0  # Longer than the receiver waits for its disk or its slaves.
 _RETRY_S: Final = 0.2
@@ -41,11 +42,8 @@ class WorkerLinks:
     it becomes a master, which makes up for what it or an earlier master had not yet passed on.
     """
 
-    def __init__(
-        self, settings: BrokerSettings, spanning: Spanning, topics: Topics, groups: Groups, role: Role
-    ) -> None:
+    def __init__(self, settings: BrokerSettings, spanning: Spanning, topics: Topics, role: Role) -> None:
         self._topics = topics
-        self._groups = groups
         self._role = role
         self._spanning = spanning
         self._links = [_Link(name, settings, spanning) for name in other_workers(settings)]
@@ -69,13 +67,16 @@ class WorkerLinks:
 
     def topic_changed(self, name: str) -> None:
         """An operator has changed it here, and means all workers."""
-        if self._spanning.spans(name):
-            for link in self._links:
-                link.owe(link.topics, name, is_change=True)
+        for link in self._links:
+            link.owe(link.topics, name, is_change=True)
 
     def group_changed(self, name: str) -> None:
         for link in self._links:
             link.owe(link.groups, name, is_change=True)
+
+    def mode_changed(self, group: str, topic: str) -> None:
+        for link in self._links:
+            link.owe(link.modes, (group, topic), is_change=True)
 
     @property
     def has_others(self) -> bool:
@@ -101,10 +102,12 @@ class WorkerLinks:
         """Once is enough: a master that steps down has its store, and all this, opened again."""
         while not self._role.is_master:
             await asyncio.sleep(_RETRY_S)
-        self._known = set(self._topics.table)
+        groups, topics, modes = self._spanning.holdings()
+        self._known = set(topics)
         for link in self._links:
-            await link.owe_all(link.groups, list(self._groups.table))
-            await link.owe_all(link.topics, filter(self._spanning.spans, list(self._known)))
+            await link.owe_all(link.groups, groups)
+            await link.owe_all(link.topics, topics)
+            await link.owe_all(link.modes, modes)
 
 
 class _Link:
@@ -114,6 +117,7 @@ class _Link:
         # By name: whether an operator has changed it.
         self.topics: dict[str, bool] = {}
         self.groups: dict[str, bool] = {}
+        self.modes: dict[tuple[str, str], bool] = {}  # By group and topic.
         self.idle = asyncio.Event()  # Set while nothing is owed, or nothing can be delivered.
         self.idle.set()
         self._name = name
@@ -121,17 +125,17 @@ class _Link:
         self._new_until_s: dict[str, float] = {}  # These topics go first.
         self._pool = ChannelPool(credentials=cluster_credentials(settings), tls=cluster_tls(settings))
         self._name_servers = NameServers(list(dict.fromkeys(settings.namesrv_addr)), self._pool)
-        self._address: str | None = None
+        self._address = ""
         self._wake = asyncio.Event()
 
-    def owe(self, owed: dict[str, bool], name: str, is_change: bool) -> None:
-        owed[name] = is_change or owed.get(name, False)
+    def owe(self, owed: dict[K, bool], key: K, is_change: bool) -> None:
+        owed[key] = is_change or owed.get(key, False)
         self.idle.clear()
         self._wake.set()
 
-    async def owe_all(self, owed: dict[str, bool], names: Iterable[str]) -> None:
-        for count, name in enumerate(names, 1):
-            self.owe(owed, name, is_change=False)
+    async def owe_all(self, owed: dict[K, bool], keys: list[K]) -> None:
+        for count, key in enumerate(keys, 1):
+            self.owe(owed, key, is_change=False)
             if count % _NAMES_PER_TURN == 0:
                 await asyncio.sleep(0)
 
@@ -146,7 +150,7 @@ class _Link:
     async def run(self) -> None:
         warn_at_s = None
         while True:
-            if not self.topics and not self.groups:
+            if not (self.groups or self.topics or self.modes):
                 self.idle.set()
                 self._wake.clear()
                 await self._wake.wait()
@@ -154,7 +158,7 @@ class _Link:
                 await self._deliver_some()
                 warn_at_s = None
             except LiftmqError as error:
-                self._address = None
+                self._address = ""  # It may no longer be the master.
                 self.idle.set()
                 warn_at_s = warn_at_s or time.monotonic() + _QUIET_S
                 if time.monotonic() > warn_at_s:
@@ -162,47 +166,52 @@ class _Link:
                     log.warning("topics and groups wait to reach %s: %s", self._name, cause_of(error))
                 await asyncio.sleep(_RETRY_S)
 
-    async def _master(self) -> str:
+    async def _channel(self) -> Channel:
         """Under failover that worker's master may be on another machine."""
-        if self._address is None:
-            listed = (await self._name_servers.cluster(_TIMEOUT_S)).broker_addr_table.get(self._name)
-            if listed is None or listed.master is None:
-                raise UnreachableError("it has no master")
-            self._address = listed.master
-        return self._address
+        if channel := self._pool.connected(self._address):
+            return channel
+        listed = (await self._name_servers.cluster(_TIMEOUT_S)).broker_addr_table.get(self._name)
+        if listed is None or listed.master is None:
+            raise UnreachableError("it has no master")
+        self._address = listed.master
+        return await self._pool.get(self._address)
 
     async def _deliver_some(self) -> None:
-        channel = await self._pool.get(await self._master())
-        groups = _take(self.groups, {})
-        # A topic's consume modes need their groups, so old topics wait for those.
-        topics = _take(self.topics, self._new_until_s, only_first=bool(self.groups))
-        new_until_s = {name: self._new_until_s.pop(name, 0.0) for name in topics}
+        """Groups go before the topics that they read, and consume modes last. New topics wait for nothing."""
+        channel, spanning = await self._channel(), self._spanning
+        groups = _take(self.groups, self.groups)
+        topics = _take(self.topics, itertools.chain(self._new_until_s, () if self.groups else self.topics))
+        modes = _take(self.modes, () if self.groups or self.topics else self.modes)
+        new_until_s = {name: self._new_until_s.pop(name) for name in topics if name in self._new_until_s}
         try:
-            offer = Offer([group for it in groups.items() if (group := self._spanning.group_offer(*it))], [])
-            for name, is_change in topics.items():
-                if offered := self._spanning.topic_offer(
-                    name, is_change, time.monotonic() < new_until_s[name]
-                ):
-                    offer.topics.append(offered)
-                await asyncio.sleep(0)
-            reply = await channel.call(
-                Command(Request.OFFER_TO_WORKER, body=fastjson.encode(offer)), _TIMEOUT_S
+            offer = Offer(
+                list(filter(None, itertools.starmap(spanning.group_offer, groups.items()))),
+                [],
+                list(filter(None, itertools.starmap(spanning.mode_offer, modes.items()))),
             )
-            lacking = read_body(reply, Shortfall).topics
+            for name, is_change in topics.items():
+                is_new = time.monotonic() < new_until_s.get(name, 0)
+                offer.topics += filter(None, [spanning.topic_offer(name, is_change, is_new)])
+                await asyncio.sleep(0)
+            request = Command(Request.OFFER_TO_WORKER, body=fastjson.encode(offer))
+            lacking = read_body(await channel.call(request, _TIMEOUT_S), Shortfall).topics
+            for each in offer.topics:
+                name = each.config.topic_name
+                is_being_made = each.config.order and name in new_until_s  # Its creator has yet to get there.
+                if name in lacking and not each.may_create and not is_being_made:
+                    spanning.keep_from(self._name, name)
         except LiftmqError:
-            for owed, taken in ((self.groups, groups), (self.topics, topics)):
-                for name, is_change in taken.items():
-                    self.owe(owed, name, is_change)
-            self._new_until_s |= {name: until_s for name, until_s in new_until_s.items() if until_s}
+            self._owe_again(self.groups, groups)
+            self._owe_again(self.topics, topics)
+            self._owe_again(self.modes, modes)
+            self._new_until_s |= new_until_s
             raise
-        for each in offer.topics:
-            name = each.config.topic_name
-            is_being_made = each.config.order and new_until_s[name]  # Its creator has yet to get there.
-            if name in lacking and not each.may_create and not is_being_made:
-                self._spanning.keep_from(self._name, name)
+
+    def _owe_again(self, owed: dict[K, bool], taken: dict[K, bool]) -> None:
+        for key, is_change in taken.items():
+            self.owe(owed, key, is_change)
 
 
-def _take(owed: dict[str, bool], first: dict[str, float], only_first: bool = False) -> dict[str, bool]:
-    """Remove one offer's worth, beginning with the names in `first`."""
-    names = list(itertools.islice(itertools.chain(first, () if only_first else owed), _NAMES_PER_OFFER))
-    return {name: owed.pop(name) for name in names if name in owed}
+def _take(owed: dict[K, bool], order: Iterable[K]) -> dict[K, bool]:
+    """Remove one offer's worth."""
+    return {key: owed.pop(key) for key in list(itertools.islice(order, _NAMES_PER_OFFER)) if key in owed}

@@ -5,7 +5,7 @@ has used stays where it is, under the name that it had.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +28,12 @@ def other_workers(worker: BrokerSettings) -> list[str]:
     own = worker.worker_number
     first = worker.broker_name.removesuffix(worker_name("", own))
     return [worker_name(first, number) for number in range(1, worker.broker_workers + 1) if number != own]
+
+
+def is_worker(name: str, broker_names: Collection[str]) -> bool:
+    """Whether a broker name goes with one of the others, as the names of one broker's workers do."""
+    first, _, number = name.rpartition("-w")
+    return worker_name(name, 2) in broker_names or (number.isdecimal() and first in broker_names)
 
 
 def each_worker(settings: BrokerSettings) -> list[BrokerSettings]:
@@ -64,13 +70,16 @@ def worker_settings(settings: BrokerSettings, number: int) -> BrokerSettings:
 
 def further_stores(root: Path) -> list[int]:
     """The numbers of the workers after the first that have a store below `root`, in order."""
-    try:
-        names = os.listdir(root / _FOLDER)
-    except OSError:  # Opening the store says what is wrong with a root that cannot be read.
-        return []
+    names = _names_in(root / _FOLDER)
     numbers = [number for number in range(2, MAX_WORKERS + 1) if str(number) in names]
-    # Each start signs the lock file, and an empty mount point has none.
-    return [number for number in numbers if os.path.lexists(root / _FOLDER / str(number) / "lock")]
+    return [number for number in numbers if _names_in(root / _FOLDER / str(number))]
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder)) - {"lost+found"}  # That alone is an empty disk.
+    except OSError:  # Opening the store says what is wrong with a folder that cannot be read.
+        return set()
 
 
 def refuse_stranding(settings: BrokerSettings) -> None:

@@ -44,7 +44,7 @@ class BrokerRequests:
         self.growth = GrowthCoordinator(settings, broker.growths, jobs, role, store.log)
         self.insight = Insight(view, jobs)
         spanning = Spanning(store, role, topics, groups, offsets, broker.locks, broker.request_modes)
-        self.workers = workers = WorkerLinks(settings, spanning, topics, groups, role)
+        self.workers = workers = WorkerLinks(settings, spanning, topics, role)
         once_known = LateReplies(store, registrar, registrar.settled, workers.settled)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
         replies = send_reply_writer(broker.host, ack_fields)
@@ -59,7 +59,7 @@ class BrokerRequests:
             **PullRequests(broker.pulls, offsets, positions, clients, peers, allow_sql).handlers(),
             **pops.handlers(),
             **JavaPopRequests(pops, broker.pop_acks, broker.pop_state, clock).handlers(),
-            **AssignmentRequests(broker.request_modes, clients, registrar.route).handlers(),
+            **AssignmentRequests(broker.request_modes, clients, registrar.route, workers).handlers(),
             **membership.handlers(),
             **LockRequests(broker.locks, topics, groups, broker.epochs, store.log, jobs).handlers(),
             **replication.handlers(),

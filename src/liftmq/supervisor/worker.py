@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -14,11 +15,14 @@ import msgspec
 
 from liftmq import garbage
 from liftmq.errors import LiftmqError
+from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.server import InheritedSockets, RunningBroker, start_broker
 from liftmq.supervisor.control import Answer, Control, Orders, Question, Started
 
 _PR_SET_PDEATHSIG: Final = 1
+
+log = logging.getLogger(__name__)
 
 
 def end_with_supervisor() -> None:
@@ -66,6 +70,9 @@ async def work(descriptor: int) -> bool:
     finally:
         await broker.stop()
         answering.cancel()
+        # A service manager may signal every process, and the supervisor's own signal then comes late.
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return True
 
 
@@ -75,6 +82,9 @@ async def _keep_answering(control: Control, broker: RunningBroker) -> None:
             control.send(Answer(number, await value))
         except Refusal as refusal:
             control.send(Answer(number, refusal=(refusal.status, refusal.remark)))
+        except Exception as error:  # The supervisor keeps each question until it is answered.
+            log.exception("cannot answer the supervisor")
+            control.send(Answer(number, refusal=(Status.SYSTEM_ERROR, repr(error))))
 
     answers: set[asyncio.Task[None]] = set()
     while isinstance(question := await control.receive(), Question):

@@ -14,6 +14,7 @@ from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.extensions.pop import MAX_INVISIBLE_MS
 from liftmq.protocol.extensions.proxying import KNOWN_QUEUES, MESSAGE_TYPE
+from liftmq.protocol.extensions.workers import KEEPS_KEYS
 from liftmq.protocol.names import RESEND_WINDOW
 
 MAX_ATTRIBUTES_SIZE: Final = 2048
@@ -44,6 +45,7 @@ _ATTRIBUTES: Final[dict[type[Config], dict[str, _Rule]]] = {
         ),
         RESEND_WINDOW: _Rule("[0-9]{1,8}", "it is a whole number of seconds"),
         KNOWN_QUEUES: _Rule("[^;]+:[0-9]+(;[^;]+:[0-9]+)*", "it is a list of broker:count"),
+        KEEPS_KEYS: _Rule("true", "it is true, or absent"),
         "cleanup.policy": _Rule("DELETE", "liftmq does not compact topics, so it must be DELETE"),
         "queue.type": _Rule("SimpleCQ", "liftmq has one kind of queue, SimpleCQ"),
         "reserve.time": _Rule(

@@ -74,13 +74,17 @@ class Groups:
             )
         return self.table[name]
 
-    def update(self, config: GroupConfig) -> None:
-        """Create or change a group. Its attributes are edits, which are merged into those that it has."""
+    def update(self, config: GroupConfig, is_copy: bool = False) -> None:
+        """Create or change a group. Its attributes are edits, which are merged into those that it has.
+
+        A copy of another worker's is taken whole, with whatever that one has stored.
+        """
         check_group_name(config.group_name)
         old = self.table.get(config.group_name)
-        merged = attributes.merged(GroupConfig, old.attributes if old else {}, config.attributes)
+        stored = config if is_copy else old
+        merged = attributes.merged(GroupConfig, stored.attributes if stored else {}, config.attributes)
         config = replace(config, attributes=merged)
-        attributes.check(config, old)
+        attributes.check(config, stored)
         if not 0 <= config.retry_queue_nums <= MAX_QUEUES_PER_TOPIC:
             raise Refusal(Status.INVALID_PARAMETER, f"retryQueueNums is from 0 to {MAX_QUEUES_PER_TOPIC}")
         # Java's tools and Apache's broker must be able to read the settings back.

@@ -3,6 +3,7 @@
 No deletion is passed on, so a worker never drops a message on another's word. Tools delete on each by name.
 """
 
+import itertools
 import logging
 from dataclasses import dataclass
 from typing import Final
@@ -21,7 +22,14 @@ from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.ordering import is_ordered
 from liftmq.protocol.extensions.proxying import KNOWN_QUEUES
-from liftmq.protocol.extensions.workers import Offer, OfferedGroup, OfferedTopic, Shortfall
+from liftmq.protocol.extensions.workers import (
+    KEEPS_KEYS,
+    Offer,
+    OfferedGroup,
+    OfferedMode,
+    OfferedTopic,
+    Shortfall,
+)
 from liftmq.protocol.message.properties import Property
 from liftmq.protocol.message.record import Record
 from liftmq.protocol.names import DLQ_PREFIX, RETRY_PREFIX
@@ -29,6 +37,8 @@ from liftmq.store.store import Store
 
 # The queues whose last message is searched for an order key. Each may cost a read from the disk.
 _SAMPLED_QUEUES: Final = 8
+# The attributes that servers note on one share of a topic. They are not copied.
+_OF_SHARE: Final = (KNOWN_QUEUES, KEEPS_KEYS)
 
 log = logging.getLogger(__name__)
 
@@ -55,53 +65,68 @@ class Spanning:
         is_own = topic.startswith((RETRY_PREFIX, DLQ_PREFIX)) or self._topics.is_built_in(topic)
         return not is_own and not is_reserved(topic)
 
+    def holdings(self) -> tuple[list[str], list[str], list[tuple[str, str]]]:
+        """All groups, topics and consume modes, by their keys."""
+        return list(self._groups.table), list(self._topics.table), list(self._modes.table)
+
     def group_offer(self, name: str, is_change: bool) -> OfferedGroup | None:
         config = self._groups.table.get(name)
         return None if config is None else OfferedGroup(config, is_change)
 
     def topic_offer(self, name: str, is_change: bool, is_new: bool) -> OfferedTopic | None:
-        """None for one that has been deleted meanwhile."""
+        """None for one that does not span workers, or has been deleted meanwhile."""
         topic = self._topics.find(name)
-        if topic is None:
+        if topic is None or not self.spans(name):
             return None
         # The tool that sets the order flag also writes the pin, and creates each share that the pin lists.
         is_pinned = topic.config.order or bool(self._topics.pins.of(name))
         may_create = not is_pinned and (is_new or not self._has_keys(topic))
         readers = [each for each in self._offsets.table.get(name, ()) if self._offsets.has_offset(each, name)]
-        modes = self._modes.table
-        popped_by = {each: modes[each, name] for each in readers if (each, name) in modes}
-        return OfferedTopic(topic.config, may_create, is_change, readers, popped_by)
+        return OfferedTopic(topic.config, may_create, is_change, readers)
+
+    def mode_offer(self, key: tuple[str, str], is_change: bool) -> OfferedMode | None:
+        is_pop = self._modes.table.get(key)
+        return None if is_pop is None else OfferedMode(*key, is_pop, is_change)
 
     def _has_keys(self, topic: Topic) -> bool:
         """RocketMQ lets clients keep order on a topic that nobody has marked, so its use counts too."""
-        if is_ordered(topic.config) or topic.name in self._topics.growing or self._locks.has_any(topic.name):
+        if is_ordered(topic.config) or KEEPS_KEYS in topic.config.attributes:
             return True
-        used = [queue for queue in self._store.queues.of_topic(topic.name) if queue.visible > queue.first]
-        for queue in used[:_SAMPLED_QUEUES]:
-            try:
-                found = self._store.read(queue, queue.visible - 1, 1, 0)
-            except Refusal:  # It cannot be read just now, so it may have one.
-                return True
-            if found.count > 0 and Property.SHARDING_KEY in Record(found.runs[0]).properties():
-                return True
+        if topic.name in self._topics.growing or self._locks.has_any(topic.name):
+            return True
+        used = (queue for queue in self._store.queues.of_topic(topic.name) if queue.visible > queue.first)
+        for queue in itertools.islice(used, _SAMPLED_QUEUES):
+            for record in self._store.read(queue, queue.visible - 1, 1, 0).records:
+                if Property.SHARDING_KEY in Record(record).properties():
+                    return True
         return False
 
     def keep_from(self, worker: str, name: str) -> None:
-        """That worker lacks a topic that may not spread. A send must not create it there either."""
-        if self._topics.find(name) is not None:
-            self._topics.pins.set_ordered(name, True)
-            log.info("topic %s does not spread to %s, because that would move its keys", name, worker)
+        """That worker lacks a topic that may not spread.
+
+        The mark outlasts the lock or the message that showed its order. It also has `Pins` list the topic,
+        so that no send creates it there.
+        """
+        topic = self._topics.find(name)
+        if topic is None:
+            return
+        if not is_ordered(topic.config) and not self._topics.pins.of(name):
+            marked = topic.config.attributes | {KEEPS_KEYS: "true"}
+            self._topics.update(replace(topic.config, attributes=marked))
+        log.info("topic %s does not spread to %s, because that would move its keys", name, worker)
 
     def take_up(self, offer: Offer) -> Job[Shortfall]:
         """What this worker's own rules refuse is logged and left out, and the rest goes on."""
-        offers: list[OfferedGroup | OfferedTopic] = [*offer.groups, *offer.topics]
+        offers: list[OfferedGroup | OfferedTopic | OfferedMode] = [*offer.groups, *offer.topics, *offer.modes]
         for offered in offers:
             self._role.require_active_master()
             try:
                 if isinstance(offered, OfferedGroup):
                     self._take_group(offered)
-                else:
+                elif isinstance(offered, OfferedTopic):
                     yield from self._take_topic(offered)
+                else:
+                    self._take_mode(offered)
             except Refusal as refusal:
                 if refusal.status == Status.SERVICE_NOT_AVAILABLE:  # The sender offers it all again.
                     raise
@@ -111,40 +136,39 @@ class Spanning:
         return Shortfall([name for name in names if self._topics.find(name) is None])
 
     def _take_group(self, offered: OfferedGroup) -> None:
-        config = offered.config
-        own = self._groups.table.get(config.group_name)
+        name = offered.config.group_name
         # A group with the default settings may only be here because a consumer came before the offer did.
-        if offered.is_change or own in (None, GroupConfig(config.group_name)):
-            removed = {f"-{key}": "" for key in own.attributes if key not in config.attributes} if own else {}
-            self._groups.update(replace(config, attributes=config.attributes | removed))
+        if offered.is_change or self._groups.table.get(name) in (None, GroupConfig(name)):
+            self._groups.update(offered.config, is_copy=True)
+
+    def _take_mode(self, offered: OfferedMode) -> None:
+        is_known = (offered.group, offered.topic) in self._modes.table
+        if self._topics.find(offered.topic) is not None and (offered.is_change or not is_known):
+            self._modes.set(offered.group, offered.topic, offered.is_pop)
 
     def _take_topic(self, offered: OfferedTopic) -> Job[None]:
         name = offered.config.topic_name
         own = self._topics.find(name)
         if not self.spans(name) or not (offered.may_create if own is None else offered.is_change):
             return
-        attributes = {key: value for key, value in offered.config.attributes.items() if key != KNOWN_QUEUES}
-        if own is not None and KNOWN_QUEUES in own.config.attributes:  # Proxies keep it on each broker.
-            attributes[KNOWN_QUEUES] = own.config.attributes[KNOWN_QUEUES]
+        attributes = {key: value for key, value in offered.config.attributes.items() if key not in _OF_SHARE}
+        if own is not None:
+            attributes |= {key: value for key, value in own.config.attributes.items() if key in _OF_SHARE}
         self.is_taking_up = True
         try:
-            self._topics.update(replace(offered.config, attributes=attributes))
+            self._topics.update(replace(offered.config, attributes=attributes), is_copy=True)
         finally:
             self.is_taking_up = False
         if own is None:
-            yield from self._start_readers(self._topics.get(name), offered)
+            yield from self._start_readers(self._topics.get(name), offered.readers)
 
-    def _start_readers(self, topic: Topic, offered: OfferedTopic) -> Job[None]:
+    def _start_readers(self, topic: Topic, groups: list[str]) -> Job[None]:
         """Otherwise a group that starts at the end would pass over what is sent here before it comes."""
-        for group in offered.readers:
-            for queue_id in range(topic.read_count):
-                if self._topics.find(topic.name) is not topic:
-                    return
-                cursor = self._offsets.cursor(group, topic.name, queue_id)
-                if cursor.committed < 0:
-                    self._offsets.commit(cursor, 0)
-                    self._offsets.save_one(cursor)
-                yield
-        for group, is_pop in offered.popped_by.items():
-            self._modes.set(group, topic.name, is_pop)
+        for group, queue_id in itertools.product(groups, range(topic.read_count)):
+            if self._topics.find(topic.name) is not topic:
+                return
+            cursor = self._offsets.cursor(group, topic.name, queue_id)
+            if cursor.committed < 0:
+                self._offsets.commit(cursor, 0)
+                self._offsets.save_one(cursor)
             yield

@@ -12,6 +12,7 @@ from liftmq.protocol.bodies.common import TopicConfig
 from liftmq.protocol.codes import Perm, Status
 from liftmq.protocol.errors import Reason, Refusal, quoted
 from liftmq.protocol.extensions.ordering import is_ordered, pin_text, why_keys_stay
+from liftmq.protocol.extensions.workers import KEEPS_KEYS
 from liftmq.protocol.names import (
     ABANDONED_TOPIC,
     AUTO_CREATE_TOPIC,
@@ -183,12 +184,12 @@ class Topics:
             self._put(TopicConfig(name, queue_count, queue_count, perm))
         return self.table[name]
 
-    def update(self, config: TopicConfig, move_keys: bool = False) -> None:
-        """Create or change a topic, at an operator's request."""
+    def update(self, config: TopicConfig, move_keys: bool = False, is_copy: bool = False) -> None:
+        """Create or change a topic. A copy of another worker's may hold whatever that one has stored."""
         check_topic_name(config.topic_name)
         refuse_reserved(config.topic_name)
         old = self.table.get(config.topic_name)
-        attributes.check(config, None if old is None else old.config)
+        attributes.check(config, config if is_copy else None if old is None else old.config)
         counts = (config.read_queue_nums, config.write_queue_nums)
         if min(counts) < 0 or not 0 < max(counts) <= MAX_QUEUES_PER_TOPIC:
             raise Refusal(Status.INVALID_PARAMETER, f"a topic has from 1 to {MAX_QUEUES_PER_TOPIC} queues")
@@ -258,7 +259,7 @@ class Topics:
             topic.generation = generation
         self._queue_total += topic.queue_count
         self._configs[topic.name] = config
-        self.pins.set_ordered(topic.name, is_ordered(config))
+        self.pins.set_ordered(topic.name, is_ordered(config) or KEEPS_KEYS in config.attributes)
 
     def apply_deleted(self, name: str, log_offset: int) -> None:
         topic = self.table.pop(name, None)

@@ -8,6 +8,7 @@ from liftmq.cli.doctor.findings import Hop, Outcome
 from liftmq.cli.doctor.routes import RouteDoctor
 from liftmq.client.admin.base import reader
 from liftmq.client.errors import ClientError
+from liftmq.config.workers import is_worker
 from liftmq.net.routes import read_body
 from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
 from liftmq.protocol.bodies.routes import BrokerData, TopicTable
@@ -44,13 +45,15 @@ class AgreementDoctor(RouteDoctor):
 
     _reported = 0
 
-    async def check_away(self) -> None:
+    async def check_away(self, present: list[BrokerData]) -> None:
         try:
             away = await self.away_brokers()
         except ClientError:
             return  # The name servers' own check has said why.
         for name in away:
             remedy = f"Start it. If it is gone for good, run `liftmq cluster forget {name}`."
+            if is_worker(name, [each.broker_name for each in present]):
+                remedy = f"If it is a worker, its supervisor's log says why it does not run. {remedy}"
             detail = "it is away, so its messages wait, and topics and groups cannot be changed"
             self.chart.fail("broker", name, detail, remedy)
 

@@ -44,7 +44,7 @@ class BrokerDoctor(AgreementDoctor):
         brokers = await self.check_name_servers()
         if brokers is None:
             return []
-        await self.check_away()
+        await self.check_away(brokers)
         try:
             route = None if topic is None else await self.check_route(topic)
         except ClientError as error:

@@ -6,6 +6,8 @@ from liftmq.protocol.bodies.common import Body, GroupConfig, TopicConfig
 
 # In request 17: the caller changes each broker name by itself, so a worker does not pass the change on.
 OWN_SHARE_FIELD: Final = "ownShare"
+# A topic attribute. A worker sets it on a topic that nobody has marked as ordered, but that is used as one.
+KEEPS_KEYS: Final = "workers.keep.keys"
 
 
 class OfferedTopic(Body):
@@ -15,7 +17,6 @@ class OfferedTopic(Body):
     may_create: bool  # False if a further share could move its keys.
     is_change: bool  # An operator has changed it, so it replaces what the receiver has.
     readers: list[str]  # The groups that read it. They start at a new share's first message.
-    popped_by: dict[str, bool]  # The consume mode of each group that has one.
 
 
 class OfferedGroup(Body):
@@ -25,11 +26,21 @@ class OfferedGroup(Body):
     is_change: bool
 
 
+class OfferedMode(Body):
+    """Whether a group pops a topic. A Java client asks any one broker, so all must agree."""
+
+    group: str
+    topic: str
+    is_pop: bool
+    is_change: bool
+
+
 class Offer(Body):
     """Answered with a `Shortfall`."""
 
     groups: list[OfferedGroup]
     topics: list[OfferedTopic]
+    modes: list[OfferedMode]
 
 
 class Shortfall(Body):

@@ -7,6 +7,7 @@ from typing import Final
 
 from liftmq.broker.metadata.clients import Clients
 from liftmq.broker.metadata.request_modes import RequestModes
+from liftmq.cluster.worker_links import WorkerLinks
 from liftmq.net.routes import readable_queues
 from liftmq.protocol.bodies import fastjson
 from liftmq.protocol.bodies.allocation import allocate
@@ -31,6 +32,7 @@ class AssignmentRequests:
     _modes: RequestModes
     _clients: Clients
     _route_of: Callable[[str], Awaitable[TopicRoute | None]]
+    _workers: WorkerLinks
     _pending: set[asyncio.Task[None]] = field(default_factory=set)
 
     def handlers(self) -> dict[int, Handler]:
@@ -39,6 +41,7 @@ class AssignmentRequests:
     def set_mode(self, connection: Connection, request: Command) -> Command:
         setting = fastjson.decode(request.body, ModeSetting)
         self._modes.set(setting.consumer_group, setting.topic, setting.mode == "POP")
+        self._workers.mode_changed(setting.consumer_group, setting.topic)
         for peer in list(self._clients.consumers.get(setting.consumer_group, ())):
             peer.ask_to_rebalance(setting.consumer_group)
         return request.reply()
