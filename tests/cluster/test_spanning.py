@@ -7,7 +7,7 @@ import pytest
 from harness.inprocess.rig import send_request
 from harness.servers.processes import wait_until
 from harness.wire.link import Link, succeeded
-from liftmq import Admin, Producer
+from liftmq import Admin, AlreadyExistsError, Producer
 from liftmq.client.runner import Runner
 from liftmq.cluster import worker_links
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
@@ -154,3 +154,8 @@ def test_a_lone_brokers_topics_spread_unless_their_order_matters(workers):
     workers.start(2)
     wait_until(lambda: workers.topic(2, "offered-last"))
     assert workers.topic(2, "keyed") is None
+    with Admin(workers.address) as admin:
+        with pytest.raises(AlreadyExistsError, match="would move its keys"):
+            admin.create_topic("keyed", 2)
+        admin.create_topic("keyed", 2, move_keys=True)
+        assert names_in_route(admin, "keyed") == ["a", "a-w2"]

@@ -22,7 +22,7 @@ from liftmq.protocol.codes import Perm, Request, Status
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.extensions.ordering import MOVE_KEYS_FIELD, is_ordered, pin_text, why_keys_stay
 from liftmq.protocol.extensions.proxying import MESSAGE_TYPE
-from liftmq.protocol.extensions.workers import OWN_SHARE_FIELD
+from liftmq.protocol.extensions.workers import KEEPS_KEYS, OWN_SHARE_FIELD
 from liftmq.protocol.insight import time_of
 from liftmq.protocol.names import (
     ABANDONED_TOPIC,
@@ -132,7 +132,8 @@ class TopicAdmin(PinAdmin):
         unfinished = [each for each in lacking if exists and pin.get(each.broker_name)]
         if exists and not unfinished and not (lacking and may_spread):
             raise AlreadyExistsError(f"the topic {quoted(topic)} exists already")
-        if exists and not move_keys and (pin or not present or any(map(is_ordered, present.values()))):
+        has_keys = any(is_ordered(each) or KEEPS_KEYS in each.attributes for each in present.values())
+        if exists and not move_keys and (pin or not present or has_keys):
             if not unfinished:
                 names = ", ".join(quoted(each.broker_name) for each in lacking)
                 raise AlreadyExistsError(why_keys_stay(topic, f"spreading it to {names}"))
