@@ -49,7 +49,7 @@ class WiredBroker:
             tls=tls,
             ack_policy=broker.ack_policy,
             max_frame=max_frame,
-            runs=SendRuns(self.requests.sends, max_frame),
+            runs=SendRuns(self.requests.sends, max_frame, takes_outcomes=access is None),
         )
         self.turn: BrokerTurn = BrokerTurn(
             scheduler,

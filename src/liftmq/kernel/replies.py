@@ -43,8 +43,8 @@ class ReplyWriter:
         self._is_binary = False
         self._start = self._value_start = 0  # Of the frame and the value that are being written.
 
-    def for_run(self, run: SendRun) -> bytes:
-        """Once its records are written."""
+    def for_run(self, run: SendRun, recall_handles: Sequence[bytes] = ()) -> bytes:
+        """Once its records are written. There is a handle for each send, or none at all."""
         self._is_binary = run.is_binary
         at: i64 = 0
         index: i64
@@ -52,6 +52,9 @@ class ReplyWriter:
             draft: Draft = run.items[index]
             at = self._open(at, draft.log_offset, (), draft.lane.queue_id, draft.queue_offset)
             at = self._put_text(at, b"transactionId", run.text, draft.id_start, draft.id_end)
+            if index < len(recall_handles):
+                handle: bytes = recall_handles[index]
+                at = self._put_text(at, b"recallHandle", handle, 0, len(handle))
             at = self._close(at, run.opaque(index))
         return take(self._frames, 0, at)
 

@@ -68,7 +68,15 @@ class BrokerRequests:
             **TopicRequests(topics, store, broker.lookup, workers, once_known, clock).handlers(),
             **WorkerRequests(spanning, jobs, LateReplies(store, registrar, registrar.settled)).handlers(),
             **OutcomeRequests(
-                sends, broker.retries, broker.transactions, broker.timers, clients, jobs, broker.host, clock
+                sends,
+                broker.retries,
+                broker.transactions,
+                broker.timers,
+                clients,
+                jobs,
+                broker.host,
+                clock,
+                store.budget,
             ).handlers(),
             **BrokerAdminRequests(view, broker.pulls.held).handlers(),
             **TableRequests(view, broker.journal, jobs).handlers(),

@@ -11,6 +11,16 @@ def has_room(own: int, total: int, bound: int) -> bool:
     return own < bound - total
 
 
+def bound_for(count: int, bound: int) -> int:
+    """Under this bound, room for one means room for `count`. Each adds to its owner's and to the total."""
+    return bound - 2 * (count - 1)
+
+
+def day_end_ms(due_ms: int) -> int:
+    """The last due time that `TimerShares` counts together with this one."""
+    return due_ms - due_ms % _DAY_MS + _DAY_MS - 1
+
+
 class TimerShares:
     """How many of the timer schedule's keys each topic has, by the day on which they are due.
 
@@ -22,15 +32,15 @@ class TimerShares:
         self._days = days
         self._first_day = 0
 
-    def add(self, topic: str, due_ms: int) -> None:
+    def add(self, topic: str, due_ms: int, count: int = 1) -> None:
         counts = self._days.setdefault(due_ms // _DAY_MS, {})
-        counts[topic] = counts.get(topic, 0) + 1
+        counts[topic] = counts.get(topic, 0) + count
 
-    def remove(self, topic: str, due_ms: int) -> None:
+    def remove(self, topic: str, due_ms: int, count: int = 1) -> None:
         counts = self._days.get(due_ms // _DAY_MS)
         if counts is not None and topic in counts:
-            counts[topic] -= 1
-            if counts[topic] == 0:
+            counts[topic] -= count
+            if counts[topic] <= 0:
                 del counts[topic]
 
     def remove_deleted(self, due_ms: int) -> None:

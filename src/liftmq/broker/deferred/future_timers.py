@@ -35,12 +35,13 @@ class FutureTimers:
         # By block: the shortest delay still running. Reading the block sooner would find nothing.
         self._needed_age_ms: dict[int, int] = {}
 
-    def note(self, queue_offset: int, start_ms: int) -> None:
-        starts_ms, block = self.latest_starts_ms, queue_offset // _BLOCK
-        if block not in starts_ms and len(starts_ms) >= _MAX_BLOCKS:
-            del starts_ms[min(starts_ms, key=starts_ms.__getitem__)]
-        starts_ms[block] = max(start_ms, starts_ms.get(block, 0))
-        self._needed_age_ms.pop(block, None)
+    def note(self, queue_offset: int, count: int, start_ms: int) -> None:
+        starts_ms = self.latest_starts_ms
+        for block in range(queue_offset // _BLOCK, (queue_offset + count - 1) // _BLOCK + 1):
+            if block not in starts_ms and len(starts_ms) >= _MAX_BLOCKS:
+                del starts_ms[min(starts_ms, key=starts_ms.__getitem__)]
+            starts_ms[block] = max(start_ms, starts_ms.get(block, 0))
+            self._needed_age_ms.pop(block, None)
 
     def blocks_to_look_at(self) -> list[int]:
         setback_count = self._setbacks.count()

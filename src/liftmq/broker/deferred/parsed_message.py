@@ -1,4 +1,4 @@
-"""Makes a new record from an old one, as timers, transactions and retries must."""
+"""Makes a new record from an old one, as retries and retention must. `Copier` does so for the usual cases."""
 
 import contextlib
 import logging
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
-from liftmq.protocol.message.record import Message, Record, RecordWriter, encode_record
+from liftmq.protocol.message.record import Message, Record, RecordWriter, add_draft, encode_record
 from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
 from liftmq.store.store import Store
 
@@ -17,12 +18,12 @@ from liftmq.store.store import Store
 PLANNED_DUE: Final = "__PLANNED_OUT_MS"
 
 # The store writes the first four afresh in every record, and the others are true of one record only.
-_NOT_COPIED = (
+NOT_COPIED = (
     *(Property.CHECKSUM, Property.CLUSTER, Property.REGION, Property.TRACE_ON),
     *(Property.POP_HANDLE, Property.FIRST_PLACE, PLANNED_DUE),
 )
 # A batch can carry values that are not UTF-8, and a copy keeps them as they are.
-_KEEP_BYTES = "surrogateescape"
+KEEP_BYTES = "surrogateescape"
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +78,9 @@ class ParsedMessage:
     def of(cls, origin: Message | Record) -> "ParsedMessage":
         properties = parse_properties(
             origin.property_index.data if isinstance(origin, Message) else origin.encoded_properties,
-            _KEEP_BYTES,
+            KEEP_BYTES,
         )
-        for name in _NOT_COPIED:
+        for name in NOT_COPIED:
             properties.pop(name, None)
         if isinstance(origin, Record):  # Apache's 4.x brokers store a message without an id as it is.
             properties.setdefault(Property.UNIQ_KEY, origin.offset_id())
@@ -108,7 +109,7 @@ class ParsedMessage:
     def message(self) -> Message:
         return Message(
             self.body,
-            encode_properties(self.properties, _KEEP_BYTES),
+            encode_properties(self.properties, KEEP_BYTES),
             self.flag,
             self.sys_flag,
             self.born_time_ms,
@@ -116,6 +117,12 @@ class ParsedMessage:
             self.reconsume_times,
             self.source,
         )
+
+    def drafted(self, queue: ConsumeQueue) -> Drafts:
+        """As a run of one send to this queue."""
+        drafts = Drafts()
+        add_draft(drafts, self.message(), queue.queue_id)
+        return drafts
 
     def with_property(self, name: str, value: str, store: Store, queue: ConsumeQueue) -> Message | None:
         """The message with one more property, or None if that would make it too large to store."""
@@ -157,7 +164,11 @@ def skipping_unstorable(store: Store, pending: Record) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        if refusal.status != Status.MESSAGE_ILLEGAL:
-            raise
-        log.error("cannot copy the pending message at log offset %d: %s", pending.log_offset, refusal.remark)
-        store.damaged.report(pending.log_offset, pending.size)
+        skip_if_unstorable(store, pending.log_offset, pending.size, refusal)
+
+
+def skip_if_unstorable(store: Store, log_offset: int, size: int, refusal: Refusal) -> None:
+    if refusal.status != Status.MESSAGE_ILLEGAL:
+        raise refusal
+    log.error("cannot copy the pending message at log offset %d: %s", log_offset, refusal.remark)
+    store.damaged.report(log_offset, size)

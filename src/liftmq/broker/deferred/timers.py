@@ -5,15 +5,22 @@ from typing import Final
 
 from liftmq.broker.core.jobs import Job, at_once
 from liftmq.broker.core.setbacks import Setbacks
-from liftmq.broker.core.shares import TimerShares
+from liftmq.broker.core.shares import TimerShares, bound_for, day_end_ms
+from liftmq.broker.deferred.copier import MAX_RUN, Copier, Stretch, dropping
 from liftmq.broker.deferred.delays import Delays, stored_integer
 from liftmq.broker.deferred.future_timers import FutureTimers
 from liftmq.broker.deferred.key_lookups import find
-from liftmq.broker.deferred.parsed_message import PLANNED_DUE, ParsedMessage, skipping_unstorable
+from liftmq.broker.deferred.parsed_message import (
+    PLANNED_DUE,
+    ParsedMessage,
+    skip_if_unstorable,
+    skipping_unstorable,
+)
 from liftmq.broker.deferred.snapshot_state import TimersState
 from liftmq.broker.metadata.topics import Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
+from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.codes import Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import Property, encode_properties
@@ -30,11 +37,17 @@ MAX_PENDING: Final = 100_000_000
 
 # How much one step takes on before other clients get their turn.
 _STEP_COUNT: Final = 250
+_FIRED_PER_STEP: Final = 3 * MAX_RUN
 _STEP_BYTES: Final = 2 * 1024 * 1024
 # A slave drops in one step all the keys that its master passed over without a record, so they are bounded.
 _MAX_SKIPPED: Final = 1000
 # A turn stamps all its records with the time at which it began.
 _STAMP_SLACK_MS: Final = 60_000
+
+_NOT_IN_TIMER: Final = dropping(
+    Property.REAL_TOPIC, Property.REAL_QUEUE_ID, Property.DUE, Property.DELAY_STARTED_AT
+)
+_NOT_DELIVERED: Final = dropping()
 
 
 def _key(due_ms: int, log_offset: int) -> int:
@@ -68,6 +81,7 @@ class Timers:
         self._topics = topics
         self._clock = clock
         self._shares = TimerShares({})
+        self._copier = Copier(store)
         self._future = FutureTimers(store, self.delays, self.setbacks, clock)
         self._first_seen: int = END_OF_TIME  # Timers before this log offset were never in the schedule.
         self._examined_through = 0  # The log offset that `rewrite_pending` has reached.
@@ -87,26 +101,47 @@ class Timers:
 
     def schedule_message(self, parsed: ParsedMessage, queue: ConsumeQueue, due_ms: int) -> int:
         """Store a timer for `queue`, and return its log offset."""
-        store = self._store
-        if not self._shares.has_room(queue.topic, self.pending_count, self.max_pending):
+        return self.schedule(queue.topic, parsed.drafted(queue), [Stretch(0, 1, parsed.properties, due_ms)])
+
+    def schedule(self, topic: str, sends: Drafts, stretches: list[Stretch]) -> int:
+        """Store all these sends as timers, or none. Returns the first's log offset.
+
+        Each stretch's directives gain the real topic and the due time.
+        """
+        store, queue, copies = self._store, self.queue, self._copier.copies
+        if not self._shares.has_room(topic, self.pending_count, bound_for(sends.count, self.max_pending)):
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE,
-                f"the topic {queue.topic} already has its share of the broker's {self.max_pending} timers",
+                f"the topic {topic} already has its share of the broker's {self.max_pending} timers",
             )
         self.setbacks.count()  # Note the calendar now, so that a later setback is detected.
-        parsed.set_destination(queue)
-        parsed.properties[Property.DUE] = str(due_ms)
-        self.delays.note_start(parsed.properties, store.last_store_time_ms)
-        log_offset = store.put(self.queue, parsed.message())
-        start_ms = self.delays.start_ms(parsed.properties, store.last_store_time_ms)
-        self._add(log_offset, self.queue.end - 1, due_ms, start_ms)
-        self._shares.add(queue.topic, due_ms)
-        return log_offset
+        copies.clear()
+        for stretch in stretches:
+            directives = stretch.directives
+            directives[Property.REAL_TOPIC], directives[Property.DUE] = topic, str(stretch.due_ms)
+            self.delays.note_start(directives, store.last_store_time_ms)
+            added = {Property.DUE: directives[Property.DUE]}
+            if Property.DELAY_STARTED_AT in directives:
+                added[Property.DELAY_STARTED_AT] = directives[Property.DELAY_STARTED_AT]
+            copies.add_sends(sends, stretch.end, topic.encode(), _NOT_IN_TIMER, b"", encode_properties(added))
+        queue_offset = queue.end
+        log_offsets = self._copier.put_pending(queue, sends)
+        for stretch in stretches:
+            due_ms = stretch.due_ms or 0
+            start_ms = self.delays.start_ms(stretch.directives, store.last_store_time_ms)
+            self._add(
+                log_offsets[stretch.start : stretch.end], queue_offset + stretch.start, due_ms, start_ms
+            )
+            self._shares.add(topic, due_ms, stretch.end - stretch.start)
+        return log_offsets[0]
 
-    def _add(self, log_offset: int, queue_offset: int, due_ms: int, start_ms: int) -> None:
-        self._store.schedule.push(_key(due_ms, log_offset))
-        self._first_seen = min(self._first_seen, log_offset)
-        self._future.note(queue_offset, start_ms)
+    def _add(self, log_offsets: list[int], queue_offset: int, due_ms: int, start_ms: int) -> None:
+        """For timers that lie side by side from `queue_offset` on."""
+        schedule, base = self._store.schedule, _key(due_ms, 0)
+        for log_offset in log_offsets:
+            schedule.push(base + 2 * log_offset)
+        self._first_seen = min(self._first_seen, log_offsets[0])
+        self._future.note(queue_offset, len(log_offsets), start_ms)
 
     def drop_topic(self, name: str) -> None:
         self._shares.drop_topic(name)
@@ -115,21 +150,33 @@ class Timers:
         """Deliver some of the timers that are due. True if more are."""
         store, schedule = self._store, self._store.schedule
         self._write_owed_recall()
-        limit = _key(self._clock.now_ms() + 1, 0) - 1
+        now_ms = self._clock.now_ms()
         log_limit = store.log.end + _STEP_BYTES
         self.setbacks.count()
-        for _ in range(_STEP_COUNT):
-            key = schedule.peek()
-            if key is None or key >= limit:
+        left: int = _FIRED_PER_STEP
+        while left > 0:
+            first = schedule.peek()
+            if first is None or first >> 64 > now_ms:
                 return self._fire_early()
+            last_due_ms = min(now_ms, day_end_ms(first >> 64))
+            keys = schedule.first_keys(_key(last_due_ms + 1, 0) - 2, min(left, MAX_RUN))
+            left -= len(keys)
             # A recall's key sorts just before its timer's, and dropping through `key | 1` removes both.
-            if key & 1 and self._deliver(key):
-                self._skipped = 0
-            else:
-                self._skip(key)
-            self._drop_through(key | 1)
-            if store.log.end > log_limit or store.budget.is_spent():
-                break
+            log_offsets = [log_offset_of(key) if key & 1 else 0 for key in keys]
+            index = 0
+            while index < len(keys):
+                count = self._deliver(log_offsets, index, keys[index] >> 64)
+                if count > 0:
+                    self._skipped = 0
+                else:
+                    self._skip(keys[index])
+                index += max(count, 1)
+                last = keys[index - 1] | 1
+                self._drop_through(last)
+                if store.log.end > log_limit or store.budget.is_spent():
+                    return True
+                while index < len(keys) and keys[index] <= last:
+                    index += 1
         return True
 
     def lateness_ms(self) -> int:
@@ -139,28 +186,35 @@ class Timers:
 
     def _drop_through(self, last: int) -> None:
         for key in self._store.schedule.drop_through(last):
-            if self.superseded > 0 and key & 1 and log_offset_of(key) <= self.rewritten_through:
+            if self.superseded == 0:
+                break
+            if key & 1 and log_offset_of(key) <= self.rewritten_through:
                 self.superseded -= 1
         self.superseded = min(self.superseded, self._store.schedule.count)
         self._shares.forget_before(last >> 64)
 
-    def _deliver(self, key: int) -> bool:
-        """True if it appended a record."""
-        store, log_offset = self._store, log_offset_of(key)
-        record = store.pending_record(log_offset) if log_offset > self.rewritten_through else None
-        if record is None:
-            return False
-        parsed, log_end = ParsedMessage.of(record), store.log.end
-        topic = self._topics.destination(parsed.real_topic, log_offset)
+    def _deliver(self, log_offsets: list[int], start: int, due_ms: int) -> int:
+        """Deliver a run of timers, all due on one day, from `start` on. 0 if the first delivers nothing."""
+        copier, first = self._copier, log_offsets[start]
+        if first <= self.rewritten_through or not copier.begin(first, _NOT_DELIVERED, b"", 0):
+            return 0
+        topic = self._topics.destination(copier.copies.topic, first)
         if topic is None:
-            self._shares.remove_deleted(key >> 64)
-            return False
-        parsed.source = log_offset
-        with skipping_unstorable(store, record):
-            store.put(topic.queue_for_pending(parsed.real_queue_id), parsed.message())
-            self.fired += 1
-        self._shares.remove(topic.name, key >> 64)
-        return store.log.end > log_end
+            self._shares.remove_deleted(due_ms)
+            return 0
+        least, end = max(topic.generation, self.rewritten_through + 1), start + 1
+        while (
+            end < len(log_offsets) and log_offsets[end] >= least and log_offsets[end] != log_offsets[end - 1]
+        ):
+            end += 1
+        count = 0
+        try:
+            count = copier.publish(topic, log_offsets[start:end], [])
+        except Refusal as refusal:
+            skip_if_unstorable(self._store, first, copier.first_size, refusal)
+        self.fired += count
+        self._shares.remove(topic.name, due_ms, max(count, 1))
+        return count
 
     def _skip(self, key: int) -> None:
         self._skipped += 1
@@ -344,7 +398,7 @@ class Timers:
             start_ms = self._future.start_ms(record, parsed.properties)
             with skipping_unstorable(store, record):
                 log_offset = store.append(queue, parsed.as_copy_of(record, store, queue))
-                self._add(log_offset, queue.end - 1, int(parsed.properties[Property.DUE]), start_ms)
+                self._add([log_offset], queue.end - 1, int(parsed.properties[Property.DUE]), start_ms)
                 self.rewritten_through = record.log_offset
                 self.superseded += 1
 
@@ -368,7 +422,7 @@ class Timers:
                 self._shares.add(properties[Property.REAL_TOPIC], due_ms)
 
     def _replay_timer(self, record: Record, properties: dict[str, str], due_ms: int) -> None:
-        self._add(record.log_offset, record.queue_offset, due_ms, self._future.start_ms(record, properties))
+        self._add([record.log_offset], record.queue_offset, due_ms, self._future.start_ms(record, properties))
         is_copy = record.source != 0 and not record.sys_flag & SysFlag.COMMIT
         if is_copy:
             self.rewritten_through = record.source

@@ -3,24 +3,27 @@
 import itertools
 import logging
 import sys
+from typing import Final
 
 from liftmq.broker.core.journal import HalfChecked
 from liftmq.broker.core.setbacks import TOLERANCE_MS
-from liftmq.broker.core.shares import has_room
+from liftmq.broker.core.shares import bound_for, has_room
 from liftmq.broker.deferred.check_schedule import CheckSchedule
+from liftmq.broker.deferred.copier import MAX_RUN, Copier, Stretch, dropping
 from liftmq.broker.deferred.delays import integer_property
 from liftmq.broker.deferred.half_messages import HalfMessage, HalfMessageTable
 from liftmq.broker.deferred.key_lookups import recent
 from liftmq.broker.deferred.parsed_message import ParsedMessage, first_place, own_place, skipping_unstorable
 from liftmq.broker.deferred.snapshot_state import HalfState
 from liftmq.broker.deferred.timers import Timers
-from liftmq.broker.metadata.topics import Topics
+from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.clock import Clock
 from liftmq.config.settings import BrokerSettings
+from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.codes import Perm, Status, SysFlag
 from liftmq.protocol.errors import Refusal, quoted
-from liftmq.protocol.message.properties import Property
-from liftmq.protocol.message.record import Message, Record
+from liftmq.protocol.message.properties import Property, encode_properties
+from liftmq.protocol.message.record import Message, Record, drafted_message
 from liftmq.protocol.names import ABANDONED_TOPIC, APACHE_HALF_TOPIC
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import INTERNAL_PREFIX, Store
@@ -32,6 +35,16 @@ _MAX_GROUP_LENGTH = 255
 _STEP_COUNT = 100
 _STEP_BYTES = 2 * 1024 * 1024
 _REVIEWED_PER_STEP = 1000
+
+_NOT_IN_HALF: Final = dropping(
+    Property.REAL_TOPIC, Property.REAL_QUEUE_ID, Property.TRANSACTION_ID, Property.CHECK_TIMES, Property.DUE
+)
+_NOT_COMMITTED: Final = dropping(Property.TRANSACTIONAL)
+_NOT_COMMITTED_AFTER_CHECKS: Final = dropping(Property.TRANSACTIONAL, Property.CHECK_TIMES)
+_ID_NAME: Final = Property.TRANSACTION_ID.encode()
+
+# The arguments of `Transactions.end`, with the id encoded.
+Outcome = tuple[str, int, int, int, bytes]
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +62,7 @@ class Transactions:
         self, settings: BrokerSettings, store: Store, topics: Topics, timers: Timers, clock: Clock
     ) -> None:
         self._halves = HalfMessageTable()
+        self._copier = Copier(store)
         self.pending = self._halves.pending
         self.max_pending = MAX_PENDING
         self.schedule = CheckSchedule()
@@ -68,32 +82,46 @@ class Transactions:
     def queue(self) -> ConsumeQueue:
         return self._store.queues.get(HALF_TOPIC, 0)
 
-    def prepare(self, parsed: ParsedMessage, queue: ConsumeQueue, due_ms: int | None) -> int:
-        """Store a half message for `queue`, and return its log offset."""
+    def prepare(self, topic: str, sends: Drafts, stretches: list[Stretch]) -> None:
+        """Store all these sends as half messages, or none."""
         if self._settings.reject_transaction_message:
             raise Refusal(
                 Status.NO_PERMISSION, "this broker takes no transactions (rejectTransactionMessage)"
             )
-        if not 0 < len(parsed.properties.get(Property.PRODUCER_GROUP, "")) <= _MAX_GROUP_LENGTH:
+        copies = self._copier.copies
+        copies.clear()
+        immunities_ms: list[int] = []
+        for stretch in stretches:
+            self._require_share(stretch.directives.get(Property.PRODUCER_GROUP, ""), sends.count)
+            immunities_ms.append(self._immunity_ms(stretch.directives))
+            added = b""
+            if stretch.due_ms is not None or Property.DUE in stretch.directives:
+                added = encode_properties({Property.DUE: str(stretch.due_ms or 0)})
+            copies.add_sends(sends, stretch.end, topic.encode(), _NOT_IN_HALF, _ID_NAME, added)
+        queue = self.queue
+        queue_offset, now_ms, topic = queue.end, self._clock.now_ms(), sys.intern(topic)
+        log_offsets = self._copier.put_pending(queue, sends)
+        for stretch, wait_ms in zip(stretches, immunities_ms, strict=True):
+            group = sys.intern(stretch.directives[Property.PRODUCER_GROUP])
+            for at in range(stretch.start, stretch.end):
+                self._add(
+                    HalfMessage(
+                        log_offsets[at], group, queue_offset + at, now_ms + wait_ms, 0, topic, wait_ms
+                    )
+                )
+
+    def _require_share(self, group: str, count: int) -> None:
+        if not 0 < len(group) <= _MAX_GROUP_LENGTH:
             raise Refusal(
                 Status.MESSAGE_ILLEGAL, "a transactional message needs its producer group in PGROUP"
             )
-        group = parsed.properties[Property.PRODUCER_GROUP]
-        own = self._halves.by_group[group]
-        if not has_room(own, len(self.pending), self.max_pending):
+        own = self._halves.by_group.get(group, 0)
+        if not has_room(own, len(self.pending), bound_for(count, self.max_pending)):
             raise Refusal(
                 Status.SERVICE_NOT_AVAILABLE,
                 f"{own} transactions of the group {quoted(group)} already await an outcome, "
                 f"which is its share of the broker's {self.max_pending}",
             )
-        parsed.set_destination(queue)
-        parsed.properties[Property.TRANSACTION_ID] = parsed.properties[Property.UNIQ_KEY]
-        parsed.properties.pop(Property.CHECK_TIMES, None)
-        if due_ms is not None:
-            parsed.properties[Property.DUE] = str(due_ms)
-        elif Property.DUE in parsed.properties:
-            parsed.properties[Property.DUE] = "0"
-        return self._append(parsed, self._clock.now_ms())
 
     def import_half_message(self, parsed: ParsedMessage, queue: ConsumeQueue, stored_ms: int) -> None:
         """Store a half message from Apache's log. Its check-backs start afresh."""
@@ -104,16 +132,12 @@ class Transactions:
             if not parsed.properties.get(name, "0").isdecimal():
                 del parsed.properties[name]
         parsed.properties.setdefault(Property.PRODUCER_GROUP, "unknown")
-        self._append(parsed, stored_ms)
-
-    def _append(self, parsed: ParsedMessage, stored_ms: int) -> int:
         immunity_ms = self._immunity_ms(parsed.properties)
         log_offset = self._store.put(self.queue, parsed.message())
         group, topic = parsed.properties[Property.PRODUCER_GROUP], sys.intern(parsed.real_topic)
         self._add(
             HalfMessage(log_offset, group, self.queue.end - 1, stored_ms + immunity_ms, 0, topic, immunity_ms)
         )
-        return log_offset
 
     def _immunity_ms(self, properties: dict[str, str]) -> int:
         """How long a half message waits before its first check-back."""
@@ -144,10 +168,30 @@ class Transactions:
         `message_id` may be empty. It guards against a log offset that a power cut has given to another
         message.
         """
+        self.end_run([(group, log_offset, queue_offset, outcome, message_id.encode("utf-8", "replace"))], 0)
+
+    def end_run(self, outcomes: list[Outcome], start: int) -> int:
+        """`end` for the outcome at `start`, and for the commits that can go with it. Returns how many.
+
+        A refusal is the first one's, and leaves the others as they were.
+        """
+        group, log_offset, queue_offset, outcome, encoded_id = outcomes[start]
         if outcome not in (SysFlag.COMMIT, SysFlag.ROLLBACK, 0):
             raise Refusal(
                 Status.INVALID_PARAMETER, "commitOrRollback is 8 (commit), 12 (rollback) or 0 (unknown)"
             )
+        half = self._named(group, log_offset, queue_offset, encoded_id.decode())
+        topic = self._begin_commit(half) if outcome != 0 else None
+        if topic is None:
+            return 1
+        if not self._copier.copies.first_has_id(encoded_id):
+            raise Refusal(Status.ILLEGAL_OPERATION, f"the transaction at offset {log_offset} has another id")
+        if outcome == SysFlag.COMMIT:
+            return self._commit(half, topic, outcomes[start + 1 : start + MAX_RUN])
+        self._roll_back(half)
+        return 1
+
+    def _named(self, group: str, log_offset: int, queue_offset: int, message_id: str) -> HalfMessage:
         if self._has_unread and self._store.accepts_writes and self.find(log_offset) is None:
             self.review()
         half = (
@@ -167,15 +211,7 @@ class Transactions:
             raise Refusal(
                 Status.ILLEGAL_OPERATION, "the producer group or queue offset is not this transaction's"
             )
-        loaded = self.load(half) if outcome != 0 else None
-        if loaded is None:
-            return
-        if message_id and message_id != loaded[1].properties[Property.UNIQ_KEY]:
-            raise Refusal(Status.ILLEGAL_OPERATION, f"the transaction at offset {log_offset} has another id")
-        if outcome == SysFlag.COMMIT:
-            self._commit(half, loaded[1])
-        else:
-            self._roll_back(half)
+        return half
 
     def _find_rewritten(self, log_offset: int, message_id: str) -> HalfMessage | None:
         """Find a rewritten copy through the key index, for the cases that `find` misses.
@@ -237,16 +273,49 @@ class Transactions:
         self._store.append(self._store.queues.get(ROLLBACK_TOPIC, 0), marker)
         self._halves.remove(half)
 
-    def _commit(self, half: HalfMessage, parsed: ParsedMessage) -> None:
-        queue = self._topics.get(parsed.real_topic).queue_for_pending(parsed.real_queue_id)
+    def _begin_commit(self, half: HalfMessage) -> Topic | None:
+        """Have the copier make its commit's record. Like `load`, it may roll back instead and return None."""
+        if not half.topic and self.load(half) is None:
+            return None
+        dropped, added = _NOT_COMMITTED, b""
+        if half.checks:
+            dropped = _NOT_COMMITTED_AFTER_CHECKS
+            added = encode_properties({Property.CHECK_TIMES: str(half.checks)})
+        is_read = self._copier.begin(half.log_offset, dropped, added, SysFlag.COMMIT)
+        topic = self._topics.destination(half.topic, half.log_offset) if is_read else None
+        if topic is None:
+            self._roll_back(half)
+        return topic
+
+    def _commit(self, first: HalfMessage, topic: Topic, later: list[Outcome]) -> int:
+        if self._copier.copies.has_due and self._commit_as_timer(first, topic):
+            return 1
+        halves, ids = {first.log_offset: first}, [b""]
+        for group, log_offset, queue_offset, outcome, message_id in later:
+            half = self.pending.get(log_offset)
+            if half is None or outcome != SysFlag.COMMIT or log_offset in halves or half.checks > 0:
+                break
+            if half.group != group or half.queue_offset != queue_offset:
+                break
+            if half.topic != first.topic or log_offset < topic.generation:
+                break
+            halves[log_offset] = half
+            ids.append(message_id)
+        count = self._copier.publish(topic, list(halves), ids)
+        for half in list(halves.values())[:count]:
+            self._halves.remove(half)
+        return count
+
+    def _commit_as_timer(self, half: HalfMessage, topic: Topic) -> bool:
+        """False if its due time has passed."""
+        parsed = ParsedMessage.of(drafted_message(self._copier.copies, 0))
+        due_ms = int(parsed.properties[Property.DUE])
+        if due_ms <= self._clock.now_ms():
+            return False
         _mark_as_ending(parsed, half)
-        parsed.properties.pop(Property.TRANSACTIONAL, None)
-        due_ms = int(parsed.properties.get(Property.DUE, "0"))
-        if due_ms > self._clock.now_ms():
-            self._timers.schedule_message(parsed, queue, due_ms)
-        else:
-            self._store.put(queue, parsed.message())
+        self._timers.schedule_message(parsed, topic.queue_for_pending(parsed.real_queue_id), due_ms)
         self._halves.remove(half)
+        return True
 
     def review(self) -> bool:
         """Rebuild some of the schedule after a start, a topic's deletion or a setback. True if more waits."""

@@ -19,9 +19,9 @@ class PutResult:
         self.recall_handle: str | None = None
 
 
-def recall_handle(broker_name: str, properties: dict[str, str]) -> str | None:
+def recall_handle(broker_name: str, properties: dict[str, str], message_id: bytes) -> RecallHandle | None:
     """From a timer's properties. A delay level gets none, as in RocketMQ."""
     if int(properties.get(Property.DELAY_LEVEL, "0")) > 0:
         return None
     topic, due_ms = properties[Property.REAL_TOPIC], int(properties[Property.DUE])
-    return RecallHandle(topic, broker_name, due_ms, properties[Property.UNIQ_KEY]).encode()
+    return RecallHandle(topic, broker_name, due_ms, message_id.decode("utf-8", "replace"))

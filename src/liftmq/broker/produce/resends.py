@@ -95,5 +95,6 @@ class Resends:
         if record.topic in (TIMER_TOPIC, HALF_TOPIC):
             result.queue_id = int(record.properties()[Property.REAL_QUEUE_ID])
         if record.topic == TIMER_TOPIC:
-            result.recall_handle = recall_handle(self._broker_name, record.properties())
+            handle = recall_handle(self._broker_name, record.properties(), message_id)
+            result.recall_handle = None if handle is None else handle.encode()
         return result

@@ -4,9 +4,10 @@ import os
 from typing import Final
 
 from liftmq.broker.core.jobs import Job, at_once
+from liftmq.broker.deferred.copier import Stretch, stretches_of
 from liftmq.broker.deferred.parsed_message import ParsedMessage
 from liftmq.broker.deferred.retries import Retries
-from liftmq.broker.deferred.timers import Timers
+from liftmq.broker.deferred.timers import TIMER_TOPIC, Timers
 from liftmq.broker.deferred.transactions import Transactions
 from liftmq.broker.growth.router import GrowthRouter
 from liftmq.broker.metadata.groups import Groups
@@ -14,11 +15,12 @@ from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.broker.produce.put_result import PutResult, recall_handle
 from liftmq.broker.produce.resends import Resends
 from liftmq.config.settings import BrokerSettings
+from liftmq.kernel.copies import have_ids, recall_handles
 from liftmq.kernel.drafts import Drafts
 from liftmq.protocol.codes import Perm, Status, SysFlag
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import MAX_PROPERTIES, MAX_SENT_PROPERTIES, Property, PropertyIndex
-from liftmq.protocol.message.record import MIN_RECORD, Message
+from liftmq.protocol.message.record import MIN_RECORD, Message, add_draft
 from liftmq.protocol.names import RETRY_PREFIX
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import Store
@@ -71,6 +73,7 @@ class Sending:
         self._id_prefix = os.urandom(8).hex().upper()
         self._id_count = 0
         self._batch = Drafts()
+        self._single = Drafts()
 
     def create_topic(self, name: str, template: str, queue_count: int) -> Topic:
         """For a send to a topic that does not exist yet."""
@@ -94,7 +97,7 @@ class Sending:
         if len(self._routers) > 0 and topic.name in self._routers and not self._will_be_pending(message):
             queue = self._routers[topic.name].queue_for(topic, queue)
         if message.property_index.has_directive or topic.is_retry:
-            result = self._follow_directives(topic, queue, ParsedMessage.of(message), max_retries)
+            result = self._follow_directives(topic, queue, message, max_retries)
         else:
             queue_offset, log_offset = queue.end, self._store.put(queue, message)
             result = PutResult(queue.queue_id, queue_offset, log_offset, message.property_index.unique_key())
@@ -117,9 +120,36 @@ class Sending:
         topic.bytes_in += drafts.body_bytes
         return True
 
+    def send_pending_run(self, topic: Topic, drafts: Drafts) -> list[bytes] | None:
+        """`send_run` for timers, or for half messages. Returns their recall handles, or None for False."""
+        if not have_ids(drafts) or min(drafts.queue_ids()) < 0 or not self._may_go_together(topic, drafts):
+            return None
+        stretches = stretches_of(drafts)
+        try:
+            for queue_id in drafts.queue_ids():
+                self._writable_queue(topic, queue_id)
+            stored_in = self._store_pending(topic, drafts, stretches)
+        except Refusal:
+            return None
+        if stored_in is None:
+            return None
+        topic.bytes_in += drafts.body_bytes
+        handles: list[bytes] = []
+        for stretch in stretches if stored_in.topic == TIMER_TOPIC else []:
+            handle = recall_handle(self._broker_name, stretch.directives, b"")
+            if handle is None:
+                handles += [b""] * (stretch.end - stretch.start)
+            else:
+                handles += recall_handles(drafts, stretch.start, stretch.end, handle.text())
+        return handles
+
     def _are_ordinary(self, topic: Topic, drafts: Drafts) -> bool:
-        """Whether all can be stored as they are, so that no rule needs to see them one by one."""
-        if not drafts.is_plain or topic.is_retry or topic.resend_window_ms > 0 or topic.name in self._routers:
+        """Whether all can be stored as they are."""
+        return bool(drafts.is_plain) and self._may_go_together(topic, drafts)
+
+    def _may_go_together(self, topic: Topic, drafts: Drafts) -> bool:
+        """Whether no rule needs to see them one by one."""
+        if topic.is_retry or topic.resend_window_ms > 0 or topic.name in self._routers:
             return False
         try:
             self._check_sizes(drafts.longest_body, drafts.longest_properties, drafts.longest_id, False)
@@ -132,7 +162,10 @@ class Sending:
         return message.property_index.has_directive and self._asks_to_wait(ParsedMessage.of(message))
 
     def _asks_to_wait(self, parsed: ParsedMessage) -> bool:
-        return _is_transactional(parsed) or self._delays.requested_due_ms(parsed.properties) is not None
+        return (
+            _is_transactional(parsed.properties)
+            or self._delays.requested_due_ms(parsed.properties) is not None
+        )
 
     def check_batch(self, packed: Message) -> None:
         """Make the checks that do not need the batch unpacked."""
@@ -248,7 +281,7 @@ class Sending:
     def _plain(self, message: Message) -> Message:
         """The message without the broker's own properties. Refuses what a batch cannot hold."""
         parsed = ParsedMessage.of(message)
-        _refuse_unsupported(parsed)
+        _refuse_unsupported(parsed.properties)
         if self._asks_to_wait(parsed):
             raise Refusal(Status.MESSAGE_ILLEGAL, "a batch cannot be delayed or transactional")
         return parsed.message()
@@ -295,32 +328,50 @@ class Sending:
         )
 
     def _follow_directives(
-        self, topic: Topic, queue: ConsumeQueue, parsed: ParsedMessage, max_retries: int | None
+        self, topic: Topic, queue: ConsumeQueue, message: Message, max_retries: int | None
     ) -> PutResult:
-        """The slow path, for retries and for messages whose properties ask for more than storing."""
-        message_id = parsed.properties[Property.UNIQ_KEY].encode("utf-8", "replace")
+        """For retries, and for messages whose properties ask for more than storing."""
+        message_id = message.property_index.unique_key()
         dead_letters = None
-        if not topic.is_retry:  # A retry may be of a message that Apache's broker took.
-            _refuse_unsupported(parsed)
-        else:
+        if topic.is_retry:
+            parsed = ParsedMessage.of(message)
             parsed.properties.pop(Property.TRANSACTIONAL, None)
             dead_letters = self._retries.divert(topic.name.removeprefix(RETRY_PREFIX), parsed, max_retries)
-        due_ms = self._delays.requested_due_ms(parsed.properties) if dead_letters is None else None
-        handle = None
-        if _is_transactional(parsed):
-            stored_in, log_offset = (
-                self._transactions.queue,
-                self._transactions.prepare(parsed, queue, due_ms),
-            )
-        elif due_ms is not None:
-            stored_in, log_offset = self._timers.queue, self._timers.schedule_message(parsed, queue, due_ms)
-            handle = recall_handle(self._broker_name, parsed.properties)
-        else:
-            stored_in = dead_letters or queue
-            log_offset = self._store.put(stored_in, parsed.message())
-        result = PutResult(queue.queue_id, stored_in.end - 1, log_offset, message_id)
-        result.recall_handle = handle
-        return result
+            message = parsed.message()
+        if dead_letters is None:
+            drafts = self._single
+            drafts.clear()
+            add_draft(drafts, message, queue.queue_id)
+            stretches = stretches_of(drafts)
+            stored_in = self._store_pending(topic, drafts, stretches)
+            if stored_in is not None:
+                result = PutResult(queue.queue_id, stored_in.end - 1, drafts.log_offsets()[0], message_id)
+                if stored_in.topic == TIMER_TOPIC:
+                    handle = recall_handle(self._broker_name, stretches[0].directives, message_id)
+                    result.recall_handle = None if handle is None else handle.encode()
+                return result
+        stored_in = dead_letters or queue
+        log_offset = self._store.put(stored_in, ParsedMessage.of(message).message())
+        return PutResult(queue.queue_id, stored_in.end - 1, log_offset, message_id)
+
+    def _store_pending(self, topic: Topic, drafts: Drafts, stretches: list[Stretch]) -> ConsumeQueue | None:
+        """Store them if all are half messages, or all are timers, and return the queue that holds them."""
+        half_count = timer_count = 0
+        for stretch in stretches:
+            if not topic.is_retry:  # A retry may be of a message that Apache's broker took.
+                _refuse_unsupported(stretch.directives)
+            stretch.due_ms = self._delays.requested_due_ms(stretch.directives)
+            if _is_transactional(stretch.directives):
+                half_count += 1
+            elif stretch.due_ms is not None:
+                timer_count += 1
+        if half_count == len(stretches):
+            self._transactions.prepare(topic.name, drafts, stretches)
+            return self._transactions.queue
+        if timer_count == len(stretches):
+            self._timers.schedule(topic.name, drafts, stretches)
+            return self._timers.queue
+        return None
 
 
 def _batch_result(topic: Topic, queue: ConsumeQueue, log_offsets: list[int], body_bytes: int) -> PutResult:
@@ -331,11 +382,11 @@ def _batch_result(topic: Topic, queue: ConsumeQueue, log_offsets: list[int], bod
     return result
 
 
-def _refuse_unsupported(parsed: ParsedMessage) -> None:
+def _refuse_unsupported(properties: dict[str, str]) -> None:
     for name, feature in _UNSUPPORTED:
-        if name in parsed.properties:
+        if name in properties:
             raise Refusal(Status.MESSAGE_ILLEGAL, f"liftmq does not support {feature}: leave out {name}")
 
 
-def _is_transactional(parsed: ParsedMessage) -> bool:
-    return parsed.properties.get(Property.TRANSACTIONAL, "").lower() == "true"
+def _is_transactional(properties: dict[str, str]) -> bool:
+    return properties.get(Property.TRANSACTIONAL, "").lower() == "true"

@@ -14,9 +14,12 @@ class RecallHandle(NamedTuple):
     due_ms: int
     message_id: str
 
+    def text(self) -> bytes:
+        """The id comes last, so that the kernel can add each of a run's ids to one opening."""
+        return f"v1 {self.topic} {self.broker_name} {self.due_ms} {self.message_id}".encode()
+
     def encode(self) -> str:
-        text = f"v1 {self.topic} {self.broker_name} {self.due_ms} {self.message_id}"
-        return base64.urlsafe_b64encode(text.encode()).decode()
+        return base64.urlsafe_b64encode(self.text()).decode()
 
     @classmethod
     def decode(cls, handle: str) -> "RecallHandle":

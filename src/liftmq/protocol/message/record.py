@@ -68,8 +68,8 @@ def checksum(data: bytes) -> i64:
     return value & 0x7FFF_FFFF
 
 
-def add_draft(drafts: Drafts, message: Message) -> None:
-    """They all go to one queue, which is named when they are written."""
+def add_draft(drafts: Drafts, message: Message, queue_id: int = 0) -> None:
+    """Drafts that all go to one queue need no `queue_id`: their queue is named when they are written."""
     drafts.add(
         message.body,
         message.property_index.data,
@@ -79,7 +79,7 @@ def add_draft(drafts: Drafts, message: Message) -> None:
         message.born_host,
         message.reconsume_times,
         message.source,
-        0,
+        queue_id,
     )
 
 

@@ -5,16 +5,18 @@ from liftmq.broker.deferred.retries import Retries
 from liftmq.broker.deferred.timers import Timers
 from liftmq.broker.deferred.transactions import Transactions
 from liftmq.broker.metadata.clients import Clients
+from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.protocol.codes import Request, Status
-from liftmq.protocol.errors import MalformedError, Refusal, quoted
+from liftmq.protocol.errors import MalformedError, Refusal, Unfinished, quoted
 from liftmq.protocol.message.hosts import host_address
 from liftmq.protocol.message.properties import Property, encode_properties, parse_properties
 from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.send_fields import LONG_FIELDS, send_fields_of
 from liftmq.remoting.connection import Connection, Handler
-from liftmq.remoting.handlers.sends import SendRequests
+from liftmq.remoting.front import as_refusal
+from liftmq.remoting.handlers.sends import ScannedOutcomes, SendRequests
 from liftmq.remoting.long_requests import answer_when_done
 from liftmq.remoting.peers import RemotePeer
 
@@ -34,6 +36,7 @@ class OutcomeRequests:
         jobs: Jobs,
         host: bytes,
         clock: Clock,
+        budget: TurnBudget,
     ) -> None:
         self._sends = sends
         self._retries = retries
@@ -43,6 +46,7 @@ class OutcomeRequests:
         self._jobs = jobs
         self._host = host
         self._clock = clock
+        self._budget = budget
 
     def handlers(self) -> dict[int, Handler]:
         return {
@@ -62,7 +66,10 @@ class OutcomeRequests:
         )
         return request.reply()
 
-    def end_transaction(self, connection: Connection, request: Command) -> Command:
+    def end_transaction(self, connection: Connection, request: Command) -> Command | None:
+        if isinstance(request, ScannedOutcomes):
+            self._end_all(request)
+            return None
         self._transactions.end(
             request.text("producerGroup"),
             request.int64("commitLogOffset"),
@@ -71,6 +78,20 @@ class OutcomeRequests:
             request.fields.get("transactionId", ""),
         )
         return request.reply()
+
+    def _end_all(self, request: ScannedOutcomes) -> None:
+        while True:
+            try:
+                request.done += self._transactions.end_run(request.outcomes, request.done)
+            except Unfinished:
+                raise
+            except Exception as error:  # Nobody waits for an answer. An unexpected error is logged.
+                as_refusal(error, request)
+                request.done += 1
+            if request.done == len(request.outcomes):
+                return
+            if self._budget.is_spent():
+                raise Unfinished(Status.SYSTEM_BUSY, "the turn's time is spent")
 
     def recall(self, connection: Connection, request: Command) -> None:
         try:

@@ -4,11 +4,13 @@ from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
 
 from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.deferred.transactions import Outcome
 from liftmq.broker.growth.router import Diverted
 from liftmq.broker.metadata.topics import Topic, Topics
 from liftmq.broker.produce.put_result import PutResult
 from liftmq.broker.produce.sending import Sending
 from liftmq.cluster.growth_relay import GrowthRelay
+from liftmq.kernel.outcomes import OutcomeReader
 from liftmq.kernel.replies import ReplyWriter
 from liftmq.kernel.sends import SendRun
 from liftmq.protocol.codes import Request, Status, SysFlag
@@ -131,11 +133,16 @@ class SendRequests:
     def take_run(self, connection: Connection, run: SendRun) -> bool:
         """Store and answer all its sends. False, with nothing done, if they must go one by one."""
         topic = self._topics.find(run.topic)
-        if topic is None or not self._sending.send_run(topic, run):
+        if topic is None or run.is_batch:
+            return False
+        handles: list[bytes] | None = []
+        if not self._sending.send_run(topic, run):
+            handles = None if run.is_plain else self._sending.send_pending_run(topic, run)
+        if handles is None:
             return False
         if not run.request_flag & ONE_WAY:
             connection.send_when_decided(
-                SendReply(self._store.log.end, self._replies.for_run(run), run.count)
+                SendReply(self._store.log.end, self._replies.for_run(run, handles), run.count)
             )
         return True
 
@@ -217,19 +224,29 @@ class SendRuns(RunTaker):
 
     It leaves to the general decoder the frames that are malformed, strange or denied, and those get their
     refusals there. All connections share its one `SendRun`, so nothing may keep that.
+
+    A producer's half messages and its outcomes come mixed. Neither depends on the other, so they are taken
+    as two runs. Under access control each outcome needs a check of its own, and is left to the decoder.
     """
 
-    def __init__(self, sends: SendRequests, max_frame: int) -> None:
+    def __init__(self, sends: SendRequests, max_frame: int, takes_outcomes: bool) -> None:
         self._sends = sends
+        self._outcomes = OutcomeReader(max_frame, MAX_REQUEST_HEADER) if takes_outcomes else None
         self._run = SendRun(max_frame, MAX_REQUEST_HEADER, SysFlag.BODY_MASK)
 
     def take(self, front: Dispatcher, connection: Connection, reader: FrameReader) -> bool:
         run, frames = self._run, reader.data
-        if reader.position == len(frames) or not run.begin(frames, reader.position, connection.born_host):
+        if reader.position == len(frames):
             return False
+        if not run.begin(frames, reader.position, connection.born_host):
+            return self._take_outcomes(front, connection, reader)
         if not front.admits(connection, run, frames):
             return False
-        count = run.extend(frames)
+        run.extend(frames)
+        outcomes: list[Outcome] = []
+        if self._outcomes is not None and not run.is_plain and not run.is_batch:
+            outcomes = self._outcomes.read(frames, run.end, run)
+        count = run.count
         try:
             is_taken = self._sends.take_run(connection, run)
         except Exception as error:  # They may be stored, so they must not be tried again.
@@ -239,6 +256,11 @@ class SendRuns(RunTaker):
             is_taken = True
         if is_taken:
             reader.skip_to(run.end)
+            if len(outcomes) > 0:
+                front.dispatch(connection, ScannedOutcomes(outcomes))
+            return True
+        if len(outcomes) > 0:
+            _decode_until(front, connection, reader, run.end)
             return True
         for index in range(count):
             request = ScannedSend(run, index, frames, reader.position)
@@ -247,3 +269,31 @@ class SendRuns(RunTaker):
             if not connection.takes_requests() or front.budget.is_spent():
                 break
         return True
+
+    def _take_outcomes(self, front: Dispatcher, connection: Connection, reader: FrameReader) -> bool:
+        if self._outcomes is None:
+            return False
+        outcomes = self._outcomes.read(reader.data, reader.position, None)
+        if len(outcomes) > 0:
+            reader.skip_to(self._outcomes.end)
+            front.dispatch(connection, ScannedOutcomes(outcomes))
+        return len(outcomes) > 0
+
+
+def _decode_until(front: Dispatcher, connection: Connection, reader: FrameReader, end: int) -> None:
+    """Handle one by one the requests that the kernel has found whole and well formed."""
+    frames = reader.data
+    while reader.data is frames and reader.position < end and (request := reader.next()) is not None:
+        front.dispatch(connection, request)
+        if not connection.takes_requests() or front.budget.is_spent():
+            break
+
+
+@mypyc_attr(acyclic=True)
+class ScannedOutcomes(Command):
+    """One-way END_TRANSACTION requests that the kernel has read. The first `done` have been handled."""
+
+    def __init__(self, outcomes: list[Outcome]) -> None:
+        super().__init__(Request.END_TRANSACTION, flag=ONE_WAY)
+        self.outcomes = outcomes
+        self.done = 0

@@ -1,6 +1,7 @@
 """The order in which timers fall due, with little of it in memory."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Final
 
@@ -40,6 +41,7 @@ class Run:
         self.unsaved: bytes | None = None
         self.block = b""
         self.block_start = 0
+        self._block_keys: list[int] = []  # Unpacked only once the run's time has come.
 
     def file_writes(self) -> list[FileWrite]:
         data = self.unsaved
@@ -57,8 +59,20 @@ class Run:
         at = (self.taken - self.block_start) * KEY_SIZE
         if at >= len(self.block):
             self.block = self._packed(reader, self.taken, min(_BLOCK, self.length - self.taken))
-            self.block_start, at = self.taken, 0
+            self.block_start, self._block_keys, at = self.taken, [], 0
         return int.from_bytes(self.block[at : at + KEY_SIZE], "big")
+
+    def block_keys(self) -> list[int]:
+        """The block that `head` has read, with the keys that have been dropped from it."""
+        if len(self._block_keys) == 0:
+            self._block_keys = _unpack(self.block)
+        return self._block_keys
+
+    def block_through(self, last: int) -> list[int]:
+        """The head, which is not above `last`, and the keys behind it in its block that are not either."""
+        keys = self.block_keys()
+        start = self.taken - self.block_start
+        return keys[start : bisect_right(keys, last, start + 1)]
 
 
 class TimerSchedule:
@@ -107,10 +121,32 @@ class TimerSchedule:
             return self._heads[0][0]
         return self._heap[0] if len(self._heap) > 0 else None
 
+    def first_keys(self, last: int, most: int) -> list[int]:
+        """The smallest keys in order, none above `last`. They stay. It may stop early, after one."""
+        self._catch_up()
+        keys: list[int] = []
+        for head, number in sorted([each for each in self._heads if each[0] <= last]):
+            if head > last:
+                break
+            run = self.runs[number]
+            if run.block_start + len(run.block) // KEY_SIZE < run.length:  # What follows is not read yet.
+                last = min(last, run.block_keys()[-1])
+            keys = sorted(keys + run.block_through(last))[:most]
+            if len(keys) == most:
+                last = min(last, keys[-1])
+        newest: list[int] = []
+        while len(self._heap) > 0 and self._heap[0] <= last and len(newest) < most:
+            newest.append(heapq.heappop(self._heap))
+        for key in newest:
+            heapq.heappush(self._heap, key)
+        keys = sorted(keys + newest)
+        return keys[: min(most, bisect_right(keys, last))]
+
     def drop_through(self, last: int) -> list[int]:
         """Take out every key up to `last`. Returns those that have gone since the last call."""
         while len(self._heap) > 0 and self._heap[0] <= last:
-            self._drop(heapq.heappop(self._heap))
+            self._dropped.append(heapq.heappop(self._heap))
+            self.count -= 1
         for number in self._unread:
             self._unread[number] = max(self._unread[number], last)
         while len(self._heads) > 0 and self._heads[0][0] <= last:
@@ -122,18 +158,16 @@ class TimerSchedule:
         dropped, self._dropped = self._dropped, []
         return dropped
 
-    def _drop(self, key: int) -> None:
-        self.count -= 1
-        self._dropped.append(key)
-
     def _drop_from(self, run: Run, last: int) -> None:
         while run.taken < run.length:
             key = run.head(self._reader)
             if key > last:
                 heapq.heappush(self._heads, (key, run.number))
                 return
-            run.taken += 1
-            self._drop(key)
+            keys = run.block_through(last)
+            run.taken += len(keys)
+            self.count -= len(keys)
+            self._dropped += keys
         del self.runs[run.number]
 
     def _catch_up(self) -> None:
