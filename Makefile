@@ -1,12 +1,22 @@
 # Each target does its own set-up. ARGS goes to the program that it runs.
 #   .venv        editable and uncompiled, with the tools that the targets run so far have needed
-#   build/venv   the compiled wheel, installed as a user would install it
+#   build/tools  what builds the wheel
+#   build/venv   the compiled wheel, installed as a user would install it; the test tools join it when needed
 
 PYTHON ?= python3
 INTEROP ?= tests/interop
 DEV := .venv/bin
 COMPILED := build/venv/bin
+TOOLS := build/tools/bin
+TEST_EXTRAS := test,browser
 PIP := -m pip --disable-pip-version-check
+# $(call install,FOLDER,ARGUMENTS) installs into the environment whose bin/ that is.
+# uv installs several times faster than pip, but reads none of pip's configuration. So it is given pip's
+# index, and pip takes over if that is not enough.
+install = index=$$($(DEV)/python $(PIP) config list | sed -n "s/^[^=]*\.index-url='\(.*\)'/\1/p" | head -n 1); \
+	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
+	$(DEV)/uv pip install --quiet --python $(1)/python $(2) \
+		|| $(DEV)/python $(PIP) --python $(1)/python install --quiet --no-compile $(2)
 # More workers than cores, since many tests wait for a server.
 WORKERS ?= 4
 PYTEST_FAST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --ignore=tests/interop --ignore=tests/install
@@ -79,28 +89,26 @@ with-%: FORCE
 compiled: ## Set up build/venv
 	@+$(SET_UP) build/venv/.installed
 
-is-compiled: compiled
+is-compiled: ## Add the test tools to build/venv, and fail if it is uncompiled
+	@+$(SET_UP) build/venv/.has-test
 	@$(COMPILED)/liftmq --version | grep -F '(compiled)' \
 		|| { echo "This needs the compiled build. Install a C compiler, then run make clean." >&2; exit 1; }
 
 clean: ## Remove all that make has built; messages in liftmq-data/ stay
 	rm -rf .venv build dist src/*.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
-$(DEV)/pip $(COMPILED)/pip:
+$(DEV)/python $(TOOLS)/python $(COMPILED)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("liftmq needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(@:/bin/pip=)
+	$(PYTHON) -m venv --without-pip $(@:/bin/python=)
 
-$(DEV)/uv: | $(DEV)/pip
-	$(DEV)/python $(PIP) install --quiet uv
+# ensurepip takes seconds, so it is left for a Python that has no pip of its own.
+$(DEV)/uv: | $(DEV)/python
+	$(PYTHON) $(PIP) --python $(DEV)/python install --quiet --no-compile pip uv 2>/dev/null \
+		|| { $(DEV)/python -m ensurepip >/dev/null && $(DEV)/python $(PIP) install --quiet uv; }
 
-# uv installs several times faster than pip, but reads none of pip's configuration. So it is given pip's
-# index, and pip takes over if that is not enough.
 .venv/.has-%: pyproject.toml setup.py $(wildcard bin/*) | $(DEV)/uv
 	@echo "Setting up .venv with the extra '$*'"
-	index=$$($(DEV)/python $(PIP) config list | sed -n "s/^[^=]*\.index-url='\(.*\)'/\1/p" | head -n 1); \
-	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
-	$(DEV)/uv pip install --quiet --python $(DEV)/python --editable '.[$*]' \
-		|| $(DEV)/python $(PIP) install --quiet --editable '.[$*]'
+	$(call install,$(DEV),--editable '.[$*]')
 	touch $@
 
 build/actionlint/bin/actionlint:
@@ -111,15 +119,28 @@ build/sources: FORCE
 	find pyproject.toml setup.py bin src/liftmq -type f ! -name '*.pyc' -exec cksum {} + | sort > $@.new
 	if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 
-dist/.built: build/sources | $(COMPILED)/pip
-	@echo "Building the wheel; the first time takes a few minutes"
-	rm -f dist/liftmq-*.whl
-	$(COMPILED)/python $(PIP) wheel --verbose --no-deps --wheel-dir dist . > build/wheel.log 2>&1 \
-		|| { tail -n 60 build/wheel.log; echo "The whole log is in build/wheel.log."; exit 1; } >&2
-	sed -n 's/^ *\(liftmq: \)/\1/p' build/wheel.log >&2
+build/tools/.installed: pyproject.toml | $(DEV)/uv $(TOOLS)/python
+	@echo "Setting up build/tools"
+	$(TOOLS)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+		< pyproject.toml > build/tools/requirements.txt
+	$(call install,$(TOOLS),--requirement build/tools/requirements.txt)
 	touch $@
 
-build/venv/.installed: dist/.built | $(COMPILED)/pip
-	$(COMPILED)/python $(PIP) install --quiet --force-reinstall --no-deps dist/liftmq-*.whl
-	$(COMPILED)/python $(PIP) install --quiet --no-compile "$$(echo dist/liftmq-*.whl)[test,browser]"
+# pip would hide the progress, which setup.py writes to stderr.
+dist/.built: build/sources build/tools/.installed
+	@echo "Building the wheel"
+	rm -f dist/liftmq-*.whl
+	$(TOOLS)/python -c 'from setuptools.build_meta import build_wheel; build_wheel("dist")' > build/wheel.log \
+		|| { tail -n 8 build/wheel.log; echo "The whole log is in build/wheel.log."; exit 1; } >&2
+	touch $@
+
+build/venv/.installed: dist/.built | $(COMPILED)/python
+	@echo "Installing it in build/venv"
+	$(call install,$(COMPILED),--force-reinstall --no-deps --no-cache-dir dist/liftmq-*.whl)
+	$(call install,$(COMPILED),dist/liftmq-*.whl)
+	$(COMPILED)/python -m compileall -q build/venv/lib/*/site-packages/liftmq
+	touch $@
+
+build/venv/.has-test: build/venv/.installed
+	$(call install,$(COMPILED),"$$(echo dist/liftmq-*.whl)[$(TEST_EXTRAS)]")
 	touch $@

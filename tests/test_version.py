@@ -7,12 +7,19 @@ from pathlib import Path
 
 from liftmq.version import build_kind, is_compiled
 
-PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 
 
 def test_the_reported_build_is_the_one_that_runs():
-    modules = PROJECT["tool"]["liftmq"]["compiled"]
+    kernel = {f"liftmq.kernel.{path.stem}" for path in ROOT.glob("src/liftmq/kernel/[a-z]*.py")}
+    modules = [*PROJECT["tool"]["liftmq"]["compiled"], *kernel - {"liftmq.kernel.raw"}]
     assert {importlib.import_module(name).__file__.endswith(".so") for name in modules} == {is_compiled()}
+
+
+def test_only_an_uncompiled_server_spends_time_on_importing_cython():
+    script = "import sys, liftmq.server, liftmq.proxy.service; print('cython' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{not is_compiled()}\n"
 
 
 def test_the_version_flag():

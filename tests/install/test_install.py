@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -36,12 +37,17 @@ def test_the_wheel_holds_every_source_file_and_no_stale_one():
     assert packed == {str(path.relative_to(ROOT / "src")) for path in files}
 
 
+def test_the_sdist_holds_every_source_file(source):
+    script = "from setuptools.build_meta import build_sdist; build_sdist('.')"
+    subprocess.run([ROOT / "build/tools/bin/python", "-c", script], cwd=source, check=True)
+    with tarfile.open(*source.glob("liftmq-*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert {str(path.relative_to(source)) for path in source.glob("src/liftmq/**/*")} <= packed
+
+
 def test_from_a_git_url():
-    # Optimising takes most of a build's time, and the wheel in dist/ has had that. The last -O counts.
-    compiler = Path("quick-cc").absolute()
-    compiler.write_text('#!/bin/sh\nexec cc "$@" -O0 -U_FORTIFY_SOURCE\n')
-    compiler.chmod(0o755)
-    install_and_serve(f"git+{ROOT.as_uri()}", "compiled", CC=str(compiler))
+    output = install_and_serve(f"git+{ROOT.as_uri()}", "compiled")
+    assert re.search(r"liftmq: compiled (\d+) of \1 C files", output)
 
 
 def test_with_no_compiler_it_installs_uncompiled_and_says_so(source):

@@ -22,6 +22,7 @@ def test_the_wheel_needs_only_what_manylinux_allows():
     assert re.search(r'consistent with the following platform tag: "manylinux_\d', report), report
     with zipfile.ZipFile(wheel) as archive:
         assert any("__mypyc" in name for name in archive.namelist())
+        assert any(re.fullmatch(r"liftmq/kernel/.*\.so", name) for name in archive.namelist())
 
 
 @pytest.mark.parametrize(
