@@ -10,4 +10,4 @@ def compile_sql92(expression):
         while True:
             next(steps)
     except StopIteration as finished:
-        return finished.value
+        return finished.value.holds

@@ -32,7 +32,7 @@ def rig(make_rig):
         rig.create_topic(topic)
     access = AccessControl(rig.settings, rig.clock)
     rig.guard = rig.front._guard = BrokerGuard(access, rig.settings, rig.broker.lookup.topic_at)
-    rig.front.scanners.clear()  # as in a front that is made with a guard
+    rig.front.pull_scanner = None  # as in a front that is made with a guard
     return rig
 
 
@@ -221,7 +221,7 @@ def test_a_revoked_account_loses_its_held_pulls_and_its_connection(make_rig, tmp
     rig.create_topic("stock")
     access = AccessControl(rig.settings, rig.clock)
     rig.front._guard = BrokerGuard(access, rig.settings, rig.broker.lookup.topic_at)
-    rig.front.scanners.clear()
+    rig.front.pull_scanner = None
     revoked = rig.connect()
     assert ask(rig, "shop", pull_request("stock", group="billing", hold_ms=30_000), revoked) is None
     for client in (revoked, rig.client):  # A later request under another key hides nothing.

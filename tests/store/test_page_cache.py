@@ -1,6 +1,7 @@
 """Reads of what is not in the page cache wait for a worker, and hold nobody else up."""
 
 import errno
+import mmap
 import os
 import threading
 from random import Random
@@ -36,7 +37,7 @@ class ColdDisk(UnsyncedDisk):
         file = super().open(path, write)
         if write:
             return file
-        read, view, disk = file.read, file.view, self
+        read, disk = file.read, self
 
         def pages(position, size):
             return {(path, page) for page in range(position // PAGE, (position + size - 1) // PAGE + 1)}
@@ -55,18 +56,14 @@ class ColdDisk(UnsyncedDisk):
                 disk.cached |= pages(position, size)
             return read(position, size)
 
-        class View:
-            def __init__(self):
-                self._mapped = view()
-                self.close = self._mapped.close
-
-            def __getitem__(self, span):
+        class View(mmap.mmap):
+            def __getitem__(self, span):  # The kernel comes this way only when it is not compiled.
                 note(span.start, span.stop - span.start)
-                return self._mapped[span]
+                return super().__getitem__(span)
 
         file.read = lambda position, size: note(position, size) or read(position, size)
         file.read_cached = lambda position, size: read(position, size) if is_cached(position, size) else None
-        file.load, file.view = load, View
+        file.load, file.view = load, lambda: View(file._descriptor, 0, access=mmap.ACCESS_READ)
         return file
 
 
@@ -138,14 +135,32 @@ def test_a_cold_backlog_comes_whole_and_in_order(cold, expression, wanted):
     assert cold.disk.stalls == []
 
 
-@pytest.mark.parametrize("is_paced", [False, True])
-def test_cold_reads_pause_on_request(make_rig, monkeypatch, is_paced):
-    rig = filled(make_rig, cold_data_flow_control_enable=is_paced)
+@pytest.mark.parametrize(
+    ("is_always_paced", "sent_bytes", "quiet_ms", "is_paced"),
+    [
+        (False, 0, 0, False),
+        (False, 1, 0, True),
+        (False, 1, 1000, False),
+        (False, 200_000, 0, False),
+        (True, 0, 0, True),
+        (True, 200_000, 0, True),
+    ],
+    ids=["no-senders", "a-sender", "it-has-stopped", "to-catch-up-with-it", "on-request", "whatever-is-sent"],
+)
+def test_cold_reads_pause_for_senders(make_rig, monkeypatch, is_always_paced, sent_bytes, quiet_ms, is_paced):
+    rig = filled(make_rig, cold_data_flow_control_enable=is_always_paced)
+    blocks = rig.store.log.end // 65_536
+    rig.create_topic("other")
+    for done in range(0, sent_bytes, 20_000):
+        rig.client.send("other", bytes(min(sent_bytes - done, 20_000)))
+    rig.advance(quiet_ms)
     rig.disk.evict()
+    rig.store.cache.forget()
     pauses = []
     monkeypatch.setattr("time.sleep", pauses.append)
     assert rig.client.bodies("orders") == SENT
-    assert (len(pauses) >= rig.store.log.end // 65_536, rig.disk.stalls) == (is_paced, [])
+    assert len(pauses) >= blocks if is_paced else pauses == []
+    assert rig.disk.stalls == []
 
 
 def test_what_is_cached_needs_no_worker(make_rig):

@@ -29,6 +29,18 @@ static inline PyObject *raw_take(raw_in data, raw_i64 start, raw_i64 end) {
     return PyBytes_FromStringAndSize((const char *)data + start, end - start);
 }
 
+static inline PyObject *raw_take_text(raw_in data, raw_i64 start, raw_i64 end) {
+    return PyUnicode_DecodeUTF8((const char *)data + start, end - start, "replace");
+}
+
+static inline raw_in raw_address(PyObject *buffer) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE) < 0) return NULL;
+    raw_in data = view.buf ? (raw_in)view.buf : (raw_in)"";
+    PyBuffer_Release(&view);
+    return data;
+}
+
 static inline raw_i64 raw_copy(raw_out out, raw_i64 at, raw_in data, raw_i64 start, raw_i64 end) {
     raw_i64 size = end - start;
     if (size >= 8 && size <= 16) { /* Most copies are short, and a call would cost more than they do. */
@@ -207,6 +219,11 @@ static inline void raw_prefetch(raw_in data, raw_i64 at) {
 #ifdef __GNUC__
     __builtin_prefetch(data + at);
 #endif
+}
+
+static inline void raw_prefetch_range(raw_in data, raw_i64 start, raw_i64 end) {
+    for (; start < end - 1; start += 64) raw_prefetch(data, start);
+    raw_prefetch(data, end - 1);
 }
 
 #endif

@@ -7,6 +7,8 @@ cdef extern from "raw.h":
     ctypedef long i64 "raw_i64"  # Cython takes the size from C.
     Out resize "raw_resize"(bytearray buffer, i64 size) except NULL
     bytes take "raw_take"(In data, i64 start, i64 end)
+    str take_text "raw_take_text"(In data, i64 start, i64 end)
+    In address "raw_address"(object buffer) except NULL
     i64 copy "raw_copy"(Out out, i64 at, In data, i64 start, i64 end)
     i64 put_word "raw_put_word"(Out out, i64 at, const char* word)
     i64 get_i16 "raw_get_i16"(In data, i64 at)
@@ -25,3 +27,4 @@ cdef extern from "raw.h":
     i64 crc "raw_crc"(In data, i64 start, i64 end) except -1
     i64 put_sha1 "raw_put_sha1"(Out out, i64 at, In data, i64 start, i64 end) except -1
     void prefetch "raw_prefetch"(In data, i64 at)
+    void prefetch_range "raw_prefetch_range"(In data, i64 start, i64 end)

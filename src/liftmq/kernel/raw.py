@@ -7,7 +7,7 @@ big-endian. What writes returns the position after what it wrote.
 import re
 import struct
 from hashlib import sha1
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from isal.isal_zlib import crc32
 
@@ -39,6 +39,15 @@ def resize(buffer: bytearray, size: i64) -> Out:
 def take(data: In, start: i64, end: i64) -> bytes:
     _check(data, start, end)
     return bytes(data[start:end])
+
+
+def take_text(data: In, start: i64, end: i64) -> str:
+    return take(data, start, end).decode("utf-8", "replace")
+
+
+def address(buffer: object) -> In:
+    """Of bytes or a mapped file, which the caller keeps alive and open."""
+    return cast(In, buffer)
 
 
 def copy(out: Out, at: i64, data: In, start: i64, end: i64) -> i64:
@@ -139,3 +148,8 @@ def put_sha1(out: Out, at: i64, data: In, start: i64, end: i64) -> i64:
 def prefetch(data: In, at: i64) -> None:
     """Have the processor start to load a byte that will be needed soon."""
     _check(data, at, at + 1)
+
+
+def prefetch_range(data: In, start: i64, end: i64) -> None:
+    """The same for one or more bytes."""
+    _check(data, start, end)

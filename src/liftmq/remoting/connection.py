@@ -20,7 +20,7 @@ from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.hosts import NO_HOST, pack_host
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_REQUEST_HEADER, FrameReader, write_frame
-from liftmq.protocol.remoting.scanning import HeaderScanner
+from liftmq.protocol.remoting.pull_header import PullScanner
 from liftmq.remoting.waiting import WaitingCommand, WaitingReply
 
 # Above this many unread bytes, a client's further requests wait in its socket.
@@ -57,7 +57,7 @@ class Dispatcher:
         self.budget = budget
         self.max_frame = max_frame
         self.tls = tls
-        self.scanners: list[HeaderScanner] = []
+        self.pull_scanner: PullScanner | None = None
         self.runs: RunTaker | None = None
         self.is_short_of_memory = False  # Until the next turn: only then are closed connections freed.
         self.traffic = 0  # Bytes in and out since the front last counted what its connections hold.
@@ -107,7 +107,7 @@ class Connection:
         self.accounts: dict[str, Account] = {}  # All that it has used, by key.
         self._front = front
         self._transport = transport
-        self._reader = FrameReader(front.max_frame, front.scanners, MAX_REQUEST_HEADER)
+        self._reader = FrameReader(front.max_frame, front.pull_scanner, MAX_REQUEST_HEADER)
         self._repeated: Command | None = None
         self.out = BytesWriter()
         self._is_out_large = False

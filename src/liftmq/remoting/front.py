@@ -16,7 +16,7 @@ from liftmq.net.tls_server import ServerTls
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.remoting.command import Command
-from liftmq.protocol.remoting.frames import MAX_FRAME
+from liftmq.protocol.remoting.frames import MAX_FRAME, MAX_REQUEST_HEADER
 from liftmq.protocol.remoting.pull_header import PullScanner
 from liftmq.protocol.remoting.send_header import ScannedSend
 from liftmq.remoting.connection import WRITE_HIGH_WATER, Connection, Dispatcher, Guard, Handler, RunTaker
@@ -60,7 +60,7 @@ class Front(Dispatcher):
         self._on_close = on_close
         self._guard = guard
         if guard is None:  # A signature covers every field, so a guard needs them all.
-            self.scanners = [PullScanner()]
+            self.pull_scanner = PullScanner(max_frame, MAX_REQUEST_HEADER)
         self._scheduled: deque[Connection] = deque()  # They may have replies to write.
         self._waiting: dict[Connection, None] = {}  # For the high watermark, or to be closed.
         self._progress = 0  # `AckPolicy.progress` when the waiting connections were last looked at.

@@ -4,7 +4,8 @@ Read `store.py` first, and then `watermarks.py`. The store knows nothing of grou
 Imports point down this list:
 
 - `lifecycle/` opens, recovers, checkpoints, trims and closes a store.
-- `store.py` appends and reads, with `watermarks.py`, `window.py`, `page_cache.py` and `selection.py`.
+- `store.py` appends and reads, with `watermarks.py`, `selection.py`, `window.py`, `page_cache.py` and
+  `pacing.py`.
 - `index/` has the consume queues, the key index and the timer schedule.
 - `log/` has the commit log.
 - `io/` has the disk, the worker threads and the formats of small files.

@@ -1,27 +1,26 @@
 """Keeps consumers of old data from stalling the event loop on the disk."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Final
 
-from librt.strings import read_i32_be, read_i64_be
+from librt.strings import read_i32_be
 
+from liftmq.kernel.reading import wanted_blocks
 from liftmq.store.index.checked_reader import CheckedReader, NotCachedError
-from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
+from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.index.extents import Extent
-from liftmq.store.io.layout import ENTRY_SIZE, numbered
+from liftmq.store.io.layout import numbered
 from liftmq.store.io.workers import Job, Worker
 from liftmq.store.log.segments import Segments
+from liftmq.store.pacing import ColdPacing
 from liftmq.store.selection import Selector
 
 # The log is probed and loaded in blocks of 64 KiB.
 _BLOCK_BITS: Final = 16
 _ENTRIES_AHEAD: Final = 4096
 _BLOCKS_AHEAD: Final = 64
-_LOAD_STEP: Final = 1024 * 1024
-_PACED_STEP: Final = 64 * 1024
-_PAUSE_S: Final = 0.0004
+_MAX_REQUIRED: Final = 1024 * 1024
 _BUSY_TURN_BYTES: Final = 32 * 1024
 _WARM_STEP: Final = 4 * 1024 * 1024
 
@@ -38,16 +37,17 @@ class PageCache:
         log: Segments,
         reader: CheckedReader,
         worker: Worker,
-        is_paced: bool,
+        pacing: ColdPacing,
         wake_readers: Callable[[ConsumeQueue], None],
     ) -> None:
         self._wake_readers = wake_readers
         self._log = log
         self._reader = reader
         self._worker = worker
-        self._is_paced = is_paced
+        self.pacing = pacing
         self._is_cached: dict[int, bool] = {}  # By block.
-        self._last_cached = -1
+        # Queues share blocks, and loading one again would cost its pause again. The worker adds to this.
+        self._loaded: set[int] = set()
         self._last_path = -1, ""
         self._loading: set[ConsumeQueue] = set()
         self._checking: dict[Extent, list[Callable[[], None]]] = {}
@@ -60,7 +60,7 @@ class PageCache:
     def forget(self) -> None:
         """Drop what the probes have found. Call it often: the system evicts pages without telling."""
         self._is_cached.clear()
-        self._last_cached = -1
+        self._loaded.clear()
         self._is_failing = False
 
     def close(self) -> None:
@@ -70,24 +70,20 @@ class PageCache:
         """What `queue.entries` gives, or None if that would wait for the disk."""
         return queue.entries(offset, count) if self._is_failing else queue.cached_entries(offset, count)
 
-    def holds(self, log_offset: int, size: int) -> bool:
-        """Whether these bytes of the commit log can be read without waiting."""
-        first, last = log_offset >> _BLOCK_BITS, (log_offset + size - 1) >> _BLOCK_BITS
-        if first == last == self._last_cached or self._is_failing or not self._is_in_log(log_offset, size):
-            return True
-        for block in range(first, last + 1):
+    def held_until(self, log_offset: int, size: int) -> int:
+        """How far from here the log can be read without waiting. 0 unless that takes in these bytes of it."""
+        if self._is_failing:
+            return self._log.written
+        last = (log_offset + size - 1) >> _BLOCK_BITS
+        for block in range(log_offset >> _BLOCK_BITS, last + 1):
             is_cached = self._is_cached.get(block)
             if is_cached is None:
                 # A miss is remembered too: the probe itself fetches its one page.
                 path, position = self._place_of(max(log_offset, block << _BLOCK_BITS))
                 is_cached = self._is_cached[block] = self._reader.is_cached(path, position)
             if not is_cached:
-                return False
-        self._last_cached = last
-        return True
-
-    def _is_in_log(self, offset: int, size: int) -> bool:
-        return size > 0 and self._log.start <= offset <= self._log.written - size
+                return 0
+        return (last + 1) << _BLOCK_BITS
 
     def _place_of(self, log_offset: int) -> tuple[str, int]:
         base = self._log.base_of(log_offset)
@@ -110,8 +106,11 @@ class PageCache:
 
         def job() -> None:
             entries = self._load(path, position, size) if is_saved else unsaved
-            blocks.extend(self._blocks_of(entries, wanted))
-            self._load_blocks(blocks)
+            start, end = self._log.start, self._log.written
+            blocks.extend(wanted_blocks(entries, wanted.matcher, start, end, _BLOCK_BITS, _BLOCKS_AHEAD))
+            missing = [block for block in blocks if block not in self._loaded]
+            self._load_blocks(missing)
+            self._loaded.update(missing)
 
         def done() -> None:
             for block in blocks:
@@ -125,20 +124,6 @@ class PageCache:
         else:
             self._check(extent, done)
 
-    def _blocks_of(self, entries: bytes, wanted: Selector) -> list[int]:
-        blocks: list[int] = []
-        last = -1
-        for at in range(0, len(entries) - ENTRY_SIZE + 1, ENTRY_SIZE):
-            offset, size = int(read_i64_be(entries, at)), int(read_i32_be(entries, at + 8))
-            is_wanted = wanted.may_want(read_i64_be(entries, at + 12))
-            if is_wanted and size != NO_RECORD and self._is_in_log(offset, size):
-                first, last = max(offset >> _BLOCK_BITS, last + 1), (offset + size - 1) >> _BLOCK_BITS
-                for block in range(first, last + 1):
-                    blocks.append(block)
-                if len(blocks) >= _BLOCKS_AHEAD:
-                    break
-        return blocks
-
     def _load_blocks(self, blocks: list[int]) -> None:
         runs: list[tuple[int, int]] = []
         for block in blocks:
@@ -146,16 +131,14 @@ class PageCache:
             if len(runs) > 0 and runs[-1][1] == start:
                 start = runs.pop()[0]
             runs.append((start, (block + 1) << _BLOCK_BITS))
-        step = _PACED_STEP if self._is_paced else _LOAD_STEP
         for start, end in runs:
             offset, end = max(start, self._log.start), min(end, self._log.written)
             while offset < end:
                 path, position = self._place_of(offset)
-                size = min(min(end - offset, step), self._log.segment_size - position)
+                size = min(min(end - offset, self.pacing.step()), self._log.segment_size - position)
                 self._load(path, position, size)
                 offset += size
-                if self._is_paced:
-                    time.sleep(_PAUSE_S)
+                self.pacing.rest(size)
 
     def _load(self, path: str, position: int, size: int) -> bytes:
         with contextlib.closing(self._log.disk.open(path)) as file:
@@ -244,8 +227,8 @@ class PageCache:
 
     def require_record(self, log_offset: int) -> None:
         """Within `when_cached`: raise NotCachedError unless the record here can be read at once."""
-        if self._reader.must_not_wait and self._is_in_log(log_offset, 4):
+        if self._reader.must_not_wait and self._log.has(log_offset, 4):
             path, position = self._place_of(log_offset)
-            size = min(int(read_i32_be(self._reader.read(path, position, 4), 0)), _LOAD_STEP)
-            if self._is_in_log(log_offset, size):
+            size = min(int(read_i32_be(self._reader.read(path, position, 4), 0)), _MAX_REQUIRED)
+            if self._log.has(log_offset, size):
                 self._reader.read(path, position, size)

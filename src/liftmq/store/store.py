@@ -4,18 +4,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from librt.strings import read_i32_be, read_i64_be
-from mypy_extensions import i64
-
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.kernel.drafts import Drafts
 from liftmq.kernel.entries import derive_entries
+from liftmq.kernel.reading import DAMAGED, FULL, PAUSED, UNSEEN, RecordReader
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import MAX_PROPERTIES
 from liftmq.protocol.message.record import MIN_RECORD, Message, Record, RecordWriter, add_draft
-from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue, QueueTable
+from liftmq.store.index.consume_queue import ConsumeQueue, QueueTable
 from liftmq.store.index.key_index import KeyIndex
 from liftmq.store.index.key_search import KeySearch
 from liftmq.store.index.schedule import TimerSchedule
@@ -26,7 +24,7 @@ from liftmq.store.log.segments import BLANK_SIZE
 from liftmq.store.page_cache import PageCache
 from liftmq.store.selection import EVERY_RECORD, ReadResult, Selector
 from liftmq.store.watermarks import Watermarks
-from liftmq.store.window import LogWindow
+from liftmq.store.window import show_record
 
 # Records in these topics change the broker's state, so replay hands them to its `StateMachine`.
 INTERNAL_PREFIX: Final = "rmq_sys_liftmq_"
@@ -41,13 +39,12 @@ _MAX_STAGED_BYTES: Final = 1024 * 1024
 _MAX_STEP_BACK_MS: Final = 3_600_000
 # This much of what was written last is taken to be in the page cache.
 _RECENT_BYTES: Final = 64 * 1024 * 1024
-_QUEUE_OFFSET_AT: Final = 20  # In a record.
 _ENTRIES_AT_ONCE: Final = 256
 # One read's bounds, for a selector that takes few records.
 _MAX_SCAN_ENTRIES: Final = 16_000
 _MAX_REJECTED: Final = 800
 _MAX_SCAN_BYTES: Final = 4 * 1024 * 1024
-# In bytes times the selector's cost. A read this small is done whole, even if the time budget is spent.
+# In bytes times the selector's cost. A read does this much between looks at the time budget.
 _UNTIMED_WORK: Final = 256 * 1024
 
 
@@ -100,6 +97,7 @@ class Store:
         self.clock = clock
         self._sync_flush = sync_flush
         self._drafts = Drafts()
+        self._reader = RecordReader(_MAX_SCAN_BYTES, _MAX_REJECTED)
         self._write_refusal: str | None = None
         self._now_ms = 0  # Stamps this turn's records. 0 until the first one reads the clock.
         self._touched: list[ConsumeQueue] = []  # Appended to since the last commit.
@@ -241,7 +239,9 @@ class Store:
 
         `queues` are of one topic: a different one for each of `drafts.queue_ids()`.
         """
-        self.admit(self.size_of(drafts, queues[0]))
+        size = self.size_of(drafts, queues[0])
+        self.admit(size)
+        self.cache.pacing.note_sent(size)
         return self._stage(queues, drafts)
 
     def add_entries(self, queue: ConsumeQueue, record: Record) -> None:
@@ -308,54 +308,33 @@ class Store:
         short of what is not in the page cache, and when a costly selector has spent the time budget.
         """
         self._require_readable()
-        result = ReadResult()
         end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN_ENTRIES))
         probe_before = max(self.recovered_end, self.log.written - _RECENT_BYTES) if may_defer else 0
-        window = LogWindow(self.log, self.cache, probe_before)
-        cost: i64 = wanted.cost if may_defer else 0
-        while offset < end:
-            count = min(end - offset, _ENTRIES_AT_ONCE)
-            entries = self.cache.entries(queue, offset, count) if may_defer else queue.entries(offset, count)
-            if entries is None:
-                return self._defer(queue, offset, wanted, result)
-            for at in range(i64(0), i64(len(entries)), ENTRY_SIZE):
-                log_offset, size = read_i64_be(entries, at), i64(read_i32_be(entries, at + 8))
-                if size != NO_RECORD and wanted.may_want(read_i64_be(entries, at + 12)):
-                    if result.size + size > max_bytes and result.count > 0:
-                        return result.until(offset)
-                    if not (window.covers(log_offset, size) or window.move_to(entries, at, wanted.takes_all)):
-                        return self._defer(queue, offset, wanted, result)
-                    if self._check_record(queue, offset, window, log_offset, size):
-                        result.consider(wanted, window.data, log_offset - window.start, size)
-                    else:
-                        result.reject(size)
-                    if result.count >= max_count or self._has_scanned_enough(result, cost):
-                        return result.until(offset + 1)
+        step_bytes = _UNTIMED_WORK // wanted.cost if may_defer and wanted.cost > 0 else _MAX_SCAN_BYTES
+        reader = self._reader
+        reader.begin(wanted.matcher, max_count, max_bytes, step_bytes)
+        entries, first, is_cold = b"", offset, False
+        while offset < end and not is_cold:
+            if offset == first + len(entries) // ENTRY_SIZE:
+                count = min(end - offset, _ENTRIES_AT_ONCE)
+                more = self.cache.entries(queue, offset, count) if may_defer else queue.entries(offset, count)
+                if more is None:
+                    is_cold = True
+                    break
+                entries, first = more, offset
+            stop, offset, log_offset, size = reader.read(entries, first, offset)
+            if stop == UNSEEN:
+                is_cold = not show_record(reader, self.log, self.cache, probe_before, log_offset, size)
+            elif stop == DAMAGED:
+                queue.require_intact(offset)  # Skipping a damaged entry would lose a sound message.
+                self.damaged.skip(log_offset, size)
                 offset += 1
-        return result.until(offset)
-
-    def _defer(self, queue: ConsumeQueue, offset: int, wanted: Selector, result: ReadResult) -> ReadResult:
-        """End a read at data that is not in the page cache. A worker loads it, and the readers are woken."""
-        self.cache.load_queue(queue, offset, wanted)
-        result.is_cold = True
-        return result.until(offset)
-
-    def _check_record(
-        self, queue: ConsumeQueue, offset: int, window: LogWindow, log_offset: i64, size: i64
-    ) -> bool:
-        """True if the window holds the entry's record, undamaged. False if that is damaged and skipped."""
-        data, start = window.data, log_offset - window.start
-        is_sound = self.log.is_sound_at(data, start, start + size, log_offset)
-        if is_sound and read_i64_be(data, start + _QUEUE_OFFSET_AT) == offset:
-            return True
-        queue.require_intact(offset)  # If it is the entry that is damaged, skipping would lose a message.
-        self.damaged.skip(log_offset, size)
-        return False
-
-    def _has_scanned_enough(self, result: ReadResult, cost: i64) -> bool:
-        if result.scanned_bytes > _MAX_SCAN_BYTES or result.rejected_count >= _MAX_REJECTED:
-            return True
-        return result.scanned_bytes * cost > _UNTIMED_WORK and self.budget.is_spent()
+            elif stop == FULL or (stop == PAUSED and self.budget.is_spent()):
+                break
+        data, count = reader.finish()
+        if is_cold:  # A worker loads what follows, and the readers are woken.
+            self.cache.load_queue(queue, offset, wanted)
+        return ReadResult(data, count, offset, is_cold)
 
     def _require_readable(self) -> None:
         if self.read_refusal is not None:
@@ -422,7 +401,7 @@ class Store:
         while offset < queue.visible:
             found = self.read(queue, offset, 1, 0)
             if found.count > 0:
-                return Record(found.runs[0]).store_time_ms
+                return Record(found.data).store_time_ms
             offset = found.next_offset
         return None
 

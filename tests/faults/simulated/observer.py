@@ -70,7 +70,7 @@ class Observer:
         while offset < queue.visible:
             found = self._server.store.read(queue, offset, 100, 2**20)
             require(found.count == found.next_offset - offset, queue.name, "has a gap after", offset)
-            yield from decode_records(b"".join(found.runs))
+            yield from decode_records(found.data)
             offset = found.next_offset
         self._next_offsets[queue] = offset
 

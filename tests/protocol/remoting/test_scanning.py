@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from harness.inprocess.rig import pull_request
 from liftmq.protocol.errors import MalformedError
-from liftmq.protocol.remoting.frames import FrameReader, encode_frame, with_fields
-from liftmq.protocol.remoting.pull_header import PullScanner, ScannedPull, read_pull_header
-from liftmq.protocol.remoting.scanning import Scanned
+from liftmq.protocol.remoting.frames import MAX_FRAME, FrameReader, encode_frame
+from liftmq.protocol.remoting.pull_header import PullHeader, PullScanner, read_pull_header
+from tests.kernel.reading_checks import PULL_NAMES
 
 JAVA_PULL = (
     b'{"code":11,"extFields":{"queueId":"3","maxMsgNums":"32","sysFlag":"7","suspendTimeoutMillis":"15000",'
@@ -18,58 +18,43 @@ JAVA_PULL = (
     b'"subscription":"a || b","subVersion":"1766693578000","consumerGroup":"g","maxMsgBytes":"2147483647"},'
     b'"flag":0,"language":"JAVA","opaque":12345,"serializeTypeCurrentRPC":"JSON","version":479}'
 )
-READERS = {
-    ScannedPull: (
-        read_pull_header,
-        (
-            *("group", "topic", "queue_id", "offset", "max_count", "max_bytes", "flags", "commit_offset"),
-            *("hold_ms", "filter_kind", "expression", "subscription_version"),
-        ),
-    ),
-}
-either_header = pytest.mark.parametrize("usual", [JAVA_PULL], ids=["pull"])
-SCANNERS = [PullScanner()]  # Shared, as by a server's connections.
+SCANNER = PullScanner(MAX_FRAME, MAX_FRAME)  # Shared, as by a server's connections.
 
 
-def read(header):
-    reader = FrameReader(scanners=SCANNERS)
-    reader.feed(struct.pack(">ii", 4 + len(header), len(header)) + header)
+def read(header, scanner=SCANNER, is_binary=False):
+    reader = FrameReader(pull_scanner=scanner)
+    reader.feed(struct.pack(">ii", 4 + len(header), is_binary << 24 | len(header)) + header)
     return reader.next()
 
 
-def assert_agrees(header):
+def assert_agrees(header, is_binary=False):
     try:
-        command = read(header)
+        scanned = read(header, SCANNER, is_binary)
     except MalformedError:
         return
-    if isinstance(command, Scanned):
-        whole = with_fields(command)
-        read_header, names = READERS[type(command)]
-        decoded = read_header(whole)
-        assert [getattr(command.header, name) for name in names] == [getattr(decoded, name) for name in names]
-        assert (command.code, command.opaque, command.flag, command.version) == (
-            whole.code,
-            whole.opaque,
-            whole.flag,
-            whole.version,
-        )
+    if isinstance(scanned, PullHeader):
+        decoded = read_pull_header(read(header, None, is_binary))
+        assert [getattr(scanned, name) for name in PULL_NAMES] == [
+            getattr(decoded, name) for name in PULL_NAMES
+        ]
 
 
-@pytest.mark.parametrize(
-    "header",
-    [
-        JAVA_PULL,
-        encode_frame(pull_request("orders"))[8:],
-    ],
-    ids=["java-pull", "sdk-pull"],
-)
-def test_the_usual_headers_take_the_short_cut(header):
-    assert isinstance(read(header), Scanned)
-    assert_agrees(header)
+def test_java_s_header_takes_the_short_cut():
+    assert isinstance(read(JAVA_PULL), PullHeader)
+    assert_agrees(JAVA_PULL)
 
 
-@either_header
-def test_every_cut_and_every_changed_byte(usual):
+@pytest.mark.parametrize("is_binary", [False, True])
+def test_so_does_either_encoding_with_any_text(is_binary):
+    request = pull_request("orders", expression='订单 || "quoted"')
+    request.binary = is_binary
+    header = encode_frame(request)[8:]
+    assert isinstance(read(header, SCANNER, is_binary), PullHeader)
+    assert_agrees(header, is_binary)
+
+
+def test_every_cut_and_every_changed_byte():
+    usual = JAVA_PULL
     for at in range(len(usual)):
         assert_agrees(usual[:at] + b"}")
         assert_agrees(usual[:at] + usual[at + 1 :])
@@ -94,11 +79,10 @@ pieces = st.sampled_from(
 )
 
 
-@either_header
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, len(JAVA_PULL)), st.integers(0, 12), pieces), max_size=3))
-def test_spliced_headers(usual, edits):
-    header = usual
+def test_spliced_headers(edits):
+    header = JAVA_PULL
     for at, length, piece in edits:
         header = header[:at] + piece + header[at + length :]
     assert_agrees(header)

@@ -16,12 +16,9 @@ MAX_BYTES: Final = 256 * 1024
 class PullResult:
     """What a read found, and the offset at which the consumer should pull next."""
 
-    def __init__(
-        self, status: int, runs: list[bytes], next_offset: int, queue: ConsumeQueue, size: int = 0
-    ) -> None:
+    def __init__(self, status: int, records: bytes, next_offset: int, queue: ConsumeQueue) -> None:
         self.status = status
-        self.runs = runs  # Each holds whole records, which lay side by side in the commit log.
-        self.size = size
+        self.records = records  # Side by side.
         self.next_offset = next_offset
         self.min_offset = queue.first
         self.max_offset = queue.visible

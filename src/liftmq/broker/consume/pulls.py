@@ -78,7 +78,7 @@ class Pulls:
         return self._read(pull) if pull.claim.reset_at == cursor.reset_at else self._send_back(pull)
 
     def _send_back(self, pull: Pull) -> PullResult:
-        result = PullResult(Status.PULL_OFFSET_MOVED, [], self._positions.send_back(pull.claim), pull.queue)
+        result = PullResult(Status.PULL_OFFSET_MOVED, b"", self._positions.send_back(pull.claim), pull.queue)
         result.is_stale = True
         return result
 
@@ -104,14 +104,14 @@ class Pulls:
         if found.count > 0:
             cursor.delivered += found.count
             cursor.delivered_bytes += found.size
-            return PullResult(Status.SUCCESS, found.runs, pull.offset, queue, found.size)
+            return PullResult(Status.SUCCESS, found.data, pull.offset, queue)
         # If the filter has ruled messages out, the consumer should learn its new position.
         status = Status.PULL_RETRY_IMMEDIATELY if pull.offset > pull.claim.offset else Status.PULL_NOT_FOUND
-        return PullResult(status, [], pull.offset, queue)
+        return PullResult(status, b"", pull.offset, queue)
 
 
 def _moved_into_queue(pull: Pull, offset: int) -> PullResult:
     """The consumer will commit this offset, so it counts as served and does not pass for a stale one."""
     session = pull.claim.session
     session.low, session.high = min(session.low, offset), max(session.high, offset)
-    return PullResult(Status.PULL_OFFSET_MOVED, [], offset, pull.queue)
+    return PullResult(Status.PULL_OFFSET_MOVED, b"", offset, pull.queue)

@@ -3,14 +3,11 @@
 from collections.abc import Generator
 from typing import Final
 
-from mypy_extensions import i64
-
-from liftmq.broker.filter.sql92 import MAX_LENGTH, Predicate, compile_in_steps
+from liftmq.broker.filter.sql92 import MAX_LENGTH, Condition, compile_in_steps
 from liftmq.broker.filter.sql92_terms import Sql92Error
+from liftmq.kernel.matchers import Matcher, PropertyMatcher, TagMatcher
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal, Unfinished, quoted
-from liftmq.protocol.message.properties import has_tag_among, hash_text, parse_properties
-from liftmq.protocol.message.record import properties_start
 from liftmq.store.selection import Selector
 
 _MAX_BEGUN: Final = 16  # SQL92 expressions that may be partly compiled at a time.
@@ -19,42 +16,12 @@ _MAX_BEGUN: Final = 16  # SQL92 expressions that may be partly compiled at a tim
 class Filter(Selector):
     """What `Store.read` selects by. Equal expressions usually share one, so it must not change."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size == 0)
+    def __init__(self, size: int, matcher: Matcher | None = None, cost: int = 0) -> None:
+        super().__init__(matcher, cost)
         self.size = size  # Its expression's length, which its memory grows with.
 
 
 EVERYTHING: Final = Filter(0)
-
-
-class _TagFilter(Filter):
-    """Rules most messages out by the tag's hash code in the consume queue, without reading them."""
-
-    def __init__(self, tags: frozenset[str], size: int) -> None:
-        super().__init__(size)
-        self._tags = {tag.encode() for tag in tags}
-        self._codes = {hash_text(tag) for tag in tags}
-        # One bit for each code's lowest five, which rules most other codes out without a look-up.
-        self._code_bits: i64 = sum({1 << (code & 31) for code in self._codes})
-
-    def may_want(self, tag_code: i64) -> bool:
-        return self._code_bits >> (tag_code & 31) & 1 != 0 and tag_code in self._codes
-
-    def wants(self, data: bytes, start: i64, end: i64) -> bool:
-        """Different tags can share a code, so the tag itself decides."""
-        return has_tag_among(data, properties_start(data, start), end, self._tags)
-
-
-class _SqlFilter(Filter):
-    """Has to read every message's properties."""
-
-    def __init__(self, matches: Predicate, size: int) -> None:
-        super().__init__(size)
-        self.cost = size + 20  # Its terms, and parsing the properties.
-        self._matches = matches
-
-    def wants(self, data: bytes, start: i64, end: i64) -> bool:
-        return self._matches(parse_properties(data[properties_start(data, start) : end]))
 
 
 def tags_of(expression: str) -> frozenset[str]:
@@ -84,7 +51,12 @@ def filter_for(kind: str | None, expression: str | None, allow_sql: bool) -> Fil
 
 def _tag_filter(expression: str) -> Filter:
     tags = tags_of(expression)
-    return _TagFilter(tags, len(expression)) if tags else EVERYTHING
+    return Filter(len(expression), TagMatcher(tags)) if tags else EVERYTHING
+
+
+def _sql_filter(condition: Condition, size: int) -> Filter:
+    """It costs its terms, and going through every message's properties."""
+    return Filter(size, PropertyMatcher(condition.names, condition.holds), size + 20)
 
 
 class _Cache:
@@ -96,7 +68,7 @@ class _Cache:
     def __init__(self, size: int) -> None:
         self._size = size
         self._done: dict[tuple[bool, str], Filter | str] = {}  # The least recently used is first.
-        self._begun: dict[str, Generator[None, None, Predicate]] = {}
+        self._begun: dict[str, Generator[None, None, Condition]] = {}
 
     def get(self, is_sql: bool, expression: str) -> Filter | str:
         key = (is_sql, expression)
@@ -122,7 +94,7 @@ class _Cache:
         try:
             steps.send(None)
         except StopIteration as finished:
-            return _SqlFilter(finished.value, len(expression))
+            return _sql_filter(finished.value, len(expression))
         except Sql92Error as error:
             return str(error)
         self._begun[expression] = steps

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
-from liftmq.broker.filter.sql92_terms import Sql92Error, TermBuilder, as_condition, refusal
-from liftmq.broker.filter.sql92_values import NotANumberError
+from liftmq.broker.filter.sql92_terms import Sql92Error, TermBuilder, as_test, refusal
 
 if TYPE_CHECKING:
     from lark import Lark, Token
@@ -20,7 +19,13 @@ MAX_PARENTHESES: Final = 100
 MAX_CONTAINS: Final = 256  # Each may have to read a property of 32 KiB.
 _TOKENS_PER_STEP: Final = 200
 
-Predicate = Callable[[Mapping[str, str]], bool]
+
+class Condition(NamedTuple):
+    """`holds` says whether an expression is TRUE for a message's properties. It looks only at `names`."""
+
+    holds: Callable[[Mapping[str, str]], bool]
+    names: set[str]
+
 
 # Every rule or alias that is not inlined names a method of TermBuilder.
 _GRAMMAR: Final = r"""
@@ -83,24 +88,14 @@ _HINTS: Final = {
 }
 
 
-def compile_in_steps(expression: str) -> Generator[None, None, Predicate]:
-    """Return a predicate that says whether `expression` is TRUE for a message's properties.
-
-    It yields every few milliseconds, and raises Sql92Error for a bad expression. The predicate never raises.
-    """
+def compile_in_steps(expression: str) -> Generator[None, None, Condition]:
+    """Yields every few milliseconds, and raises Sql92Error for a bad expression. The result never raises."""
     if len(expression) > MAX_LENGTH:
         raise refusal(MAX_LENGTH, f"the expression is longer than {MAX_LENGTH} characters")
     while not _parser().done():
         yield
-    evaluate = as_condition((yield from _parse(expression)))
-
-    def matches(properties: Mapping[str, str]) -> bool:
-        try:
-            return evaluate(properties) is True
-        except NotANumberError:
-            return False
-
-    return matches
+    names: set[str] = set()
+    return Condition(as_test((yield from _parse(expression, names))), names)
 
 
 @cache
@@ -119,7 +114,8 @@ def _make_parser() -> Lark:
     return Lark(_GRAMMAR, start="any_of", parser="lalr", lexer="basic", transformer=TermBuilder())
 
 
-def _parse(expression: str) -> Generator[None, None, Term]:
+def _parse(expression: str, names: set[str]) -> Generator[None, None, Term]:
+    """Adds to `names` the properties that the expression names."""
     from lark import UnexpectedCharacters, UnexpectedToken
 
     parser = _parser().result().parse_interactive(expression)
@@ -128,6 +124,8 @@ def _parse(expression: str) -> Generator[None, None, Term]:
         for count, token in enumerate(parser.iter_parse(), 1):
             if count % _TOKENS_PER_STEP == 0:
                 yield
+            if token.type == "NAME":
+                names.add(str(token))
             searches += token.type == "CONTAINS"
             if searches > MAX_CONTAINS:
                 raise refusal(token.start_pos or 0, f"a filter has CONTAINS at most {MAX_CONTAINS} times")

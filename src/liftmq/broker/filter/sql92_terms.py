@@ -12,6 +12,7 @@ from typing import Any, Final
 from liftmq.broker.filter.sql92_values import (
     INT32_LIMIT,
     INT64_LIMIT,
+    NotANumberError,
     read_boolean,
     read_double,
     read_int32,
@@ -90,6 +91,18 @@ def as_condition(term: Term) -> Evaluator:
         raise refusal(term.position, f"expected a condition, found {term.kind.value}")
     value_of = term.evaluate
     return lambda properties: None if value_of(properties) is None else False
+
+
+def as_test(term: Term) -> Callable[[Properties], bool]:
+    evaluate = as_condition(term)
+
+    def holds(properties: Properties) -> bool:
+        try:
+            return evaluate(properties) is True
+        except NotANumberError:
+            return False
+
+    return holds
 
 
 class TermBuilder:

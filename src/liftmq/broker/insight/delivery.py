@@ -80,7 +80,7 @@ def delivery_of(broker: BrokerView, group: str, copy: StoredCopy) -> tuple[FateS
 
 
 def _accepts(wanted: Filter | None, copy: StoredCopy) -> bool:
-    return wanted is None or wanted.wants(copy.data, 0, len(copy.data))
+    return wanted is None or wanted.matcher.matches(copy.data)
 
 
 def _present_filter(broker: BrokerView, group: str, topic: str) -> Filter | None:

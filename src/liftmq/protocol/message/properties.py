@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Final
 
-from librt.strings import read_i8, read_i32_le
-from mypy_extensions import i64
-
 from liftmq.kernel.properties import PropertyIndex as PropertyIndex
 from liftmq.kernel.text import hash_text as hash_text
 
@@ -72,51 +69,3 @@ def encode_properties(properties: Mapping[str, str], errors: str = "strict") -> 
     return "".join([name + "\x01" + value + "\x02" for name, value in properties.items()]).encode(
         "utf-8", errors
     )
-
-
-# A name as a little-endian number.
-_TAGS: Final = 0x5347_4154
-
-
-def _name_end(data: bytes, start: i64, size: i64) -> i64:
-    at = start
-    while at < size and not 1 <= read_i8(data, at) <= 2:
-        at += 1
-    return at
-
-
-def _value_end(data: bytes, start: i64, size: i64) -> i64:
-    """`start` is the end of the name."""
-    at = start
-    if at < size and read_i8(data, at) == 1:
-        at += 1
-    while at + 4 <= size:  # Four at a time, while none of them is below 3.
-        word = i64(read_i32_le(data, at))
-        if (word - 0x0303_0303) & ~word & 0x8080_8080:
-            break
-        at += 4
-    while at < size and read_i8(data, at) != 2:
-        at += 1
-    return at
-
-
-def has_tag_among(data: bytes, start: i64, size: i64, tags: set[bytes]) -> bool:
-    """Whether the encoded properties between `start` and `size` have one of these tags."""
-    while start < size:
-        name_end = _name_end(data, start, size)
-        end = _value_end(data, name_end, size)
-        if name_end - start == 4 and read_i32_le(data, start) == _TAGS and data[name_end + 1 : end] in tags:
-            return True
-        start = end + 1
-    return False
-
-
-def is_at(data: bytes, at: i64, word: bytes) -> bool:
-    """Whether a word of four bytes or more is at `at`. The caller makes sure that it would fit there."""
-    last = i64(len(word)) - 4
-    index: i64 = 0
-    while index < last:
-        if read_i32_le(data, at + index) != read_i32_le(word, index):
-            return False
-        index += 4
-    return read_i32_le(data, at + last) == read_i32_le(word, last)

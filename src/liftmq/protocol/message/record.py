@@ -20,6 +20,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from liftmq.kernel.checksums import is_intact_at as is_intact_at
 from liftmq.kernel.drafts import Drafts
+from liftmq.kernel.layout import properties_of as properties_of
 from liftmq.kernel.records import RecordWriter as RecordWriter
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
@@ -155,15 +156,6 @@ class Record:
         return offset_message_id(self.store_host, self.log_offset)
 
 
-def has_sound_body(data: bytes) -> bool:
-    """Check a record that Apache's broker wrote. It has only its lengths and its body's checksum."""
-    try:
-        record = Record(data)
-    except MalformedError:
-        return False
-    return record.size == len(data) and checksum(record.body) == record.body_checksum
-
-
 def _require(lengths_agree: bool) -> None:
     if not lengths_agree:
         raise MalformedError("the lengths in a message record do not agree")
@@ -193,17 +185,3 @@ def with_reconsume_times(record: bytes, count: int) -> bytes:
     """Only for sending to a client: the record no longer matches its checksum."""
     at = _hosts_end(record, 0)
     return record[:at] + min(count, 0x7FFF_FFFF).to_bytes(4, "big") + record[at + 4 :]
-
-
-def properties_start(data: bytes, start: i64) -> i64:
-    """Where the properties begin, in a record that is known to be sound."""
-    at = _hosts_end(data, start) + 12
-    at += 4 + i64(read_i32_be(data, at))
-    if read_i32_be(data, start + 4) == MAGIC:
-        return at + 3 + i64(data[at])
-    return at + 4 + i64(read_i16_be(data, at))
-
-
-def properties_of(record: bytes) -> bytes:
-    """Just the encoded properties of one sound record."""
-    return record[properties_start(record, 0) :]

@@ -23,7 +23,7 @@ from liftmq.protocol.remoting.json_header import (
     decode_loose_json_header,
     encode_json,
 )
-from liftmq.protocol.remoting.scanning import HeaderScanner, Scanned
+from liftmq.protocol.remoting.pull_header import PullScanner
 
 MAX_FRAME: Final = 16 * 1024 * 1024
 # The longest is the reply to a full batch, with an id for each message.
@@ -48,11 +48,11 @@ class FrameReader:
     def __init__(
         self,
         max_frame: int = MAX_FRAME,
-        scanners: list[HeaderScanner] | None = None,
+        pull_scanner: PullScanner | None = None,
         max_header: int = MAX_HEADER,
     ) -> None:
         self._max_header = max_header
-        self._scanners = scanners or []
+        self._pull_scanner = pull_scanner
         self._max_frame = max_frame
         self.data = b""  # What is unread of it begins at `position`.
         self.position = 0
@@ -113,22 +113,12 @@ class FrameReader:
             return None
         body_start = start + 8 + header_length
         self.skip_to(start + 4 + length)
+        pull = None if self._pull_scanner is None else self._pull_scanner.scan(data, start)
+        if pull is not None:
+            return pull
         body = data[body_start : self.position]
-        if encoding != _BINARY:
-            for scanner in self._scanners:
-                scanned = scanner.scan(data, start + 8, body_start)
-                if scanned is not None:
-                    scanned.body = body
-                    return scanned
         header = data[start + 8 : body_start]
         return _from_binary(header, body) if encoding == _BINARY else _from_json(header, body)
-
-
-def with_fields(command: Command) -> Command:
-    """The command with all its header fields decoded, which a scanned one lacks."""
-    if isinstance(command, Scanned):
-        return _from_json(command.data[command.start : command.end], command.body)
-    return command
 
 
 def _from_json(data: bytes, body: bytes) -> Command:

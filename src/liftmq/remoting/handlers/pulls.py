@@ -17,7 +17,6 @@ from liftmq.protocol.remoting.pull_header import (
     GENERATION,
     NO_GENERATION,
     PullHeader,
-    ScannedPull,
     read_pull_header,
 )
 from liftmq.remoting.connection import Connection, Handler
@@ -46,17 +45,12 @@ class RemotePull(Pull):
     """A pull whose answer goes to a Remoting connection."""
 
     def __init__(
-        self,
-        connection: Connection,
-        request: Command,
-        header: PullHeader,
-        claim: ClaimedPosition,
-        wanted: Filter,
+        self, connection: Connection, header: PullHeader, claim: ClaimedPosition, wanted: Filter
     ) -> None:
         super().__init__(claim, wanted, header.max_count, header.max_bytes)
         self._connection = connection
         # Not the request itself: a held pull should not keep its fields and body in memory.
-        self._reply = request.reply()
+        self._reply = header.reply()
         self.new_stamp = ""  # To be told to the client.
 
     def is_abandoned(self) -> bool:
@@ -88,9 +82,8 @@ class RemotePull(Pull):
         out.write(b'","maxOffset":"')
         write_decimal(out, result.max_offset)
         out.write(b'"}')
-        end_reply(out, start, reply.opaque, result.size)
-        for run in result.runs:
-            out.write(run)
+        end_reply(out, start, reply.opaque, len(result.records))
+        out.write(result.records)
         connection.wrote()
 
     def _as_command(self, result: PullResult) -> Command:
@@ -104,7 +97,7 @@ class RemotePull(Pull):
             fields[GENERATION] = NO_GENERATION
         elif self.new_stamp:
             fields[GENERATION] = self.new_stamp
-        return self._reply.reply(fields, b"".join(result.runs), result.status, _REMARKS[result.status])
+        return self._reply.reply(fields, result.records, result.status, _REMARKS[result.status])
 
 
 class PullRequests:
@@ -131,7 +124,7 @@ class PullRequests:
         return {Request.PULL_MESSAGE: self.pull, Request.LITE_PULL_MESSAGE: self.pull}
 
     def pull(self, connection: Connection, request: Command) -> Command | None:
-        header = request.header if isinstance(request, ScannedPull) else read_pull_header(request)
+        header = read_pull_header(request)
         group, flags, stamp = header.group, header.flags, header.generation
         queue = self._pulls.readable_queue(group, header.topic, header.queue_id)
         if flags & PullFlag.CLASS_FILTER:
@@ -154,7 +147,7 @@ class PullRequests:
         claim.is_managed = commits or is_push or claim.is_lite or stamp != ""
         if commits or stamp != "":
             claim.unfinished = header.commit_offset
-        pull = RemotePull(connection, request, header, claim, wanted)
+        pull = RemotePull(connection, header, claim, wanted)
         result = self._pulls.read(pull, header.commit_offset if commits else -1)
         hold_ms = header.hold_ms if flags & PullFlag.SUSPEND else 0
         if result.is_stale:

@@ -25,6 +25,7 @@ from liftmq.store.lifecycle.state_machine import StateMachine
 from liftmq.store.log.allocator import Allocator
 from liftmq.store.log.commit_log import CommitLog
 from liftmq.store.log.damage import DamagedRecords
+from liftmq.store.pacing import ColdPacing
 from liftmq.store.page_cache import PageCache
 from liftmq.store.store import MAX_UNSAVED_ENTRIES, Store
 
@@ -70,13 +71,13 @@ class StoreLifecycle:
         self._reader = CheckedReader(disk, layout)
         allocator = Allocator(disk, layout.commit_log, identity.segment_size, settings, workers.allocate)
         commit_log = CommitLog(disk, layout, identity, allocator, workers.flush, self._on_flushed)
-        is_paced = settings.cold_data_flow_control_enable
+        pacing = ColdPacing(clock, settings.cold_data_flow_control_enable)
         self.store = Store(
             commit_log,
             QueueTable(layout.queues, identity.queue_file_size, self._reader),
             KeyIndex(layout.index, identity.index_slots, identity.index_entries, self._reader),
             TimerSchedule(layout.timers, self._reader),
-            PageCache(commit_log, self._reader, workers.read, is_paced, wake_readers),
+            PageCache(commit_log, self._reader, workers.read, pacing, wake_readers),
             DamagedRecords(commit_log),
             writer,
             clock,

@@ -4,10 +4,10 @@ import contextlib
 from typing import Final
 
 from librt.strings import read_i32_be, read_i64_be
-from mypy_extensions import i64
 
 from liftmq.errors import StartError
-from liftmq.protocol.message.record import MIN_RECORD, has_sound_body, is_intact_at
+from liftmq.kernel.layout import is_sound_record
+from liftmq.protocol.message.record import MIN_RECORD
 from liftmq.store.io.descriptors import descriptor_shares, is_out_of_descriptors
 from liftmq.store.io.disk import Disk, View
 from liftmq.store.io.identity import Identity
@@ -56,22 +56,25 @@ class Segments:
                 return True
         return False
 
-    def is_sound(self, record: bytes, offset: int) -> bool:
-        return self.is_sound_at(record, 0, len(record), offset)
+    def origin_changes_at(self, offset: int, limit: int) -> int:
+        """Where foreign records next begin or end after `offset`, or else `limit`."""
+        for start, end in self._foreign:
+            if offset < end:
+                limit = min(limit, start if offset < start else end)
+        return limit
 
-    def is_sound_at(self, data: bytes, start: i64, end: i64, offset: i64) -> bool:
-        if end - start < MIN_RECORD or end > len(data) or read_i64_be(data, start + 28) != offset:
-            return False
-        if len(self._foreign) > 0 and self.is_foreign(offset):
-            return has_sound_body(data[start:end])
-        return is_intact_at(data, start, end)
+    def is_sound(self, record: bytes, offset: int) -> bool:
+        return is_sound_record(record, offset, self.is_foreign(offset))
+
+    def has(self, offset: int, size: int) -> bool:
+        return size > 0 and self.start <= offset <= self.written - size
 
     def read(self, offset: int, size: int) -> bytes:
         """A copy, so a segment may go while its bytes are still on their way to a consumer."""
         if offset < self.start or size < 0 or offset + size > self.written:
             return b""
         position = offset % self.segment_size
-        return self._view(offset - position)[position : position + size]
+        return self.view(offset - position)[position : position + size]
 
     def read_unmapped(self, offset: int, size: int) -> bytes:
         """For scans, which may meet holes: on a full disk, a mapped read of one is a SIGBUS."""
@@ -88,7 +91,8 @@ class Segments:
         record = self.read(offset, int(read_i32_be(head, 0)))
         return record if self.is_sound(record, offset) else None
 
-    def _view(self, base: int) -> View:
+    def view(self, base: int) -> View:
+        """Of one segment. The next call may close it."""
         view = self._last_view
         if view is not None and base == self._last_base:
             return view

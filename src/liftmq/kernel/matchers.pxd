@@ -1,0 +1,26 @@
+from liftmq.kernel.raw cimport *
+from liftmq.kernel.layout cimport properties_start
+from liftmq.kernel.text cimport java_hash
+
+cimport cython
+
+@cython.final
+cdef class Words:
+    cdef list words
+    cdef i64 index_of(self, In data, i64 start, i64 end) except -2
+
+cdef class Matcher:
+    cdef bint may_want(self, i64 tag_code) except -1
+    cdef bint wants(self, In data, i64 start, i64 end) except -1
+
+cdef class TagMatcher(Matcher):
+    cdef Words _tags
+    cdef bytes _codes
+    cdef bint may_want(self, i64 tag_code) except -1
+    cdef bint wants(self, In data, i64 start, i64 end) except -1
+
+cdef class PropertyMatcher(Matcher):
+    cdef Words _names
+    cdef list _keys
+    cdef object _test
+    cdef bint wants(self, In data, i64 start, i64 end) except -1
