@@ -186,9 +186,7 @@ def find_fault(mend, folder):
     Compiled classes cannot be patched, so the copy runs uncompiled in a process of its own.
     """
     package = Path(folder) / "liftmq"
-    shutil.copytree(
-        ROOT / "src/liftmq", package, ignore=shutil.ignore_patterns("*.so", "__pycache__", "static")
-    )
+    shutil.copytree(ROOT / "src/liftmq", package, ignore=shutil.ignore_patterns("*.so", "static"))
     for name, old, new in mend.edits:
         source = (package / name).read_text()
         assert source.count(old) == 1, f"{name} has {old!r} {source.count(old)} times: update the table"
