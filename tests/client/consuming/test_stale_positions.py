@@ -95,6 +95,21 @@ def test_after_a_reset_only_what_is_already_in_a_handler_is_handled(cluster, pre
     assert texts(take(consumer, 1)) == ["after"]
 
 
+def test_a_consumer_that_a_notice_has_moved_commits_even_the_offset_that_it_committed_last(cluster):
+    topic, group = cluster.topic(1), unique("group")
+    send(cluster, topic, numbers(20))
+    consumer = cluster.consumer(topic, group=group)
+    take(consumer, 20)
+    consumer.commit()
+    [reader] = [reader for core in open_consumers() for reader in core._own_readers()]
+
+    async def is_behind_after_a_move():
+        reader.move(20)
+        return reader.is_behind_with_commit
+
+    assert consumer._started().runner.call(is_behind_after_a_move())
+
+
 def test_a_seek_after_a_reset_holds(cluster):
     topic, group = cluster.topic(1), unique("group")
     send(cluster, topic, numbers(20))

@@ -159,13 +159,13 @@ class QueueReader:
     def _obey(self, offset: int) -> None:
         log.info("the broker moves queue %d of %s to offset %d", self.queue.queue_id, self._name, offset)
         self.move(offset)
-        self._committed = -1
 
     def move(self, offset: int, generation: str = NO_GENERATION) -> None:
         """Go on from this offset. One that the broker has just given needs no generation."""
         if self._pulling is not None:
             self._pulling.cancel()
         self._generation = generation
+        self._committed = -1  # The broker's offset may have moved too.
         self._inbox.move(self.buffer, offset)
         self.placed.set()
         if self.buffer.is_open:
@@ -175,8 +175,8 @@ class QueueReader:
         is_retry = self.queue.topic == retry_topic(self._context.settings.group)
         offset, is_stored = await self._context.start_offsets.first_offset(self.queue, is_retry)
         if not self.placed.is_set():
-            self._committed = offset if is_stored else -1
             self.move(offset, self._context.store.generation_of(self.queue))
+            self._committed = offset if is_stored else -1
         elif is_stored and offset > self._inbox.position(self.buffer):
             # Another member had the queue while the lock was lost.
             self.move(offset)
