@@ -86,11 +86,11 @@ async def test_every_name_server_follows_the_topics_until_the_broker_stops(tmp_p
             registrar.put("t2")
             del registrar.topics["t0"]
             registrar.changed("t0")
-            await registrar.settled()
+            await registrar.wait_until_registered()
             assert one.routes.topics() == two.routes.topics() == ["t1", "t2"]
             del registrar.topics["t1"]
             registrar.changed()
-            await registrar.settled()
+            await registrar.wait_until_registered()
             assert one.routes.topics() == two.routes.topics() == ["t2"]
         assert one.routes.brokers() == two.routes.brokers() == {}
 
@@ -100,12 +100,12 @@ async def test_topics_made_one_by_one_are_sent_once_each_and_a_burst_together(tm
     async with name_server(tmp_path) as namesrv, registered(namesrv.address) as registrar:
         for number in range(500):
             registrar.put(f"single-{number}")
-            await registrar.settled()
+            await registrar.wait_until_registered()
         assert sum(len(request.body) for request in namesrv.seen) < 500 * 300
         namesrv.seen.clear()
         for number in range(module.MAX_JSON_TOPICS):
             registrar.put(f"burst-{number}")
-        await registrar.settled()
+        await registrar.wait_until_registered()
         (burst,) = [request for request in namesrv.seen if request.code != Request.QUERY_DATA_VERSION]
         assert burst.boolean("compressed")
         assert namesrv.routes.topics() == sorted(registrar.topics)
@@ -119,7 +119,7 @@ async def test_routes_return_after_a_restart_and_each_outage_is_logged_once(tmp_
     async with registered(f"127.0.0.1:{port}") as registrar:
         for outage in (1, 2):
             registrar.put(f"while-down-{outage}")
-            await registrar.settled()
+            await registrar.wait_until_registered()
             failures.clear()
             await until(lambda: len(failures) >= 10)
             async with name_server(tmp_path, port) as namesrv:
@@ -161,7 +161,7 @@ async def test_a_version_4_name_server_gets_single_registrations(tmp_path):
         async with registered(namesrv.address) as registrar:
             registrar.put("t0")
             registrar.put("t1")
-            await registrar.settled()
+            await registrar.wait_until_registered()
             assert [namesrv.route(name).queue_datas[0].read_queue_nums for name in ("t0", "t1")] == [1, 1]
     assert Request.REGISTER_TOPIC_IN_NAMESRV not in [request.code for request in namesrv.seen]
 
@@ -181,7 +181,7 @@ async def test_the_periodic_table_keeps_its_version_so_that_apache_keeps_a_wiped
 
     async with name_server(tmp_path) as namesrv, registered(namesrv.address, period=1) as registrar:
         registrar.put("t2")
-        await registrar.settled()
+        await registrar.wait_until_registered()
         sent = len(versions())
         await until(lambda: len(versions()) > sent + 1)
     assert versions()[-1] == versions()[0]

@@ -26,7 +26,7 @@ def add_long_request(rig, steps, writes=False):
             yield from [None] * steps
             return request.reply()
 
-        answer_when_done(rig.broker.jobs, connection, request, job(), writes)
+        answer_when_done(rig.broker.jobs, connection, request, job(), writes=writes)
 
     rig.handlers[LONG] = handle
 

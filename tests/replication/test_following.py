@@ -195,13 +195,13 @@ def test_a_slave_of_another_broker_name_or_an_older_version_is_refused(rig, make
     with pytest.raises(AssertionError, match="this is broker-a"):
         Tie(rig, make_rig(**SLAVE, broker_name="broker-b"))
     refused(rig.client.call(Request.JOIN_MASTER, linkVersion=0), Status.ILLEGAL_OPERATION, "upgrade")
-    refused(rig.client.call(Request.CONFIRM_LOG, acked=1), Status.ILLEGAL_OPERATION, "joins")
+    refused(rig.client.call(Request.ACKNOWLEDGE_LOG, acked=1), Status.ILLEGAL_OPERATION, "joins")
 
 
 def test_a_slave_cannot_acknowledge_what_it_was_never_sent(make_rig, slave):
     master = make_rig(broker_role="SYNC_MASTER")
     tie = Tie(master, slave).sync()
-    refused(tie.client.call(Request.CONFIRM_LOG, acked=1 << 40), Status.ILLEGAL_OPERATION)
+    refused(tie.client.call(Request.ACKNOWLEDGE_LOG, acked=1 << 40), Status.ILLEGAL_OPERATION)
     assert master.client.ask(send_request("orders")) is None
 
 

@@ -62,7 +62,7 @@ class Account:
         return self.admin or Right.SUB in self.group_rights.get(group, self.default_group_right)
 
     def _refusal(self, action: str) -> Refusal:
-        # `liftmq doctor` knows a denial, ours or Apache's, by the word AccessKey.
+        # Clients of 0.1.0 know a denial by the word AccessKey, so keep it.
         return denial(f"the AccessKey {quoted(self.access_key)} may not {action}")
 
 

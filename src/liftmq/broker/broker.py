@@ -152,7 +152,7 @@ class Broker:
             self.journal.record(journal.StoreIdentified(self.lifecycle.identity))
             self.lifecycle.checkpoint()
 
-    def lead(self, epoch: int, is_doubtful: bool) -> None:
+    def begin_epoch_as_master(self, epoch: int, is_doubtful: bool) -> None:
         """Turn from a slave into the master of a new epoch."""
         self.role.become_master()
         began = journal.EpochBegan(epoch, self.store.log.end, is_doubtful)
@@ -248,7 +248,7 @@ class Broker:
         self.progress = Progress(store, topics, offsets, clients, pop_state.counts)
 
     def add_periodic_tasks(self, ticker: Ticker) -> None:
-        """All that the tick does for this broker. The intervals are in milliseconds, and 0 is every tick."""
+        """Intervals are in milliseconds, and 0 is every tick. `wiring` adds the sampling of health."""
         held = self.pulls.held
         ticker.every(0, self.lifecycle.tick)
         ticker.every(0, self.timers.fire_due, on_master_only=True)

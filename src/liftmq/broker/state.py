@@ -7,11 +7,19 @@ A new kind of journalled state touches four files. `RequestModeSet` is the small
 2. A file for the class that owns the state, like `metadata/request_modes.py`. It makes changes with
    `Journal.record`, alters its table only when they are applied, and gives a row back with `state_of`.
 3. This file: a field and a `Table` in `BrokerState`, and a case in `apply`. If its rows go with their topic
-   or group, also a line in the case for that deletion.
+   or group, also a line in the case for that deletion; then pass `cascades=True`, and key the rows by a
+   tuple, even one of a single name.
 4. `broker.py`: build the owner, and pass it to `BrokerState`.
 
-Snapshots, recovery, slaves and retention then need nothing more. Among the tests, `harness/write_stores.py`
-must write one such change. An older build cannot read a log that holds a tag which it does not know.
+Snapshots, recovery, slaves and retention then need nothing more. Around those four files:
+
+- Give the table a bound, and a request that sets it (CONTRIBUTING.md). If Apache's broker has the same
+  state, `migration/` must import and export it.
+- The tests compare state through `harness/insides.py`, `tests/faults/simulated/rebuilt_state.py` and
+  `test_upkeep_in_steps.py`, so list it there. `harness/write_stores.py` must write one such change.
+- An older build stops at a tag that it does not know. So write the change only once the feature is used,
+  have slaves upgraded first, and keep it out of the traffic of `tests/release/test_going_back.py`. Raise
+  `FORMAT_VERSION` only if an older build would misread the store, rather than refuse it.
 """
 
 from collections.abc import Generator, Iterator
@@ -65,7 +73,8 @@ class _State(msgspec.Struct):
 class BrokerState:
     """The store's `StateMachine`: it applies changes, makes snapshots, and rewrites ahead of retention.
 
-    A live broker, recovery and a slave all change journalled state through `apply`. Timers and half messages
+    A live broker, recovery and a slave all change journalled state through `apply`. Only a consumer offset
+    moves in memory first (`Journal.append_applied`). Timers and half messages
     are not journalled: their own records say what is pending, and `replay` passes those on.
 
     A snapshot is encoded over many turns, so a row in it may be newer than its log offset. Replay puts that
@@ -207,7 +216,7 @@ class BrokerState:
         if key[2] >= 0:  # Popping moves the group's consumer offset, with no record of that.
             self._offsets.rows.add_captured(key)
             if self.pop_state.pop_queue(*key) is None:
-                self._offsets.rows.note_stated(key, 0)
+                self._offsets.rows.note_whole(key, 0)
 
     def _capture_offsets(self, changed: dict[Cursor, None]) -> Steps:
         """The consumer offsets that have moved in memory, ahead of the journal."""

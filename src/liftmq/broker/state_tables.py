@@ -41,7 +41,7 @@ def keys_naming(rows: Rows[Any], names: set[str]) -> Iterator[Any]:
 
 def rewrite_table(store: Store, journal: Journal, table: Table, before: int) -> Steps:
     """Append the rows whose last full record is before this log offset. No row is split between steps."""
-    keys = table.rows.stated_before(before)
+    keys = table.rows.whole_only_before(before)
     for first in keys:
         if first is not None:
             at = store.log.end
@@ -50,7 +50,7 @@ def rewrite_table(store: Store, journal: Journal, table: Table, before: int) -> 
             while piece := list(itertools.islice(changes, _CHANGES_PER_RECORD)):
                 journal.rewrite(piece)
             for key in keys_done:
-                table.rows.note_stated(key, at)
+                table.rows.note_whole(key, at)
         yield
 
 

@@ -86,7 +86,7 @@ class Registrar:
         """Returns once every name server has been tried, or is slow to answer."""
         self._tasks = [asyncio.create_task(link.run()) for link in self._links]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.settled(), START_TIMEOUT_S)
+            await asyncio.wait_for(self.wait_until_registered(), START_TIMEOUT_S)
 
     def changed(self, topic: str | None = None) -> None:
         """A topic was made, changed or deleted. Without its name, the whole table is sent again."""
@@ -103,7 +103,7 @@ class Registrar:
     async def find_master(self) -> str:
         """Where a slave dials its master. Name servers tell that only in answer to a registration."""
         self.changed()
-        await self.settled()
+        await self.wait_until_registered()
         for link in self._links:
             if link.master is not None:
                 address, link_address = link.master
@@ -119,7 +119,7 @@ class Registrar:
     def is_running(self) -> bool:
         return bool(self._tasks)
 
-    async def settled(self) -> None:
+    async def wait_until_registered(self) -> None:
         """Wait until the changes so far have reached each name server that is not known to be down."""
         changes = self._own.changes
         for link in self._links if self._tasks else ():

@@ -1,4 +1,4 @@
-"""Sockets and TLS, for every role. Nothing here knows what a queue is.
+"""Sockets and TLS, for every role. Only `routes` knows of topics and queues.
 
 - Incoming, for servers only: `listener` (read it first), `tls_server`, `certificates`, `sockets`.
 - Outgoing, shared with the SDK: `channel` (read it first), `routes`, `errors`, `tls_client`, `forks`.

@@ -86,16 +86,16 @@ class Request:
     # liftmq's own.
     JOIN_MASTER: Final = 9000
     FETCH_LOG: Final = 9001
-    CONFIRM_LOG: Final = 9002
+    ACKNOWLEDGE_LOG: Final = 9002
     READ_LOG: Final = 9003
     SWITCH_MASTER: Final = 9004
-    RECEIVE_ON_LEASE: Final = 9020
-    SETTLE_LEASES: Final = 9021
+    POP: Final = 9020
+    ACK_POPPED: Final = 9021
     OPEN_TOPIC: Final = 9040
     OPEN_GROUP: Final = 9041
-    ANNOUNCE_GUESTS: Final = 9042
+    ANNOUNCE_CLIENTS: Final = 9042
     DECIDE_TRANSACTION: Final = 9043
-    ASK_GUEST: Final = 9044  # From a broker to a proxy.
+    CHECK_BACK_VIA_PROXY: Final = 9044  # From a broker to a proxy.
     GET_IDENTITY: Final = 9060
     GET_PULSE: Final = 9061
     GET_FIGURES: Final = 9062

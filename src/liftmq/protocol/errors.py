@@ -20,7 +20,11 @@ class Reason(enum.StrEnum):
 
 
 class Refusal(LiftmqError):
-    """A request was not carried out. Code branches on `status` and `reason`. `remark` is for people."""
+    """An answer that is not success. Code branches on `status` and `reason`. `remark` is for people.
+
+    A rule raises it before its append, and then it means "not done". Statuses 1 and 10 to 12 leave that open,
+    and an offset commit that the log refuses still holds in memory.
+    """
 
     def __init__(self, status: int, remark: str, reason: Reason | None = None) -> None:
         super().__init__(remark)

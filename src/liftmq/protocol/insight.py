@@ -1,6 +1,7 @@
 """What a liftmq broker tells of itself beyond RocketMQ's requests. The JSON API passes it on as it is.
 
-Ages and rates are in seconds. A message's `position` is its offset in its broker's log.
+Ages and rates are in seconds, unless a class says otherwise.
+A message's `position` is its offset in its broker's log.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -296,7 +297,7 @@ class Figures(Struct):
     broker: str
     gauges: dict[str, float]
     waits: list[int]
-    waits_total: int
+    waits_total: int  # In milliseconds.
     topics: list[TopicFigures]
     consumers: list[ConsumerFigures]
     groups: list[GroupFigures]

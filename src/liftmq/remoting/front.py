@@ -12,7 +12,7 @@ from liftmq.budget import TurnBudget
 from liftmq.clock import Clock, Every
 from liftmq.limited_log import PERIOD_MS, LimitedLog
 from liftmq.net.tls_server import ServerTls
-from liftmq.protocol.codes import Status
+from liftmq.protocol.codes import Request, Status
 from liftmq.protocol.errors import MalformedError, Refusal, Unfinished
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import MAX_FRAME
@@ -26,6 +26,20 @@ MAX_BUFFERED: Final = 256 * 1024 * 1024
 _TRAFFIC_PER_COUNT: Final = MAX_BUFFERED // 8
 _SWEPT_PER_TICK: Final = 2000
 _MAX_UNSERVED_CODES: Final = 1000
+# A repeat of one of these appends nothing, and yet the first may not be safe, so it waits as that one does.
+_IDEMPOTENT_WRITES: Final = frozenset(
+    {
+        Request.UPDATE_AND_CREATE_TOPIC,
+        Request.DELETE_TOPIC_IN_BROKER,
+        Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP,
+        Request.DELETE_SUBSCRIPTION_GROUP,
+        Request.SET_MESSAGE_REQUEST_MODE,
+        Request.ACK_POPPED,
+        Request.ACK_MESSAGE,
+        Request.BATCH_ACK_MESSAGE,
+        Request.END_TRANSACTION,
+    }
+)
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +105,7 @@ class Front(Dispatcher):
         if reply is None or request.is_one_way:
             return
         # Any request that has appended to the log is acknowledged by the same rule as a send.
-        if self.log_end() > log_end:
+        if self.log_end() > log_end or (request.code in _IDEMPOTENT_WRITES and reply.code == Status.SUCCESS):
             connection.send_after_writes(reply)
         else:
             connection.send(reply)
@@ -142,7 +156,7 @@ class Front(Dispatcher):
         self._is_recheck_due = True
 
     def write_replies(self) -> None:
-        """After the commit: write what each connection may now_ms be told, until the time is spent."""
+        """After the commit: write what each connection may now be told, until the time is spent."""
         ack_policy = self._ack_policy
         scheduled = self._scheduled
         success_offset = 0 if ack_policy is None else ack_policy.success_offset()

@@ -71,12 +71,12 @@ _BROKER_ADMINISTRATION: Final = (
     Request.CONSUME_MESSAGE_DIRECTLY,
     Request.JOIN_MASTER,
     Request.FETCH_LOG,
-    Request.CONFIRM_LOG,
+    Request.ACKNOWLEDGE_LOG,
     Request.READ_LOG,
     Request.SWITCH_MASTER,
     Request.OPEN_TOPIC,
     Request.OPEN_GROUP,
-    Request.ANNOUNCE_GUESTS,
+    Request.ANNOUNCE_CLIENTS,
     Request.DECIDE_TRANSACTION,
     Request.GET_PULSE,
     Request.GET_FIGURES,
@@ -200,8 +200,8 @@ class BrokerGuard(_Guard):
             Request.CHANGE_MESSAGE_INVISIBLETIME: read_as_group,
             Request.BATCH_ACK_MESSAGE: _ack_batch,
             Request.QUERY_ASSIGNMENT: _assignment,
-            Request.RECEIVE_ON_LEASE: _on_lease(pop.PopRequest),
-            Request.SETTLE_LEASES: _on_lease(pop.AckRequest),
+            Request.POP: _pop_check(pop.PopRequest),
+            Request.ACK_POPPED: _pop_check(pop.AckRequest),
             Request.QUERY_CONSUMER_OFFSET: read_as_group,
             Request.UPDATE_CONSUMER_OFFSET: read_as_group,
             Request.HEART_BEAT: _heartbeat,
@@ -272,7 +272,7 @@ def _needs(group: str | None = None, topic: Right | None = None) -> Check:
     return check
 
 
-def _on_lease(shape: type[pop.PopRequest] | type[pop.AckRequest]) -> Check:
+def _pop_check(shape: type[pop.PopRequest] | type[pop.AckRequest]) -> Check:
     def check(account: Account, request: Command) -> None:
         asked: pop.PopRequest | pop.AckRequest = pop.decode(request.body, shape)
         account.require_group(asked.group)

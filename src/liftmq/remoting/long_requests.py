@@ -8,7 +8,7 @@ from liftmq.remoting.waiting import WaitingCommand
 
 
 def answer_when_done(
-    jobs: Jobs, connection: Connection, request: Command, job: Job[Command], writes: bool = False
+    jobs: Jobs, connection: Connection, request: Command, job: Job[Command], *, writes: bool
 ) -> None:
     """The job returns the reply, or raises. The reply of one that `writes` waits for `AckPolicy`."""
 

@@ -86,7 +86,7 @@ class MasterLink:
 
     def _acknowledge(self, channel: Channel) -> None:
         """Report a finished sync at once. Our fetch may be held at the master while a sender waits."""
-        channel.post(Command(Request.CONFIRM_LOG, {"acked": str(self._slave_side.acknowledge())}))
+        channel.post(Command(Request.ACKNOWLEDGE_LOG, {"acked": str(self._slave_side.acknowledge())}))
 
     async def _join(self, channel: Channel) -> Offer:
         replica, settings = self._replica, self._settings

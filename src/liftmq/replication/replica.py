@@ -69,7 +69,7 @@ class Replica:
     ) -> MasterSide:
         """Become the master of a new epoch, and wait for the `required` slaves from its first write."""
         try:
-            self.broker.lead(epoch, is_doubtful)
+            self.broker.begin_epoch_as_master(epoch, is_doubtful)
         except BaseException:
             self.broker.role.become_slave()  # With no epoch, its writes would pass for the last master's.
             raise

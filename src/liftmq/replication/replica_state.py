@@ -51,7 +51,7 @@ class ReplicaState:
         is_new = True
         with contextlib.suppress(FileNotFoundError, MalformedError):
             saved, self._saved_watermark, is_new = unseal(disk.read_file(layout.replica), _Saved), 0, False
-            self._saved_watermark = int.from_bytes(unseal(disk.read_file(layout.confirmed), bytes))
+            self._saved_watermark = int.from_bytes(unseal(disk.read_file(layout.saved_watermark), bytes))
         self.replica = saved.replica
         self.is_whole = (
             saved.is_whole and saved.unsynced_in in ("", boot) and self._saved_watermark <= store.log.end
@@ -59,7 +59,7 @@ class ReplicaState:
         store.watermarks.restore_replicated(min(self._saved_watermark, store.log.end))
         store.commit()
         if is_new:  # No epoch shows what it acknowledged without failover, so this write is synced.
-            disk.replace_file(layout.confirmed, seal(store.high_watermark.to_bytes(8)))
+            disk.replace_file(layout.saved_watermark, seal(store.high_watermark.to_bytes(8)))
         self._save(boot)  # First, or the lower watermark would hide that the log has shrunk.
         self._write_watermark()
 
@@ -84,7 +84,7 @@ class ReplicaState:
     def _write_watermark(self) -> None:
         """It needs no sync: an older watermark is lower, and so still true."""
         self._saved_watermark = self._store.high_watermark
-        with contextlib.closing(self._disk.open(self._layout.confirmed, write=True)) as file:
+        with contextlib.closing(self._disk.open(self._layout.saved_watermark, write=True)) as file:
             file.write(0, seal(self._saved_watermark.to_bytes(8)))
 
     def _save(self, unsynced_in: str) -> None:

@@ -57,7 +57,7 @@ class ReplicationService:
         self._failover: Failover | None = None
         try:
             if broker.settings.etcd_endpoints:
-                from liftmq.replication import failover  # Its HTTP client is slow to import.
+                from liftmq.replication import failover
 
                 self._failover = failover.Failover(replica, self)
             else:

@@ -11,7 +11,7 @@ from liftmq.store.index.checked_reader import CheckedReader, NotCachedError
 from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
 from liftmq.store.index.extents import Extent
 from liftmq.store.io.layout import ENTRY_SIZE, numbered
-from liftmq.store.io.workers import Job, Worker
+from liftmq.store.io.workers import BlockingCall, Worker
 from liftmq.store.log.segments import Segments
 from liftmq.store.selection import Selector
 
@@ -183,7 +183,7 @@ class PageCache:
         self._is_warming, self._warm_until = True, start + size
         self._worker.submit(job, done)
 
-    def _submit(self, job: Job, then: Callable[[], None]) -> None:
+    def _submit(self, job: BlockingCall, then: Callable[[], None]) -> None:
         def unless_closed() -> None:
             if not self._is_closed:
                 job()

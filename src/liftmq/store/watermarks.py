@@ -2,7 +2,7 @@
 
 from typing import Final
 
-# The replicated offset of a broker that waits for no replica. The most that compiled code compares inline.
+# The replicated offset of a broker that waits for no replica. The largest int that mypyc keeps unboxed.
 NO_LIMIT: Final = 0x3FFF_FFFF_FFFF_FFFF
 
 
@@ -12,7 +12,7 @@ class Watermarks:
         log.start                  high watermark                        log.end
             |-- acknowledged and visible --|-- appended, and still waiting --|
 
-    The store reports the durable offset, and replication the replicated offset. Nobody assigns them.
+    The store reports the durable offset, and replication the replicated offset. Neither changes otherwise.
 
     What always holds:
     - The high watermark is at or below both offsets.

@@ -125,7 +125,7 @@ _BODIES = {
 }
 _POP = {"group": "readers", "topic": "fuzzed", "maxRetries": 1}
 _PACKED_BODIES = {
-    Request.RECEIVE_ON_LEASE: _POP
+    Request.POP: _POP
     | {
         "maxCount": 4,
         "invisible": 10,
@@ -135,7 +135,7 @@ _PACKED_BODIES = {
         "maxBytes": 999,
         "attemptId": "a",
     },
-    Request.SETTLE_LEASES: _POP | {"action": "retry", "receipts": [[0, 0, 1, 0]], "delay": 1},
+    Request.ACK_POPPED: _POP | {"action": "retry", "receipts": [[0, 0, 1, 0]], "delay": 1},
 }
 
 

@@ -15,6 +15,7 @@ def state_of(broker):
         "offsets": {_place(each): each.committed for each in offsets if each.group in ("readers", "poppers")},
         "resets": {_place(each): each.reset_at for each in offsets if each.reset_at},
         "locks": {_place(each): each.client_id for each in broker.locks.state()},
+        "request modes": {(each.group, each.topic): each for each in broker.request_modes.state()},
         "pops": {
             (each.pop_topic.group, each.pop_topic.topic, each.queue_id): _in_flight(each)
             for each in broker.pop_state.all()

@@ -3,7 +3,9 @@ from random import Random
 import pytest
 
 from harness.inprocess.rig import SECOND, bodies, pull_request, refused, send_request
-from liftmq.protocol.codes import Status
+from liftmq.protocol.bodies import fastjson
+from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.remoting.command import Command
 from liftmq.store.io.workers import Worker, Workers
 from tests.faults.disk import SimulatedDisk
 
@@ -142,3 +144,12 @@ def test_a_full_disk_refuses_sends_serves_reads_and_recovers_unaided(make_rig, d
     rig.advance(500, ticks=2)
     assert rig.client.send("orders", b"x" * 2000).fields["queueOffset"] == str(count)
     assert rig.client.bodies("later") == [b"body"]
+
+
+def test_a_repeat_that_appends_nothing_waits_until_the_first_is_synced(sync_rig):
+    client, body = sync_rig.client, fastjson.encode({"groupName": "repeated"})
+    posted = [client.post(Command(Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, body=body)) for _ in "12"]
+    sync_rig.settle()
+    assert [client.reply_to(each) for each in posted] == [None, None]
+    finish_one_sync(sync_rig)
+    assert [client.reply_to(each).code for each in posted] == [Status.SUCCESS] * 2

@@ -171,14 +171,26 @@ class Positions:
             )
 
     def adopt(
-        self, group: str, topic_name: str, queue_id: int, offset: int, replaced: int, born: int, reset_at: int
+        self,
+        group: str,
+        topic_name: str,
+        queue_id: int,
+        offset: int,
+        replaced: int,
+        generation: int,
+        reset_at: int,
     ) -> None:
         """Take over a commit that a slave took while the master was away, unless something has overtaken it.
 
-        `replaced` is the slave's offset before that commit. `born` is its topic generation.
+        `replaced` is the slave's offset before that commit. `generation` is its topic's.
         """
         topic, run = self._topics.find(topic_name), self._runs.current
-        if run is None or topic is None or topic.generation != born or not 0 <= queue_id < topic.queue_count:
+        if (
+            run is None
+            or topic is None
+            or topic.generation != generation
+            or not 0 <= queue_id < topic.queue_count
+        ):
             return
         if not 0 <= offset <= topic.queue(queue_id).end:
             return
@@ -236,7 +248,7 @@ class Positions:
         is_idle = claim.unfinished < 0 or claim.unfinished == claim.offset
         if is_idle and claim.offset == session.given and session.given_at > self._changed_at(claim):
             return True
-        # Even at the right offset, either of these may hold messages that it should let go of.
+        # A connection that pulled before the change, or a managed one after a reset, may hold old messages.
         if session.cursor is not None or (cursor.is_reset and claim.is_managed):
             return False
         # 3. A new connection.
@@ -326,7 +338,7 @@ class Positions:
         else:
             offset = self._sound_up_to(claim)
             if claim.is_managed and not self._clients.is_broadcasting(cursor.group):
-                # It drops what it has fetched. Java commits no 0, so no word of that means the start.
+                # It drops what it has fetched. Java never commits 0, so no commit means nothing is finished.
                 offset = min(offset, max(claim.unfinished, 0))
         return min(max(offset, queue.first), queue.visible)
 

@@ -21,6 +21,8 @@ _Addressee = tuple[ConsumerConnection, str, str]  # With a group and a topic.
 
 @dataclass(slots=True)
 class _Notice:
+    """A reset that one consumer has yet to be told of."""
+
     due_ms: int
     moving_ms: int
     queues: dict[Cursor, tuple[QueueSession, ConsumeQueue]] = field(default_factory=dict)

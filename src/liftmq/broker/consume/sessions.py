@@ -66,7 +66,7 @@ class QueueSession:
         self.low = 0
         self.high = 0
         self.is_on_probation = False  # It has just been moved, and may commit only from `low` to `high`.
-        self.moving_until_ms = 0  # It has been sent a reset notice, and has this long to carry that out.
+        self.moving_until_ms = 0  # It has been sent a reset notice, and has until then to carry that out.
 
     def give(self, offset: int, log_end: int) -> None:
         self.given = offset

@@ -18,8 +18,8 @@ _REMARKS: Final[dict[int, str]] = {
     Status.SUCCESS: "",
     Status.FLUSH_DISK_TIMEOUT: "the disk did not sync it in time (syncFlushTimeout)",
     Status.SLAVE_NOT_AVAILABLE: "only the master has it, because no slave is keeping up",
-    Status.FLUSH_SLAVE_TIMEOUT: "no slave replicated it in time (slaveTimeout)",
-    Status.SYSTEM_ERROR: "the in-sync set did not replicate it in time",
+    Status.FLUSH_SLAVE_TIMEOUT: "no slave replicated it in time (slaveTimeout, syncFlushTimeout)",
+    Status.SYSTEM_ERROR: "it was not synced and replicated in time (syncFlushTimeout)",
 }
 
 

@@ -199,7 +199,7 @@ class RequestModeSet(_Change, tag="RequestModeSet"):
 
 
 class GrowthSet(_Change, tag="GrowthSet"):
-    """A growth's phase, and the marks that it has left in this broker's queues, by queue id."""
+    """A growth's phase, and where this broker's queues ended as it passed each phase, by queue id."""
 
     plan: Plan
     phase: Phase
@@ -306,7 +306,7 @@ class JournalRows:
             case QueueReached():
                 queue = self._queues.find(change.topic, change.queue_id)
                 if queue is not None and queue.end == change.end:
-                    self._queues.rows.note_stated(queue, log_offset)
+                    self._queues.rows.note_whole(queue, log_offset)
             case RequestModeSet():
                 self.modes.note((change.group, change.topic), log_offset)
             case GrowthSet():

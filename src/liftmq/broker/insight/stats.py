@@ -67,6 +67,8 @@ class Meter:
 
 @dataclass(slots=True)
 class _Reading:
+    """A counter's last value, and its rate."""
+
     source: object  # Tells a topic or group from a deleted one of the same name.
     value: int
     meter: Meter | None = None
@@ -74,6 +76,8 @@ class _Reading:
 
 
 class _Sample(NamedTuple):
+    """One topic's or group's counters, as a sweep found them."""
+
     topic: str
     key: str
     source: object

@@ -5,7 +5,7 @@ awaits a reply. A crash can therefore repeat messages, and cannot skip any. A re
 
 consume/positions.py judges whether a consumer's offset may be committed, and explains resets, doubt and runs.
 The facts that it needs after a restart are kept here, in two more kinds of `OffsetSet` row with no queue:
-where each run of a master began, and a mark for each group that has *outlived* a deleted topic.
+where each run of a master began, and a tombstone for each group that has *outlived* a deleted topic.
 """
 
 import contextlib

@@ -52,7 +52,7 @@ def prepare(
         log.warning("importing the RocketMQ store %s: its whole log is read, twice", layout.root)
         found: Survey | None = survey(store_lock, settings, known, progress)
         store_lock.make_folders()
-        disk.replace_file(layout.arrival, seal(found))
+        disk.replace_file(layout.import_survey, seal(found))
         store_lock.sign()
     else:
         found = unfinished_survey(store_lock)
@@ -87,7 +87,7 @@ class ApacheImporter:
         checkpoint()
         exporter.retire_apache_state(found.log_end)
         disk, layout = exporter.store_lock.disk, exporter.store_lock.layout
-        disk.remove(layout.arrival)
+        disk.remove(layout.import_survey)
         disk.sync_folder(layout.own)
         log.warning(
             "imported %d records, with %d delayed, %d timer and %d half messages pending, %d in flight",

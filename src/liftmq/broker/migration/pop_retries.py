@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class _Source(NamedTuple):
+    """One of Apache's pop retry topics, with its group and topic."""
+
     name: str  # Of Apache's retry topic.
     group: str
     topic: str

@@ -64,6 +64,8 @@ class _Entry(msgspec.Struct):
 
 
 class _Checkpoint(msgspec.Struct):
+    """Apache's record of one pop. It is no checkpoint of the store."""
+
     entry: _Entry
     offsets: set[int]
     log_offset: int

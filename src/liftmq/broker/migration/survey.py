@@ -83,11 +83,11 @@ def was_left_by_apache(store_lock: StoreLock, settings: BrokerSettings, known: I
 def unfinished_survey(store_lock: StoreLock) -> Survey | None:
     """The survey of an import that was cut short."""
     try:
-        return unseal(store_lock.disk.read_file(store_lock.layout.arrival), Survey)
+        return unseal(store_lock.disk.read_file(store_lock.layout.import_survey), Survey)
     except FileNotFoundError:
         return None
     except MalformedError:
-        what = f"an earlier attempt left {store_lock.layout.arrival} damaged"
+        what = f"an earlier attempt left {store_lock.layout.import_survey} damaged"
         raise apache.refusal(store_lock.layout, what, "restore the store from a backup") from None
 
 

@@ -76,7 +76,7 @@ def redrive(
 ) -> None:
     """Deliver dead letters again, to their group only, with a fresh count of retries.
 
-    A run carries on where the last one stopped.
+    A run continues where the last one stopped.
 
     For example:
       liftmq dlq redrive billing --limit 100

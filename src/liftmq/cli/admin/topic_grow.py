@@ -44,7 +44,7 @@ def grow(
 ) -> None:
     """Double an ordered topic's queues while it is in use, with no key out of order.
 
-    The brokers carry on if this command is stopped, and running it again only follows them.
+    The brokers continue if this command is stopped, and running it again only follows them.
 
     For example:
       liftmq topic grow orders

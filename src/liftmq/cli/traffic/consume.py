@@ -61,7 +61,7 @@ def consume(
     Args:
         topic: The topic to read.
         group: Consume as a member of this group, which moves past what is printed or filtered out.
-        start: earliest (the default), latest or a time. A group that has offsets carries on from them.
+        start: earliest (the default), latest or a time. A group that has offsets continues from them.
         count: Stop after this many messages. Getting fewer is a failure.
         timeout: Stop when no message has come for this long, such as 5s.
         tags: Only messages with this tag. May be repeated.

@@ -135,7 +135,7 @@ class MessageAdmin(GroupAdmin):
         """Deliver dead letters to their group again, with a fresh count of retries. Returns how many.
 
         No other group sees them. The broker remembers how far a run without `ids` got, so the next one
-        carries on from there, and passes over those that `ids` has sent. They count towards its `limit`.
+        continues from there, and passes over those that `ids` has sent. They count towards its `limit`.
         An id stands for the dead letters that have it and have not been redriven. If all have been, the
         newest is sent once more, unless `again` is false.
         While a broker is missed, those of the others are sent, and then the call fails.

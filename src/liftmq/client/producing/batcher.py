@@ -133,7 +133,7 @@ class Batcher:
             if not admitted.done():
                 self._queued_for_room.remove(place)
         if not admitted.done():
-            self._refuse_followers(message)
+            self._refuse_later_in_line(message)
             raise SendRefusedError("the producer's buffer stayed full", message.message_id)
 
     async def flush(self) -> None:
@@ -317,7 +317,7 @@ class Batcher:
     def _gap(self, message_id: str) -> _Gap:
         return _Gap(message_id, math.inf if self._halts else time.monotonic() + self._session.timeout_s)
 
-    def _refuse_followers(self, failed: Outgoing) -> None:
+    def _refuse_later_in_line(self, failed: Outgoing) -> None:
         """Turn away the senders that wait for room behind an ordered message that never got any."""
         if failed.order_key is None and failed.selector is None:
             return

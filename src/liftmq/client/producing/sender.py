@@ -119,7 +119,7 @@ class Sender:
             self._failed_at_s[queue.broker_name] = time.monotonic()
             topic.refresh_soon()
             self._session.suspect(queue.broker_name)
-            # The first copy of an ordered message could turn up after the second, and after its followers.
+            # The first copy of an ordered message could turn up after the second, and after later ones.
             if pinned is not None and unconfirmed is not None:
                 break
             if not has_choice and attempt < self._retries:

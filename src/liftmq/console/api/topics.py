@@ -143,7 +143,7 @@ async def delete_topic(call: Call, topic: str) -> None:
 async def grow_topic(call: Call, topic: str, body: Growth) -> TopicGrowth:
     """Multiply a topic's queues, with no key out of order.
 
-    It is safe to repeat. The brokers carry on after this returns.
+    It is safe to repeat. The brokers continue after this returns.
     """
     return await call.admin.grow_topic(topic, body.queues)
 

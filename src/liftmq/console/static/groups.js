@@ -26,7 +26,7 @@ function createGroup(view) {
   dialog({
     title: t("Create group"),
     action: t("Create"),
-    content: [field(t("Name"), input("name", { required: true, maxlength: 120 })), field(t("Retries before a dead letter"), whole("retries", 16, 0)), check("ordered", t("In order, for gRPC and lease consumers"))],
+    content: [field(t("Name"), input("name", { required: true, maxlength: 120 })), field(t("Retries before a dead letter"), whole("retries", 16, 0)), check("ordered", t("In order, for gRPC and pop consumers"))],
     async submit(values) {
       const name = values.name.trim();
       await post("groups", { name, max_retries: +values.retries, ordered: "ordered" in values });

@@ -7,7 +7,7 @@ import { patch } from "./dom.js";
 import { group, groups } from "./groups.js";
 import { message, messages } from "./messages.js";
 import { overview } from "./overview.js";
-import { halves, timers } from "./parked.js";
+import { halves, timers } from "./pending.js";
 import { reference } from "./reference.js";
 import { loginForm, onKey, shell } from "./shell.js";
 import { language, t } from "./text.js";

@@ -67,7 +67,7 @@ function outcome(fate) {
   const due = { when: fate.due_at && relative(fate.due_at) };
   return {
     ready: () => [fate.online ? t("waits for its turn") : t("no member is online"), "info"],
-    in_flight: () => [fate.due_at ? t("the lease ends {when}", due) : t("a member has pulled it, and not committed past it"), "info"],
+    in_flight: () => [fate.due_at ? t("the invisible time ends {when}", due) : t("a member has pulled it, and not committed past it"), "info"],
     retrying: () => [t("next attempt {when}", due), "warn"],
     consumed: () => [t("delivered, and finished with"), "good"],
     filtered: () => [t("it does not match the subscription"), ""],

@@ -104,12 +104,12 @@ class AckRequest(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 def pop_command(request: PopRequest) -> Command:
-    return Command(Request.RECEIVE_ON_LEASE, body=encode(request))
+    return Command(Request.POP, body=encode(request))
 
 
 def ack_command(request: AckRequest) -> Command:
     """The reply's body says of each handle whether it still held its message: a `list[bool]`."""
-    return Command(Request.SETTLE_LEASES, body=encode(request))
+    return Command(Request.ACK_POPPED, body=encode(request))
 
 
 encode: Final = msgspec.msgpack.Encoder().encode

@@ -78,7 +78,8 @@ class Command:
             return Reason.DELAY_TOO_LONG
         if self.code == Status.TOPIC_NOT_EXIST and "`liftmq topic create" in self.remark:
             return Reason.TOPIC_NOT_CREATED
-        if "accesskey" in self.remark.lower() or "AclException" in self.remark:
+        may_deny = self.code in (Status.SYSTEM_ERROR, Status.NO_PERMISSION)
+        if may_deny and ("accesskey" in self.remark.lower() or "AclException" in self.remark):
             return Reason.ACCESS_DENIED
         return None
 

@@ -170,6 +170,6 @@ class Brokers:
 
     def _answer(self, channel: Channel, request: Command) -> None:
         name = self._name_at(channel.address)
-        if request.code != Request.ASK_GUEST or name is None:
+        if request.code != Request.CHECK_BACK_VIA_PROXY or name is None:
             raise Refusal(Status.REQUEST_CODE_NOT_SUPPORTED, f"request {request.code} is not supported")
         self._on_check_back(name, request.int64("guest"), request.body)

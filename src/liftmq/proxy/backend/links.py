@@ -29,7 +29,7 @@ from liftmq.protocol.remoting.send_fields import SHORT_FIELDS
 from liftmq.proxy.backend.cache import Spawn
 from liftmq.proxy.codec.failures import Unanswered, Unreachable
 
-# Longer than a broker waits for its disk or its slaves, so that the broker's own answer comes first.
+# Longer than the default syncFlushTimeout, so that the broker's own answer usually comes first.
 _TIMEOUT_S: Final = 6.0
 # For look-ups, which a silent broker must not hold up for the others.
 QUICK_TIMEOUT_S: Final = 2.0
@@ -123,7 +123,7 @@ class RemoteLink:
         return fastjson.decode(reply.body, GroupConfig)
 
     async def announce(self, clients: list[AnnouncedClient]) -> None:
-        await self._call(Command(Request.ANNOUNCE_GUESTS, body=fastjson.encode(Announcement(clients))))
+        await self._call(Command(Request.ANNOUNCE_CLIENTS, body=fastjson.encode(Announcement(clients))))
 
 
 def send_command(topic: str, queue_id: int, messages: list[Message]) -> Command:

@@ -165,7 +165,7 @@ class _DivertedSend:
 
 
 def _end_send(on_sent: OnSent, outcome: Stored | Refusal, status: int, remark: str) -> None:
-    on_sent(outcome if status == Status.SUCCESS else _in_doubt(status, remark))
+    on_sent(outcome if status == Status.SUCCESS else _unknown_outcome(status, remark))
 
 
 def _end_wait(future: "asyncio.Future[None]", status: int, remark: str) -> None:
@@ -174,9 +174,9 @@ def _end_wait(future: "asyncio.Future[None]", status: int, remark: str) -> None:
     if status == Status.SUCCESS:
         future.set_result(None)
     else:
-        future.set_exception(_in_doubt(status, remark))
+        future.set_exception(_unknown_outcome(status, remark))
 
 
-def _in_doubt(status: int, remark: str) -> Refusal:
+def _unknown_outcome(status: int, remark: str) -> Refusal:
     """For what is in the log, but which the high watermark did not pass in time."""
     return Refusal(status, f"it may or may not last: {remark}")

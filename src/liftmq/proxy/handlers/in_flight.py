@@ -13,7 +13,7 @@ from liftmq.proxy.codec.handles import decode_handle, encode_handle
 from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.handlers.receives import checked_invisible_ms
 
-# Applications may match these words, which are the SDK's for an invisible time that is over.
+# Applications may match this released text. liftmq's Python SDK calls an invisible time a lease.
 STALE_TEXT: Final = "the lease has run out, or is not of this group and topic"
 
 

@@ -118,7 +118,7 @@ class Sends:
 
     def _attempt(self, send: _Send, topic: TopicRouting) -> None:
         batch = send.batch
-        if batch.kind == _TRANSACTION:  # For check-backs. Settings list a topic up to 5 minutes late.
+        if batch.kind == _TRANSACTION:  # For check-backs: its SDK may not report the topic for 5 minutes.
             self._clients.note_producer(send.client, batch.topic)
         try:
             if send.call.is_over:  # Its sender has moved on, and this must not land behind what it sent next.

@@ -74,7 +74,7 @@ class GroupAdminRequests:
                 yield
             return json_reply(request, GroupList(sorted(found)))
 
-        answer_when_done(self._jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job(), writes=False)
 
     def progress(self, connection: Connection, request: Command) -> None:
         view, group, account = self._view, request.text("consumerGroup"), connection.account
@@ -103,7 +103,7 @@ class GroupAdminRequests:
             rate = fastjson.encode(sum(rates, 0.0))
             return body_reply(request, b'{"consumeTps":%s,"offsetTable":{%s}}' % (rate, table))
 
-        answer_when_done(self._jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job(), writes=False)
 
     def all_offsets(self, connection: Connection, request: Command) -> None:
         table = self._view.offsets.table
@@ -123,7 +123,7 @@ class GroupAdminRequests:
             version = fastjson.encode(data_version(self._view, self._journal))
             return body_reply(request, b'{"dataVersion":%s,"offsetTable":{%s}}' % (version, offsets))
 
-        answer_when_done(self._jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job(), writes=False)
 
     def reset(self, connection: Connection, request: Command) -> None:
         group, topic = request.text("group"), request.text("topic")

@@ -60,7 +60,7 @@ class InsightRequests:
                 return _reply(request, (yield from question(self._records(connection), request)))
 
             if not request.is_one_way:
-                answer_when_done(self._insight.jobs, connection, request, answer())
+                answer_when_done(self._insight.jobs, connection, request, answer(), writes=False)
 
         return handle
 

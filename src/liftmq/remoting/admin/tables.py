@@ -82,7 +82,7 @@ class TableRequests:
             yield
             return reply
 
-        answer_when_done(self._jobs, connection, request, job())
+        answer_when_done(self._jobs, connection, request, job(), writes=False)
 
 
 def _batches(names: list[str]) -> Iterator[list[str]]:

@@ -79,7 +79,7 @@ class TopicRequests:
 
         async def wait() -> None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._registrar.settled(), _ROUTE_WAIT_S)
+                await asyncio.wait_for(self._registrar.wait_until_registered(), _ROUTE_WAIT_S)
             connection.owed_replies -= 1
             connection.send_when_decided(reply)
 

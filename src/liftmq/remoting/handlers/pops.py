@@ -63,7 +63,7 @@ class PopRequests:
     _jobs: Jobs
 
     def handlers(self) -> dict[int, Handler]:
-        return {Request.RECEIVE_ON_LEASE: self.pop, Request.SETTLE_LEASES: self.ack}
+        return {Request.POP: self.pop, Request.ACK_POPPED: self.ack}
 
     def pop(self, connection: Connection, request: Command) -> Command | None:
         return self.serve(connection, request, decode(request.body, PopRequest), _packed)

@@ -29,7 +29,7 @@ class ProxyRequests:
         return {
             Request.OPEN_TOPIC: self.open_topic,
             Request.OPEN_GROUP: self.open_group,
-            Request.ANNOUNCE_GUESTS: self.announce,
+            Request.ANNOUNCE_CLIENTS: self.announce,
             Request.DECIDE_TRANSACTION: self.resolve,
         }
 
@@ -67,5 +67,5 @@ class ProxyRequests:
 def _send_check_back(connection: Connection, client_key: int, half: bytes) -> bool:
     if connection.is_ending or connection.is_congested:
         return False
-    connection.send(Command(Request.ASK_GUEST, {"guest": str(client_key)}, half, flag=ONE_WAY))
+    connection.send(Command(Request.CHECK_BACK_VIA_PROXY, {"guest": str(client_key)}, half, flag=ONE_WAY))
     return True

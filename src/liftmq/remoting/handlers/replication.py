@@ -28,7 +28,7 @@ class ReplicationRequests:
         return {
             Request.JOIN_MASTER: self.join,
             Request.FETCH_LOG: self.fetch,
-            Request.CONFIRM_LOG: self.confirm,
+            Request.ACKNOWLEDGE_LOG: self.acknowledge,
             Request.READ_LOG: self.read,
             Request.SWITCH_MASTER: self.switch,
         }
@@ -85,7 +85,7 @@ class ReplicationRequests:
             self._replica.broker.positions.adopt(*msgspec.structs.astuple(each))
         self._replica.master_side.fetch(slave, request.int64("offset"), request.int64("acked"), answer)
 
-    def confirm(self, connection: Connection, request: Command) -> Command:
+    def acknowledge(self, connection: Connection, request: Command) -> Command:
         self._replica.master_side.acknowledge(self._slave(connection), request.int64("acked"))
         return request.reply()
 

@@ -63,14 +63,14 @@ class ConsumeQueue:
         self._taken_from = 0
         self._taken_padding = False
 
-    def note_change(self, stated_at: int | None) -> None:
+    def note_change(self, whole_at: int | None) -> None:
         """Call it before the change. From the log offset `stated_at` on, replay can tell the queue's end."""
         table = self._table
         if self._noted_in != table.captures:
             self._noted_in = table.captures
             self._end_at_capture = 0 if self.is_dropped else self.end
             table.changed_count += 1
-        table.rows.note(self, stated_at)
+        table.rows.note(self, whole_at)
 
     def reset(self, first: int, end: int) -> None:
         """Take the entries before `end` as saved."""

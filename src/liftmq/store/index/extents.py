@@ -43,7 +43,7 @@ class Extents:
     def put(self, extent: Extent) -> None:
         key = (extent.kind, extent.name)
         self.rows.put(key, encode(extent))
-        self.rows.note_stated(key, NEVER if extent.kind == TIMERS else extent.last_log_offset)
+        self.rows.note_whole(key, NEVER if extent.kind == TIMERS else extent.last_log_offset)
         if extent.kind == TIMERS:
             self._runs.add(extent.name)
 
@@ -57,7 +57,7 @@ class Extents:
             self.rows.remove((SLOTS, write.name))
 
     def forget_unneeded(self, log_start: int, runs: set[str]) -> Steps:
-        for key in self.rows.stated_before(log_start):
+        for key in self.rows.whole_only_before(log_start):
             if key is not None:
                 self.rows.remove(key)
             yield

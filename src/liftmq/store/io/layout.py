@@ -50,8 +50,8 @@ class Layout:
         self.set_aside = f"{self.own}/set-aside"
         self.rebuild_request = f"{self.own}/rebuild"
         self.replica = f"{self.own}/replica"
-        self.confirmed = f"{self.own}/confirmed"
-        self.arrival = f"{self.own}/moving-in"
+        self.saved_watermark = f"{self.own}/confirmed"
+        self.import_survey = f"{self.own}/moving-in"
 
     def folders(self) -> list[str]:
         parents = [os.path.dirname(self.checkpoint), os.path.dirname(self.abort)]

@@ -11,7 +11,7 @@ Key = TypeVar("Key", bound=Hashable)
 # Work that yields wherever it may be left for a later turn.
 Steps = Iterator[None]
 
-# The `stated_at` of a row that never needs rewriting.
+# The `whole_at` of a row that never needs rewriting.
 NEVER: Final = 2**63 - 1
 
 _SHARDS: Final = 31  # One dict of a million keys takes too long to grow.
@@ -44,7 +44,7 @@ class Rows(Generic[Key]):
     The table's owner calls `note` at each change. A checkpoint calls `capture`, and then `put` for each
     `captured` key. Only a checkpoint calls `put`, and never while its worker reads `pieces`.
 
-    `stated_at` is the log offset at which the log last held the whole row, or 0 if that is not known.
+    `whole_at` is the log offset at which the log last held the whole row, or 0 if that is not known.
     Retention has a row rewritten before it removes that part of the log.
 
     Everything is kept in flat arrays by slot, so a scan can be resumed whatever has changed meanwhile, and
@@ -59,38 +59,38 @@ class Rows(Generic[Key]):
         self._keys: list[Key | None] = []
         self._data: list[bytes] = []
         self._counts = array("i")
-        self._stated_at = array("q")
+        self._whole_at = array("q")
         self._changed = bytearray()
         self._captured = bytearray()  # Had changed when the checkpoint began, and awaits its `put`.
 
     def _add(self, key: Key) -> int:
         if self._free:
             slot = self._free.pop()
-            self._keys[slot], self._stated_at[slot] = key, 0
+            self._keys[slot], self._whole_at[slot] = key, 0
         else:
             slot = len(self._keys)
             self._keys.append(key)
             self._data.append(b"")
             self._counts.append(0)
-            self._stated_at.append(0)
+            self._whole_at.append(0)
             self._changed.append(0)
             self._captured.append(0)
         self._slots[hash(key) % _SHARDS][key] = slot
         return slot
 
-    def note(self, key: Key, stated_at: int | None = None) -> None:
+    def note(self, key: Key, whole_at: int | None = None) -> None:
         """The row has changed, or is new, or is gone."""
         slot = self._slots[hash(key) % _SHARDS].get(key)
         if slot is None:
             slot = self._add(key)
         self._changed[slot] = 1
-        if stated_at is not None:
-            self._stated_at[slot] = stated_at
+        if whole_at is not None:
+            self._whole_at[slot] = whole_at
 
-    def note_stated(self, key: Key, stated_at: int) -> None:
+    def note_whole(self, key: Key, whole_at: int) -> None:
         slot = self._slots[hash(key) % _SHARDS].get(key)
         if slot is not None:
-            self._stated_at[slot] = stated_at
+            self._whole_at[slot] = whole_at
 
     def capture(self) -> None:
         """Begin a checkpoint. What is noted from now on is left to the next one."""
@@ -124,7 +124,7 @@ class Rows(Generic[Key]):
         self._data[slot], self._counts[slot], self._captured[slot] = data, count, 0
         if count == 0 and not self._changed[slot]:
             del self._slots[hash(key) % _SHARDS][key]
-            self._keys[slot], self._stated_at[slot] = None, NEVER
+            self._keys[slot], self._whole_at[slot] = None, NEVER
             self._free.append(slot)
 
     def remove(self, key: Key) -> None:
@@ -137,13 +137,13 @@ class Rows(Generic[Key]):
             yield from [key for key in keys if key is not None and is_wanted(key)]
             yield None
 
-    def stated_before(self, log_offset: int) -> Iterator[Key | None]:
+    def whole_only_before(self, log_offset: int) -> Iterator[Key | None]:
         """The keys that only the log before this offset holds whole, with pauses as in `matching`."""
         for start in range(0, len(self._keys), _SCANNED_PER_STEP):
-            offsets = self._stated_at[start : start + _SCANNED_PER_STEP]
+            offsets = self._whole_at[start : start + _SCANNED_PER_STEP]
             if min(offsets) < log_offset:
                 for slot in range(start, start + len(offsets)):
-                    if self._stated_at[slot] < log_offset:
+                    if self._whole_at[slot] < log_offset:
                         yield self._keys[slot]
             yield None
 

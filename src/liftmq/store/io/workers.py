@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-Job = Callable[[], None]
+BlockingCall = Callable[[], None]
 Done = Callable[[OSError | None], None]
 
 
@@ -17,9 +17,9 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self.waiting: deque[tuple[Job, Done]] = deque()
+        self.waiting: deque[tuple[BlockingCall, Done]] = deque()
 
-    def submit(self, job: Job, done: Done) -> None:
+    def submit(self, job: BlockingCall, done: Done) -> None:
         self.waiting.append((job, done))
 
     def collect(self) -> None:
@@ -49,12 +49,12 @@ class ThreadWorker(Worker):
     def __init__(self, name: str, wake: Callable[[], None]) -> None:
         super().__init__()
         self._wake = wake
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[BlockingCall | None] = SimpleQueue()
         self._results: SimpleQueue[OSError | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"liftmq-{name}", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, done: Done) -> None:
+    def submit(self, job: BlockingCall, done: Done) -> None:
         super().submit(job, done)
         self._jobs.put(job)
 
@@ -88,7 +88,7 @@ class ThreadWorker(Worker):
             self._wake()
 
 
-def attempt(job: Job) -> OSError | None:
+def attempt(job: BlockingCall) -> OSError | None:
     try:
         job()
     except OSError as error:

@@ -8,7 +8,7 @@ from liftmq.store.io.identity import Identity
 from liftmq.store.io.layout import QUEUE, numbered, numbers_in
 from liftmq.store.io.rows import Part, Steps, as_array, as_bytes, as_map, encode, spliced
 from liftmq.store.io.sealed import seal_in_pieces
-from liftmq.store.io.workers import Job, Worker, attempt
+from liftmq.store.io.workers import BlockingCall, Worker, attempt
 from liftmq.store.lifecycle.ages import SegmentAges
 from liftmq.store.lifecycle.checkpoint_files import DerivedFiles
 from liftmq.store.lifecycle.snapshots import Snapshot
@@ -20,7 +20,7 @@ _ENTRIES_PER_LENT_MS = 50_000
 _MAX_LENT_MS = 20
 
 # Yields None after a small step, or a job for the thread. A job's error is thrown in.
-_Work = Generator[Job | None, None, None]
+_Work = Generator[BlockingCall | None, None, None]
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Checkpoints:
         self._extents = store.queues.reader.extents
         self._previous_runs: set[int] = set()
         self._work: _Work | None = None  # None also while the thread has its job.
-        self._job: Job | None = None  # It waits for the log to be safe up to `_needed`.
+        self._job: BlockingCall | None = None  # It waits for the log to be safe up to `_needed`.
         self._needed = 0
         self._job_error: OSError | None = None
         self._writing: _Entries | None = None  # Set by the worker, until only syncs are left.
@@ -262,7 +262,7 @@ class Checkpoints:
         for topic in rows.captured():
             rows.put(topic, encode(topic) + encode(min(deleted_before.get(topic, 0), log_end)))
             yield
-        for outlived in rows.stated_before(log_start + 1):
+        for outlived in rows.whole_only_before(log_start + 1):
             if outlived is not None:
                 rows.remove(outlived)
                 deleted_before.pop(outlived, None)

@@ -11,7 +11,7 @@ from liftmq.protocol.errors import Refusal
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.io.layout import ENTRY_SIZE, numbered, numbers_in
 from liftmq.store.io.rows import Steps
-from liftmq.store.io.workers import Job, Worker
+from liftmq.store.io.workers import BlockingCall, Worker
 from liftmq.store.lifecycle.ages import SegmentAges
 from liftmq.store.lifecycle.checkpoints import Checkpoints
 from liftmq.store.lifecycle.state_machine import StateMachine
@@ -243,7 +243,7 @@ class Retention:
 
         self._submit(job, limits)
 
-    def _submit(self, job: Job, left: Sequence[tuple[ConsumeQueue, int]] = ()) -> None:
+    def _submit(self, job: BlockingCall, left: Sequence[tuple[ConsumeQueue, int]] = ()) -> None:
         def done(error: OSError | None) -> None:
             self._is_removing = False
             self._store.queues.reader.close()

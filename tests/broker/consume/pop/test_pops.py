@@ -367,7 +367,7 @@ def test_an_ack_request_out_of_bounds_is_refused(rig, reader):
         reader.ack_request("renew", held, delay_ms=13 * HOUR),
         reader.ack_request("retry", held, delay_ms=-1),
         reader.ack_request("forget", held),
-        Command(Request.SETTLE_LEASES, body=b"\xc1"),
+        Command(Request.ACK_POPPED, body=b"\xc1"),
     ):
         refused(rig.client.ask(request), Status.INVALID_PARAMETER)
 

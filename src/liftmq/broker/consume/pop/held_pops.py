@@ -54,6 +54,8 @@ class _Rivals:
 
 
 class _HeldPop:
+    """A pop that waits, and how far it has looked."""
+
     __slots__ = ("arrived_ms", "is_scanning", "request", "rivals", "scan", "wait_list", "waiter", "wanted")
 
     def __init__(
