@@ -45,7 +45,7 @@ class BrokerRequests:
         self.insight = Insight(view, jobs)
         spanning = Spanning(store, role, topics, groups, offsets, broker.locks, broker.request_modes)
         self.workers = workers = WorkerLinks(settings, spanning, topics, role)
-        once_known = LateReplies(store, registrar, registrar.settled, workers.settled)
+        once_known = LateReplies(store, registrar, registrar.wait_until_registered, workers.settled)
         ack_fields = {name: broker.stamp[name] for name in (Property.REGION, Property.TRACE_ON)}
         replies = send_reply_writer(broker.host, ack_fields)
         sends = self.sends = SendRequests(broker.sending, topics, store, jobs, replies, self.growth.relay)
@@ -66,7 +66,7 @@ class BrokerRequests:
             **proxies.handlers(),
             **GrowthRequests(broker.growths, jobs, sends).handlers(),
             **TopicRequests(topics, store, broker.lookup, workers, once_known, clock).handlers(),
-            **WorkerRequests(spanning, jobs, LateReplies(store, registrar, registrar.settled)).handlers(),
+            **WorkerRequests(spanning, jobs, LateReplies(store, registrar, registrar.wait_until_registered)).handlers(),
             **OutcomeRequests(
                 sends,
                 broker.retries,
