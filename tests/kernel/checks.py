@@ -66,6 +66,11 @@ def _written(kernel, drafts, topic):
     seed = kernel.text.hash_text(topic.decode() + "#")
     keys = writer.write(drafts, topic, seed, queues, log, LOG_OFFSET, STORE_TIME_MS)
     assert writer.size(drafts, topic) == len(log)
+    replayed = [
+        writer.derive_entries(drafts.fields(at)[1], seed, offset, 0, bytearray())
+        for at, offset in enumerate(drafts.log_offsets())
+    ]
+    assert b"".join(replayed) == keys
     used = kernel.entries.link_keys(keys, slots, SLOTS, 1, 3, linked)
     return log, {queue_id: entries for queue_id, _, entries in queues}, linked, slots, used
 

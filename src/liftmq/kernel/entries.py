@@ -9,7 +9,7 @@ import cython
 
 if not cython.compiled:
     from liftmq.kernel.properties import PropertySpans
-    from liftmq.kernel.raw import In, Out, copy, find, get_i32, i64, prefetch, put_i32, put_i64, resize, take
+    from liftmq.kernel.raw import In, Out, copy, find, get_i32, i64, prefetch, put_i32, put_i64, resize
     from liftmq.kernel.text import java_hash
 
 _PREFETCHED = cython.declare(i64, 16 * 20)  # The slots are far larger than the processor's caches.
@@ -47,15 +47,6 @@ def put_entries(
             _put_key(keys, java_hash(data, start, end, seed), log_offset)
         start = end + 1
     return len(keys)
-
-
-def derive_entries(properties: bytes, seed: i64, log_offset: i64, size: i64, entries: bytearray) -> bytes:
-    """For a record that is in the log already: add its entry to a queue's, and return its keys."""
-    spans: PropertySpans = PropertySpans.__new__(PropertySpans)
-    spans.locate(properties, 0, len(properties))
-    keys: bytearray = bytearray()
-    end: i64 = put_entries(properties, spans, seed, log_offset, size, entries, keys)
-    return take(keys, 0, end)
 
 
 def link_keys(

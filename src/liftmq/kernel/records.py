@@ -7,12 +7,14 @@ if not cython.compiled:
     from liftmq.kernel.checksums import put_checksum
     from liftmq.kernel.drafts import Draft, Drafts, Lane
     from liftmq.kernel.entries import put_entries
+    from liftmq.kernel.properties import PropertySpans
     from liftmq.kernel.raw import In, Out, copy, crc, i64, put_i16, put_i32, put_i64, resize, take
 
 _MAGIC = cython.declare(i64, -626_843_481)
 _MAGIC_LONG_TOPIC = cython.declare(i64, -626_843_477)
 _BORN_HOST_V6 = cython.declare(i64, 16)
 _STORE_HOST_V6 = cython.declare(i64, 32)
+_KEPT_BYTES = cython.declare(i64, 1024 * 1024)
 _NO_ENTRIES = cython.declare(bytearray, bytearray())
 
 
@@ -29,6 +31,7 @@ class RecordWriter:
         self._stamp = stamp
         self._added_properties = len(stamp) + 20  # With the checksum.
         self._keys = bytearray()
+        self._spans = PropertySpans()
 
     def size(self, drafts: Drafts, topic: bytes) -> i64:
         """Of all their records. -1 if a record has no room for its properties."""
@@ -84,7 +87,22 @@ class RecordWriter:
         for index in range(drafts.lane_count):
             lane = drafts.lanes[index]
             lane.entries = _NO_ENTRIES
-        return take(self._keys, 0, len(self._keys))
+        return self._take_keys()
+
+    def derive_entries(
+        self, properties: bytes, key_seed: i64, log_offset: i64, size: i64, entries: bytearray
+    ) -> bytes:
+        """For a record that is in the log already: add its entry to a queue's, and return its keys."""
+        self._spans.locate(properties, 0, len(properties))
+        resize(self._keys, 0)
+        put_entries(properties, self._spans, key_seed, log_offset, size, entries, self._keys)
+        return self._take_keys()
+
+    def _take_keys(self) -> bytes:
+        keys: bytes = take(self._keys, 0, len(self._keys))
+        if len(keys) > _KEPT_BYTES:
+            self._keys = bytearray()
+        return keys
 
     def _put_record(
         self, out: Out, start: i64, text: In, draft: Draft, topic: bytes, store_time_ms: i64

@@ -66,7 +66,9 @@ class BrokerRequests:
             **proxies.handlers(),
             **GrowthRequests(broker.growths, jobs, sends).handlers(),
             **TopicRequests(topics, store, broker.lookup, workers, once_known, clock).handlers(),
-            **WorkerRequests(spanning, jobs, LateReplies(store, registrar, registrar.wait_until_registered)).handlers(),
+            **WorkerRequests(
+                spanning, jobs, LateReplies(store, registrar, registrar.wait_until_registered)
+            ).handlers(),
             **OutcomeRequests(
                 sends,
                 broker.retries,

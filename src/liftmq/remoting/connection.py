@@ -31,6 +31,7 @@ _KEPT_WHILE_BUSY: Final = 128 * 1024
 _KEPT_WHILE_IDLE: Final = 16 * 1024
 _MAX_WAITING: Final = 32_768
 _MAX_ASKED: Final = 4096
+_SMALL_READ: Final = 2048
 # A connection is slow once its requests have taken longer than this in so many runs in a row.
 _QUICK_MS: Final = 1
 _SLOW_AFTER: Final = 2  # One slow run may only mean that the system gave the core to another process.
@@ -161,11 +162,13 @@ class Connection:
         front = self._front
         slow_runs = self._slow_runs
         while not self.is_ending and not self._must_wait():
-            if (
-                self._repeated is not None
-                or front.runs is None
-                or not front.runs.take(front, self, self._reader)
-            ):
+            runs, reader = front.runs, self._reader
+            if runs is not None and self._repeated is None and runs.take(front, self, reader):
+                # A small read of sends that has been handled to its end is not worth a look at the clock.
+                if reader.position == len(reader.data) <= _SMALL_READ and self.takes_requests():
+                    self._slow_runs = 0
+                    break
+            else:
                 try:
                     command = self._next_command()
                 except MalformedError as error:

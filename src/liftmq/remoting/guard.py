@@ -133,11 +133,6 @@ def _authenticate(
     return account
 
 
-@functools.lru_cache(maxsize=1024)
-def _verifier(secret_key: str) -> Verifier:
-    return Verifier(secret_key.encode())
-
-
 def dismiss_revoked(access: AccessControl, connections: Iterable[Connection]) -> None:
     """After a reload. Held pulls and check-backs need no new request, so denying requests is not enough."""
     for connection in list(connections):
@@ -194,6 +189,7 @@ class BrokerGuard(_Guard):
     ) -> None:
         super().__init__(access)
         self._topic_at = topic_at
+        self._verifier = functools.lru_cache(maxsize=1024)(Verifier)
         self._reply_topic = reply_topic(settings.broker_cluster_name)
         self._trace_topic = settings.msg_trace_topic_name if settings.trace_topic_enable else None
         read_as_group = _needs(group="consumerGroup", topic=Right.SUB)
@@ -261,7 +257,7 @@ class BrokerGuard(_Guard):
         """
 
         def proves(secret_key: str) -> bool:
-            return run.verify(frames, _verifier(secret_key))
+            return run.verify(frames, self._verifier(secret_key.encode()))
 
         try:
             account = _authenticate(

@@ -7,7 +7,6 @@ from typing import Final
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.kernel.drafts import Drafts
-from liftmq.kernel.entries import derive_entries
 from liftmq.kernel.reading import DAMAGED, FULL, PAUSED, UNSEEN, RecordReader
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
@@ -239,7 +238,17 @@ class Store:
 
         `queues` are of one topic: a different one for each of `drafts.queue_ids()`.
         """
+        return self._put(queues, drafts, self.size_of(drafts, queues[0]))
+
+    def put_if_room(self, queues: list[ConsumeQueue], drafts: Drafts) -> bool:
+        """`put_drafts`, unless this segment lacks the room. Put one by one, they would fill it to its end."""
         size = self.size_of(drafts, queues[0])
+        if not self.log.has_room_for(size):
+            return False
+        self._put(queues, drafts, size)
+        return True
+
+    def _put(self, queues: list[ConsumeQueue], drafts: Drafts, size: int) -> int:
         self.admit(size)
         self.cache.pacing.note_sent(size)
         return self._stage(queues, drafts)
@@ -247,7 +256,7 @@ class Store:
     def add_entries(self, queue: ConsumeQueue, record: Record) -> None:
         """Index a record that is replayed, as its append did."""
         offset = record.log_offset
-        keys = derive_entries(
+        keys = self.writer.derive_entries(
             record.encoded_properties, queue.key_seed, offset, record.size, queue.unsaved.fresh
         )
         queue.note_added(offset, 1)

@@ -108,13 +108,10 @@ class Sending:
         """Store many sends at once. False, with nothing stored, if any needs `send` to judge it."""
         if not self._are_ordinary(topic, drafts):
             return False
-        store = self._store
         try:
             queues = [self._writable_queue(topic, queue_id) for queue_id in drafts.queue_ids()]
-            # One by one, they fill the segment to its end.
-            if not store.log.has_room_for(store.size_of(drafts, queues[0])):
+            if not self._store.put_if_room(queues, drafts):
                 return False
-            store.put_drafts(queues, drafts)
         except Refusal:
             return False
         topic.bytes_in += drafts.body_bytes
@@ -145,7 +142,7 @@ class Sending:
 
     def _are_ordinary(self, topic: Topic, drafts: Drafts) -> bool:
         """Whether all can be stored as they are."""
-        return bool(drafts.is_plain) and self._may_go_together(topic, drafts)
+        return drafts.is_plain and self._may_go_together(topic, drafts)
 
     def _may_go_together(self, topic: Topic, drafts: Drafts) -> bool:
         """Whether no rule needs to see them one by one."""

@@ -1,5 +1,7 @@
 """Sends. The kernel reads them in runs, and a run of ordinary ones is stored and answered whole."""
 
+from collections.abc import Sequence
+
 from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
 
@@ -133,11 +135,11 @@ class SendRequests:
     def take_run(self, connection: Connection, run: SendRun) -> bool:
         """Store and answer all its sends. False, with nothing done, if they must go one by one."""
         topic = self._topics.find(run.topic)
-        if topic is None or run.is_batch:
+        if topic is None:
             return False
-        handles: list[bytes] | None = []
+        handles: Sequence[bytes] | None = ()
         if not self._sending.send_run(topic, run):
-            handles = None if run.is_plain else self._sending.send_pending_run(topic, run)
+            handles = None if run.is_plain or run.is_batch else self._sending.send_pending_run(topic, run)
         if handles is None:
             return False
         if not run.request_flag & ONE_WAY:
@@ -242,11 +244,11 @@ class SendRuns(RunTaker):
             return self._take_outcomes(front, connection, reader)
         if not front.admits(connection, run, frames):
             return False
-        run.extend(frames)
+        count = run.extend(frames)
         outcomes: list[Outcome] = []
         if self._outcomes is not None and not run.is_plain and not run.is_batch:
             outcomes = self._outcomes.read(frames, run.end, run)
-        count = run.count
+            count = run.count
         try:
             is_taken = self._sends.take_run(connection, run)
         except Exception as error:  # They may be stored, so they must not be tried again.

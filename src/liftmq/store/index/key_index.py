@@ -113,7 +113,7 @@ class KeyIndex:
                 self._start_file(int(read_i64_be(keys, start + 4)), store_time_ms)
             file = self.files[-1]
             end = min(len(keys), start + _ENTRY_SIZE * max(int(self._entry_count - file.count), 1))
-            self._link(file, keys[start:end], store_time_ms)
+            self._link(file, keys if end - start == len(keys) else keys[start:end], store_time_ms)
             start = end
         return len(keys) // _ENTRY_SIZE
 
