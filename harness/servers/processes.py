@@ -1,5 +1,6 @@
 """Servers as real processes: start, stop, kill -9, and start again on the same ports and data."""
 
+import contextlib
 import random
 import re
 import socket
@@ -9,6 +10,9 @@ import time
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
+_PORTS_IN_A_BLOCK = 16
+_MAX_CLAIMS = 100
+_claims = []  # A UDP socket on a block's first port tells other processes that the block is taken.
 
 
 def wait_until(condition, timeout_s=30, interval_s=0.05, what=None):
@@ -22,12 +26,22 @@ def wait_until(condition, timeout_s=30, interval_s=0.05, what=None):
 
 
 def free_port():
-    """A free port whose neighbours, a broker's VIP port (-2) and replication port (+1), are free too."""
+    """A free port whose neighbours are free too, for a broker's VIP port, its replication and its workers.
+
+    No other test process is given it meanwhile, so a server can stop and start on it again.
+    """
     for _ in range(100):
-        # Below the ephemeral range, so that no outgoing connection takes it before the server does.
-        port = random.randrange(15000, 30000)
-        if all(_is_free(port + step) for step in (-2, 0, 1)):
-            return port
+        # Below the ephemeral range, so that no outgoing connection takes it while the server is down.
+        block = random.randrange(10_000, 32_000, _PORTS_IN_A_BLOCK)
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        with contextlib.suppress(OSError):
+            claim.bind((LOOPBACK, block))
+            if all(map(_is_free, range(block, block + _PORTS_IN_A_BLOCK))):
+                _claims.append(claim)
+                if len(_claims) > _MAX_CLAIMS:
+                    _claims.pop(0).close()
+                return block + 2
+        claim.close()
     raise RuntimeError("found no free port")
 
 
@@ -126,7 +140,8 @@ class Liftmq(ServerProcess):
     def __init__(self, folder, settings=None, python=sys.executable):
         super().__init__(None, Path(folder, "liftmq.log"))
         self.data = Path(folder, "data")
-        self.settings = dict.fromkeys(("namesrvPort", "listenPort", "grpcServerPort", "consolePort"), 0)
+        self.settings = {key: free_port() for key in ("namesrvPort", "listenPort", "grpcServerPort")}
+        self.settings["consolePort"] = 0
         self.settings |= settings or {}
         self.address = None
         self.broker_address = None

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.system
 
 
 def test_a_consumer_keeps_its_leases_over_a_failover_and_follows_a_new_broker(tmp_path, monkeypatch):
-    monkeypatch.setattr(core, "_ROUTES_EVERY", 0.5)
+    monkeypatch.setattr(core, "_ROUTES_EVERY_S", 0.5)
     with ReplicaSet(tmp_path, 2, {"etcdLeaseSeconds": 2}) as replicas, contextlib.ExitStack() as later:
         cluster = Cluster(replicas.address)
         with cluster.cleanup:
