@@ -17,6 +17,7 @@ from liftmq.protocol.remoting.send_header import read_send_header
 from liftmq.protocol.remoting.signature import signature
 from tests.kernel import inputs
 from tests.kernel.oracle import on_both
+from tests.kernel.pending_checks import PENDING_CHECKS
 from tests.kernel.reading_checks import READING_CHECKS
 
 BORN_HOST, STORE_HOST = pack_host("10.0.0.2", 40_000), pack_host("10.0.0.1", 10911)
@@ -210,4 +211,11 @@ def check_batches(random):
         check_batch(inputs.spoiled(random, data))
 
 
-CHECKS = (check_valid_sends, check_spoiled_sends, check_unlike_sends, check_batches, *READING_CHECKS)
+CHECKS = (
+    check_valid_sends,
+    check_spoiled_sends,
+    check_unlike_sends,
+    check_batches,
+    *READING_CHECKS,
+    *PENDING_CHECKS,
+)

@@ -1,6 +1,6 @@
 from liftmq.kernel.raw cimport *
-from liftmq.kernel.checksums cimport has_checksum
 from liftmq.kernel.drafts cimport Draft, Drafts
+from liftmq.kernel.layout cimport is_sound, properties_start
 from liftmq.kernel.text cimport put_decimal
 
 cimport cython

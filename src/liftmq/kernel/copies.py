@@ -8,15 +8,14 @@ into the queue.
 import cython
 
 if not cython.compiled:
-    from liftmq.kernel.checksums import has_checksum
     from liftmq.kernel.drafts import Draft, Drafts
+    from liftmq.kernel.layout import is_sound, properties_start
     from liftmq.kernel.raw import (
         In,
         Out,
         copy,
         equal,
         find,
-        get_i16,
         get_i32,
         get_i64,
         i64,
@@ -27,7 +26,6 @@ if not cython.compiled:
     )
     from liftmq.kernel.text import put_decimal
 
-_MAGIC_LONG_TOPIC = cython.declare(i64, -626_843_477)
 _BORN_HOST_V6 = cython.declare(i64, 16)
 _STORE_HOST_V6 = cython.declare(i64, 32)
 _LONGEST_TOPIC = cython.declare(i64, 256)  # With the second byte of its length.
@@ -162,9 +160,7 @@ class Copies(Drafts):
                 return
             start: i64 = log_offset - base
             end: i64 = start + get_i32(data, start)
-            if end > len(window) or get_i64(data, start + 28) != log_offset:
-                return
-            if not has_checksum(data, start, end):
+            if end > len(window) or not is_sound(data, start, end, log_offset, False):
                 return
             self._size += end - start + _LONGEST_TOPIC
             draft: Draft | None = self._draft(data, start, end, b"") if self._size <= room else None
@@ -203,22 +199,15 @@ class Copies(Drafts):
 
     def _draft(self, data: In, start: i64, end: i64, added: bytes) -> Draft | None:
         """Of a record, which it names as its source. `protocol.message.record` has the layout."""
-        if end - start < 91:
+        at: i64 = properties_start(data, start, end)
+        if at < 0:
             return None
         sys_flag: i64 = get_i32(data, start + 36)
         born_end: i64 = start + (68 if sys_flag & _BORN_HOST_V6 else 56)
         body_start: i64 = born_end + (44 if sys_flag & _STORE_HOST_V6 else 32)
-        if body_start > end - 3:
-            return None
         body_end: i64 = body_start + get_i32(data, body_start - 4)
-        if not body_start <= body_end <= end - 3:
-            return None
-        is_long_topic: bool = get_i32(data, start + 4) == _MAGIC_LONG_TOPIC
-        at: i64 = body_end + (2 + get_i16(data, body_end) if is_long_topic else 1 + data[body_end])
-        if not body_end < at <= end - 2 or at + 2 + get_i16(data, at) != end:
-            return None
-        out: Out = resize(self._work, end - at + len(added))
-        at = self._dropped.sift(out, data, at + 2, end, False)
+        out: Out = resize(self._work, end - at + 1 + len(added))
+        at = self._dropped.sift(out, data, at, end, False)
         if not self._read_destination(out, at):
             return None
         at = copy(out, at, added, 0, len(added))

@@ -76,6 +76,9 @@ class Lookup:
         raise Refusal(Status.SYSTEM_ERROR, f"no message is stored at offset {log_offset}")
 
     def topic_at(self, log_offset: int) -> str | None:
+        half = self._transactions.find(log_offset)  # Access control asks at each commit, so spare the read.
+        if half is not None and self._topics.destination(half.topic, half.log_offset) is not None:
+            return half.topic
         try:
             return Record(self.by_offset(log_offset)).topic
         except Refusal:

@@ -125,15 +125,20 @@ class TimerSchedule:
         """The smallest keys in order, none above `last`. They stay. It may stop early, after one."""
         self._catch_up()
         keys: list[int] = []
-        for head, number in sorted([each for each in self._heads if each[0] <= last]):
-            if head > last:
-                break
-            run = self.runs[number]
-            if run.block_start + len(run.block) // KEY_SIZE < run.length:  # What follows is not read yet.
-                last = min(last, run.block_keys()[-1])
-            keys = sorted(keys + run.block_through(last))[:most]
-            if len(keys) == most:
-                last = min(last, keys[-1])
+        heads = self._heads.copy()
+        positions: dict[int, int] = {}  # In each run's block.
+        while len(heads) > 0 and heads[0][0] <= last and len(keys) < most:
+            run = self.runs[heapq.heappop(heads)[1]]
+            block, start = run.block_keys(), positions.get(run.number, run.taken - run.block_start)
+            end = bisect_right(block, min(last, heads[0][0]) if len(heads) > 0 else last, start + 1)
+            keys += block[start:end]
+            if end < len(block):
+                positions[run.number] = end
+                heapq.heappush(heads, (block[end], run.number))
+            elif run.block_start + end < run.length:  # What follows has not been read.
+                last = min(last, block[-1])
+        if len(keys) >= most:
+            last = min(last, keys[most - 1])
         newest: list[int] = []
         while len(self._heap) > 0 and self._heap[0] <= last and len(newest) < most:
             newest.append(heapq.heappop(self._heap))
