@@ -56,7 +56,7 @@ print(sorted(layers - {"_hot__mypyc"}), threading.active_count())
 def test_importing_loads_no_server_code_and_needs_nothing_from_unix():
     with program(IMPORTING) as process:
         printed = process.communicate(timeout=PATIENCE)[0]
-        assert printed == "['aio', 'client', 'clock', 'errors', 'net', 'protocol'] 1\n"
+        assert printed == "['aio', 'client', 'clock', 'errors', 'kernel', 'net', 'protocol'] 1\n"
 
 
 @pytest.mark.parametrize("name", ["Producer", "Consumer"])
