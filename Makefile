@@ -136,7 +136,7 @@ dist/.built: build/sources build/tools/.installed
 
 build/venv/.installed: dist/.built | $(COMPILED)/python
 	@echo "Installing it in build/venv"
-	$(call install,$(COMPILED),--force-reinstall --no-deps --no-cache-dir dist/liftmq-*.whl)
+	$(DEV)/uv pip install --quiet --python $(COMPILED)/python --reinstall --no-deps --no-cache dist/liftmq-*.whl
 	$(call install,$(COMPILED),dist/liftmq-*.whl)
 	$(COMPILED)/python -m compileall -q build/venv/lib/*/site-packages/liftmq
 	touch $@

@@ -30,7 +30,10 @@ GROUP = "liftmq._hot"  # liftmq.version looks for its library
 PARTS = 8  # Enough to share the library among the cores. Each part reads all the headers again.
 
 # Looking for things to warn of takes a fifth of the time, and nobody can act on them in generated code.
-COMMON = ["-w", "-g0", "-fwrapv", "-fvisibility=hidden", *(["-fno-plt"] if sys.platform == "linux" else [])]
+COMMON = (
+    [] if sys.platform == "win32" else ["-Wno-all", "-w", "-g0", "-pipe", "-fwrapv", "-fvisibility=hidden"]
+)
+COMMON += ["-fno-plt"] if sys.platform == "linux" else []
 THOROUGH = ["-O2"]
 # mypyc's code is mostly calls into Python with checks between them, so an optimiser has little to find.
 QUICK = ["-O1"]
