@@ -13,14 +13,20 @@ from liftmq.proxy.codec.decoder import SendBatch
 from liftmq.proxy.codec.encoder import MessageEncoder
 from liftmq.proxy.codec.failures import OK
 from liftmq.proxy.codec.protobuf import write_number, write_text
+from liftmq.proxy.codec.requests import read_send
 
 
 def test_the_named_field_numbers_are_those_of_the_proto():
     mirrors = {name: each for name, each in vars(fields).items() if isinstance(each, type)}
     assert "Metadata" in mirrors
     for message, mirror in mirrors.items():
-        declared = wire.DESCRIPTOR.message_types_by_name[message].fields_by_name
-        named = {name.lower(): number for name, number in vars(mirror).items() if name.isupper()}
+        if enum := wire.DESCRIPTOR.enum_types_by_name.get(message):
+            declared = enum.values_by_name
+        else:
+            declared = {
+                each.name.upper(): each for each in wire.DESCRIPTOR.message_types_by_name[message].fields
+            }
+        named = {name: number for name, number in vars(mirror).items() if name.isupper()}
         assert named == {name: declared[name].number for name in named}
 
 
@@ -36,7 +42,9 @@ def test_numbers_and_texts_have_the_bytes_that_the_library_gives_them():
 def test_a_send_has_a_result_for_each_message():
     sent = [wire.Message(topic={"name": "t"}, metadata={"message_id": each}, body=b"x") for each in "aé"]
     results = [{"status": OK, "message_id": "a"}, {"status": OK, "message_id": "é", "queue_offset": 1}]
-    reply = SendBatch(sent, "t", 1000, bytes(8), 1).reply(0, "", "")
+    reply = SendBatch(
+        read_send(wire.SendArgs(messages=sent).SerializeToString()), "t", 1000, bytes(8), 1
+    ).reply(0, "", "")
     assert wire.SendReply.FromString(reply) == wire.SendReply(status=OK, results=results)
 
 

@@ -12,6 +12,7 @@ from liftmq.broker.broker import Broker
 from liftmq.clock import Clock, Every
 from liftmq.cluster.growth_relay import GrowthRelay
 from liftmq.config.settings import MIB, ProxySettings
+from liftmq.config.workers import other_workers
 from liftmq.net.tls_server import ServerTls
 from liftmq.proxy.backend.announcer import Announcer
 from liftmq.proxy.backend.brokers import Brokers
@@ -46,6 +47,7 @@ def _link_to(broker: Broker, relay: GrowthRelay, check_backs: CheckBackForwarder
     name = broker.settings.broker_name
     return LocalLink(
         name,
+        frozenset(other_workers(broker.settings)),
         broker.role,
         broker.store,
         broker.ack_policy,
@@ -104,11 +106,11 @@ class Proxy:
             "QueryAssignment": awaited(wire.AssignmentArgs, routes.assignment),
             "Heartbeat": awaited(wire.HeartbeatArgs, telemetry.heartbeat),
             "NotifyClientTermination": awaited(wire.TerminationArgs, telemetry.terminate),
-            "SendMessage": Plain(clients, wire.SendArgs, sends.send),
+            "SendMessage": Plain(clients, sends.send),
             "EndTransaction": awaited(wire.EndTransactionArgs, pending.resolve),
             "RecallMessage": awaited(wire.RecallArgs, pending.recall),
             "ReceiveMessage": awaited(wire.ReceiveArgs, receives.receive),
-            "AckMessage": Plain(clients, wire.AckArgs, Acks(clients, in_flight, spawn).ack),
+            "AckMessage": Plain(clients, Acks(clients, in_flight, spawn).ack),
             "ChangeInvisibleDuration": awaited(wire.ChangeInvisibleArgs, in_flight.change_invisible),
             "ForwardMessageToDeadLetterQueue": awaited(wire.DeadLetterArgs, in_flight.dead_letter),
         }

@@ -13,7 +13,8 @@ V = TypeVar("V")
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 MAX_ENTRIES: Final = 100_000
-FRESH_MS: Final = 5000  # An older answer is still used while the next is fetched.
+# An older answer is still used while the next is fetched. Not final, so that tests can lower it.
+FRESH_MS = 5000
 USABLE_MS: Final = 20_000  # An older one is not. A growth relies on producers having its route within 30 s.
 _UNUSED_MS: Final = 300_000
 _SHORTEST_GAP_MS: Final = 50  # Between two fetches of one key.

@@ -20,6 +20,7 @@ from liftmq.proxy.codec.failures import Failure
 from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.grpc.http2 import Http2Connection
 
+_SUB: Final = Right.SUB
 MAX_TOPICS: Final = 1024  # That are noted of one client.
 # How long a client may be without a connection and still count as online.
 RECONNECT_GRACE_MS: Final = 3000
@@ -138,10 +139,10 @@ class Clients:
         except Refusal as refusal:
             raise self._denial(client.connection, refusal) from None
 
-    def require_consumer(self, client: Client, group: wire.Name, topic: wire.Name) -> tuple[str, str]:
+    def require_consumer(self, client: Client, group: str, topic: str) -> tuple[str, str]:
         """Returns the two names, checked."""
         names = group_name(group), topic_name(topic)
-        self.require(client, names[1], Right.SUB, names[0])
+        self.require(client, topic, _SUB, group)
         return names
 
     def _denial(self, connection: Http2Connection, refusal: Refusal) -> Failure:

@@ -49,10 +49,8 @@ class TopicRouting:
         self.writable = [
             each.broker_name for each in queues if each.perm & Perm.WRITE and each.write_queue_nums
         ]
+        self.kinds = set(KINDS.values()) if self.kind is None else {self.kind}  # Those that it takes.
         self._spread_total = sum(self.spread.values())
-
-    def takes(self, kind: int) -> bool:
-        return self.kind is None or self.kind == kind
 
     def require_readable(self) -> list[str]:
         if not self.readable:

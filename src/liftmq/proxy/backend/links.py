@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, NamedTuple, Protocol
+from typing import Final, Protocol
 
 from librt.strings import BytesWriter
 
@@ -35,15 +35,8 @@ _TIMEOUT_S: Final = 6.0
 QUICK_TIMEOUT_S: Final = 2.0
 
 
-class Stored(NamedTuple):
-    """Where the first message of a send went."""
-
-    broker_name: str
-    queue_offset: int
-    log_offset: int
-    recall_handle: str | None
-
-
+# Where the first message of a send went: the broker's name, the queue and log offsets, and any recall handle.
+Stored = tuple[str, int, int, str | None]
 OnSent = Callable[[Stored | Exception], None]
 
 
@@ -144,7 +137,7 @@ def stored_in(reply: Command, broker_name: str) -> Stored:
     fields = reply.fields
     log_offset = int(fields["msgId"].partition(",")[0][-16:], 16)  # An offset id ends with it.
     stored_on = fields.get(STORED_ON_FIELD, broker_name)
-    return Stored(stored_on, int(fields["queueOffset"]), log_offset, fields.get("recallHandle"))
+    return stored_on, int(fields["queueOffset"]), log_offset, fields.get("recallHandle")
 
 
 def refusal_in(reply: Command, broker_name: str) -> Refusal:

@@ -47,6 +47,7 @@ class LocalLink:
     """
 
     name: str
+    other_workers: frozenset[str]  # The broker names of the other processes of `brokerWorkers`.
     role: Role
     store: Store
     ack_policy: AckPolicy
@@ -69,7 +70,7 @@ class LocalLink:
         except Diverted as diverted:
             self.relay.take(_DivertedSend(self, topic, queue_id, messages, on_sent), diverted)
             return
-        stored = Stored(self.name, put.queue_offset, put.log_offset, put.recall_handle)
+        stored = (self.name, put.queue_offset, put.log_offset, put.recall_handle)
         self.ack_policy.when_decided(functools.partial(_end_send, on_sent, stored), True)
 
     async def pop(self, request: PopRequest) -> PopResult:

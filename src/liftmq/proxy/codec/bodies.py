@@ -10,13 +10,13 @@ from liftmq.client.messages.compression import PIECE, unpack
 from liftmq.protocol.codes import SysFlag
 from liftmq.protocol.errors import MalformedError
 from liftmq.protocol.message.record import Record
-from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.fields import Encoding
 
 # The broker bounds a receive's messages as stored, and this bounds them once decompressed.
-MAX_UNPACKED: Final = 8 * 1024 * 1024
+MAX_UNPACKED = 8 * 1024 * 1024  # Not final, so that tests can lower it once compiled.
 _ROOM_FOR_METADATA: Final = 48 * 1024
 _GZIP: Final = zlib.MAX_WBITS | 16
-_IDENTITY: Final[int] = wire.IDENTITY
+_MD5: Final = hashlib.md5(usedforsecurity=False)  # Copying it is quicker than making another.
 
 
 @mypyc_attr(acyclic=True)
@@ -25,7 +25,9 @@ class Body:
 
     def __init__(self, pieces: list[bytes], encoding: int, md5: str, unpacked_bytes: int) -> None:
         self.pieces = pieces
-        self.size = sum([len(piece) for piece in pieces])
+        self.size = 0
+        for piece in pieces:
+            self.size += len(piece)
         self.encoding = encoding
         self.md5 = md5
         self.unpacked_bytes = unpacked_bytes  # Its plain size, which is the work that it took.
@@ -41,7 +43,8 @@ def small_body(record: Record, max_size: int | None) -> Body | None:
             return None
     if len(body) > PIECE or _is_over(len(body), max_size):
         return None
-    return Body([body], _IDENTITY, hashlib.md5(body, usedforsecurity=False).hexdigest().upper(), len(body))
+    pieces = [body]
+    return Body(pieces, Encoding.IDENTITY, _md5_of(pieces), len(body))
 
 
 def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
@@ -52,17 +55,21 @@ def large_body(record: Record, max_size: int | None, max_unpacked: int) -> Body:
     try:
         pieces = unpack(record.body, record.sys_flag, max_unpacked)
     except MalformedError:  # With a digest that cannot match, an SDK takes it for corrupt.
-        return Body([record.body], _IDENTITY, "0" * 32, max_unpacked)
-    encoding, unpacked_bytes = _IDENTITY, sum([len(piece) for piece in pieces])
+        return Body([record.body], Encoding.IDENTITY, "0" * 32, max_unpacked)
+    encoding, unpacked_bytes = Encoding.IDENTITY, sum([len(piece) for piece in pieces])
     if _is_over(unpacked_bytes, max_size):
         packer = zlib.compressobj(1, zlib.DEFLATED, _GZIP)
         pieces = [packer.compress(piece) for piece in pieces]
         pieces.append(packer.flush())
-        encoding = wire.GZIP
-    digest = hashlib.md5(usedforsecurity=False)
+        encoding = Encoding.GZIP
+    return Body(pieces, encoding, _md5_of(pieces), unpacked_bytes)
+
+
+def _md5_of(pieces: list[bytes]) -> str:
+    digest = _MD5.copy()
     for piece in pieces:
         digest.update(piece)
-    return Body(pieces, encoding, digest.hexdigest().upper(), unpacked_bytes)
+    return digest.hexdigest().upper()
 
 
 def _is_over(size: int, max_size: int | None) -> bool:

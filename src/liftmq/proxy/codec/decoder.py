@@ -3,10 +3,10 @@
 import re
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Final
 
 from librt.strings import BytesWriter
+from mypy_extensions import mypyc_attr
 
 from liftmq.broker.produce.sending import MAX_MESSAGE_ID
 from liftmq.protocol.errors import Refusal, quoted
@@ -17,11 +17,10 @@ from liftmq.protocol.message.reserved import RESERVED
 from liftmq.protocol.names import check_group_name, check_topic_name
 from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.failures import ENCODED_OK, Failure
-from liftmq.proxy.codec.fields import SendReply, SendResult
+from liftmq.proxy.codec.fields import Encoding, MessageKind, SendReply, SendResult
 from liftmq.proxy.codec.protobuf import write_bytes, write_number, write_text
+from liftmq.proxy.codec.requests import MAX_PROPERTY_BYTES, MAX_PROPERTY_COUNT, SentMessage
 
-MAX_PROPERTY_COUNT: Final = 128
-MAX_PROPERTY_BYTES: Final = 16_384  # Names, values, the tag and the keys.
 MAX_GROUP_BYTES: Final = 63
 MAX_FIRST_CHECK_S: Final = 3600
 _MAX_SHORT_PROPERTY: Final = 1024
@@ -31,21 +30,32 @@ KEY_SEPARATOR: Final = "\x1f"
 
 _CONTROL: Final = re.compile("[\x00-\x1f\x7f-\x9f]")
 
-
-def topic_name(name: wire.Name) -> str:
-    return _checked(name.name, check_topic_name, wire.ILLEGAL_TOPIC)
-
-
-def group_name(name: wire.Name) -> str:
-    return _checked(name.name, check_group_name, wire.ILLEGAL_CONSUMER_GROUP)
+# Names that have passed their check lately.
+_MAX_GOOD_NAMES: Final = 2048
+_good_topics: Final[set[str]] = set()
+_good_groups: Final[set[str]] = set()
 
 
-@lru_cache(maxsize=2048)
-def _checked(name: str, check: Callable[[str], object], code: wire.Code) -> str:
+def topic_name(name: str) -> str:
+    return (
+        name if name in _good_topics else _checked(name, check_topic_name, wire.ILLEGAL_TOPIC, _good_topics)
+    )
+
+
+def group_name(name: str) -> str:
+    if name in _good_groups:
+        return name
+    return _checked(name, check_group_name, wire.ILLEGAL_CONSUMER_GROUP, _good_groups)
+
+
+def _checked(name: str, check: Callable[[str], object], code: wire.Code, good: set[str]) -> str:
     try:
         check(name)
     except Refusal as refusal:
         raise Failure(code, refusal.remark) from None
+    if len(good) >= _MAX_GOOD_NAMES:
+        good.clear()
+    good.add(name)
     return name
 
 
@@ -62,11 +72,12 @@ def _require_word(text: str, code: wire.Code, what: str) -> None:
         raise Failure(code, f"the {what} {quoted(text)} is blank, or holds a control character")
 
 
+@mypyc_attr(acyclic=True)
 class SendBatch:
     """The messages of one send, checked and decoded. They go to one queue, all of them or none."""
 
     def __init__(
-        self, sent: list[wire.Message], topic: str, max_body: int, born_host: bytes, now_ms: int
+        self, sent: list[SentMessage], topic: str, max_body: int, born_host: bytes, now_ms: int
     ) -> None:
         first = _DecodedMessage(sent[0], topic, max_body, born_host, now_ms)
         self.topic = topic
@@ -79,14 +90,14 @@ class SendBatch:
             size = self._check_entry(first, topic, 0, max_body)
             for other in sent[1:]:
                 each = _DecodedMessage(other, topic, max_body, born_host, now_ms)
-                size = self._check_entry(each, other.topic.name, size, max_body)
+                size = self._check_entry(each, other.topic, size, max_body)
                 self.unpacked_bytes += each.unpacked_bytes
                 self.messages.append(each.message)
                 self._ids.append(each.message_id)
 
     def _check_entry(self, entry: "_DecodedMessage", topic: str, size: int, max_body: int) -> int:
         """Returns the batch's size with it."""
-        if topic != self.topic or entry.message_group != self.message_group or entry.kind > wire.FIFO:
+        if topic != self.topic or entry.message_group != self.message_group or entry.kind > MessageKind.FIFO:
             raise Failure(
                 wire.MESSAGE_CORRUPTED,
                 "a batch has one topic and at most one message group, and no delay or transaction",
@@ -115,39 +126,38 @@ class SendBatch:
         return reply.getvalue()
 
 
+@mypyc_attr(acyclic=True)
 class _DecodedMessage:
     """One message of a send, with its metadata turned into the properties that Remoting would carry."""
 
-    def __init__(self, sent: wire.Message, topic: str, max_body: int, born_host: bytes, now_ms: int) -> None:
-        metadata = sent.metadata
-        claimed: int = metadata.kind
-        if claimed > wire.TRANSACTION or metadata.lite_topic or metadata.HasField("priority"):
+    def __init__(self, sent: SentMessage, topic: str, max_body: int, born_host: bytes, now_ms: int) -> None:
+        if sent.kind > MessageKind.TRANSACTION or sent.lite_topic or sent.has_priority:
             raise Failure(wire.UNSUPPORTED, "liftmq has no lite topics and no priorities")
-        self.message_id = message_id = metadata.message_id
+        self.message_id = message_id = sent.message_id
         _require_word(message_id, wire.ILLEGAL_MESSAGE_ID, "message id")
         if len(message_id) > MAX_MESSAGE_ID:
             raise Failure(wire.ILLEGAL_MESSAGE_ID, f"a message id has at most {MAX_MESSAGE_ID} characters")
-        text = f"{Property.UNIQ_KEY}\x01{message_id}\x02{_user_properties(sent, metadata)}"
-        self.kind: int = wire.NORMAL
-        self.message_group = group = metadata.message_group
+        text = f"{Property.UNIQ_KEY}\x01{message_id}\x02{_user_properties(sent)}"
+        self.kind: int = MessageKind.NORMAL
+        self.message_group = group = sent.message_group
         if group:
             _require_word(group, wire.ILLEGAL_MESSAGE_GROUP, "message group")
             if len(group.encode()) > MAX_GROUP_BYTES:
                 raise Failure(
                     wire.ILLEGAL_MESSAGE_GROUP, f"a message group has at most {MAX_GROUP_BYTES} bytes"
                 )
-            self.kind = wire.FIFO
+            self.kind = MessageKind.FIFO
             text += f"{Property.SHARDING_KEY}\x01{group}\x02"
-        if metadata.HasField("due_time"):
-            self.kind = wire.DELAY
-            text += f"{Property.DELIVER_AT}\x01{min(max(to_ms(metadata.due_time), 1), 2**62)}\x02"
-        if claimed == wire.TRANSACTION:
-            self.kind = wire.TRANSACTION
-            text += _transactional(metadata, topic)
-        text += _short_property(Property.BORN_HOST, metadata.born_host)
-        text += _short_property(Property.TRACE_CONTEXT, metadata.trace_context)
-        born_ms = to_ms(metadata.born_time)
-        is_packed = metadata.encoding == wire.GZIP
+        if sent.due_time is not None:
+            self.kind = MessageKind.DELAY
+            text += f"{Property.DELIVER_AT}\x01{min(max(sent.due_time.to_ms(), 1), 2**62)}\x02"
+        if sent.kind == MessageKind.TRANSACTION:
+            self.kind = MessageKind.TRANSACTION
+            text += _transactional(sent, topic)
+        text += _short_property(Property.BORN_HOST, sent.born_host)
+        text += _short_property(Property.TRACE_CONTEXT, sent.trace_context)
+        born_ms = 0 if sent.born_time is None else sent.born_time.to_ms()
+        is_packed = sent.encoding == Encoding.GZIP
         body = _body(sent.body, is_packed, max_body)
         self.unpacked_bytes = len(body) if is_packed else 0
         self.message = Message(
@@ -155,17 +165,17 @@ class _DecodedMessage:
         )
 
 
-def _user_properties(sent: wire.Message, metadata: wire.Metadata) -> str:
+def _user_properties(sent: SentMessage) -> str:
     """The tag, the keys and the user's properties."""
     text = ""
     size = 0
-    if tag := metadata.tag:
+    if tag := sent.tag:
         _require_word(tag, wire.ILLEGAL_MESSAGE_TAG, "tag")
         if "|" in tag:
             raise Failure(wire.ILLEGAL_MESSAGE_TAG, f"the tag {quoted(tag)} holds a |, which filters use")
         text = f"{Property.TAGS}\x01{tag}\x02"
         size = len(tag.encode())
-    if keys := metadata.keys:
+    if keys := sent.keys:
         joined = " ".join(keys)
         size += len(joined.encode()) - len(keys) + 1
         _require_fit(max(size, len(keys)))
@@ -179,8 +189,7 @@ def _user_properties(sent: wire.Message, metadata: wire.Metadata) -> str:
             raise Failure(
                 wire.MESSAGE_PROPERTIES_TOO_LARGE, f"a message has at most {MAX_PROPERTY_COUNT} properties"
             )
-        for pair in pairs:
-            name, value = pair.name, pair.value
+        for name, value in pairs:
             if name in RESERVED:
                 raise Failure(wire.ILLEGAL_MESSAGE_PROPERTY_KEY, f"the property {name} is the broker's own")
             if not (name and _is_plain(name) and _is_plain(value)):
@@ -213,10 +222,10 @@ def _short_property(name: str, value: str) -> str:
     return f"{name}\x01{value}\x02"
 
 
-def _transactional(metadata: wire.Metadata, topic: str) -> str:
+def _transactional(sent: SentMessage, topic: str) -> str:
     text = f"{Property.TRANSACTIONAL}\x01true\x02{Property.PRODUCER_GROUP}\x01{topic}\x02"
-    if metadata.HasField("first_check_after"):
-        after_s = metadata.first_check_after.seconds
+    if sent.first_check_after is not None:
+        after_s = sent.first_check_after.seconds
         if not 0 <= after_s <= MAX_FIRST_CHECK_S:
             raise Failure(wire.BAD_REQUEST, f"a transaction is first checked within {MAX_FIRST_CHECK_S} s")
         text += f"{Property.IMMUNITY}\x01{after_s}\x02"

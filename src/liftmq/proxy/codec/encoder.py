@@ -13,7 +13,7 @@ from liftmq.protocol.names import DLQ_PREFIX
 from liftmq.proxy.codec import fields, wire
 from liftmq.proxy.codec.bodies import Body
 from liftmq.proxy.codec.decoder import KEY_SEPARATOR
-from liftmq.proxy.codec.fields import Metadata
+from liftmq.proxy.codec.fields import MessageKind, Metadata
 from liftmq.proxy.codec.protobuf import (
     write_bytes,
     write_length,
@@ -24,6 +24,7 @@ from liftmq.proxy.codec.protobuf import (
 )
 
 _LATEST_MS: Final = 253_402_300_799_999  # The SDKs refuse a time after the year 9999.
+_MD5: Final[int] = wire.Digest.MD5
 
 _address: Final = lru_cache(maxsize=1024)(host_address)
 
@@ -84,16 +85,16 @@ def _write_senders_metadata(out: BytesWriter, properties: dict[str, str]) -> Non
                 write_text(out, Metadata.KEYS, key)
     if context := properties.get(Property.TRACE_CONTEXT):
         write_text(out, Metadata.TRACE_CONTEXT, context)
-    kind = wire.NORMAL
+    kind: int = MessageKind.NORMAL
     if group := properties.get(Property.SHARDING_KEY):
         write_text(out, Metadata.MESSAGE_GROUP, group)
-        kind = wire.FIFO
+        kind = MessageKind.FIFO
     due_ms = properties.get(Property.DELIVER_AT) or properties.get(Property.DUE)
     if due_ms and due_ms.isascii() and due_ms.isdecimal() and len(due_ms) < 20 and int(due_ms) > 0:
         write_time(out, Metadata.DUE_TIME, _in_range(int(due_ms)))
-        kind = wire.DELAY
+        kind = MessageKind.DELAY
     if Property.TRANSACTION_ID in properties:
-        kind = wire.TRANSACTION
+        kind = MessageKind.TRANSACTION
     write_number(out, Metadata.KIND, kind)
 
 
@@ -113,7 +114,7 @@ def _write_storage_metadata(out: BytesWriter, record: Record, properties: dict[s
 
 def _write_body_metadata(out: BytesWriter, body: Body) -> None:
     digest = BytesWriter()
-    write_number(digest, fields.Digest.ALGORITHM, wire.Digest.MD5)
+    write_number(digest, fields.Digest.ALGORITHM, _MD5)
     write_text(digest, fields.Digest.HEX, body.md5)
     write_bytes(out, Metadata.DIGEST, digest.getvalue())
     write_number(out, Metadata.ENCODING, body.encoding)

@@ -1,9 +1,13 @@
-"""The numbers of the fields that the proxy writes itself. Each class mirrors a message of wire.proto.
+"""The numbers of the fields that the proxy reads or writes itself. Each class mirrors one of wire.proto.
 
 They are repeated here so that compiling can inline them. A test holds them to the descriptor.
 """
 
 from typing import Final
+
+
+class Name:
+    NAME: Final = 2
 
 
 class Time:
@@ -34,7 +38,10 @@ class Metadata:
     ATTEMPT: Final = 16
     MESSAGE_GROUP: Final = 17
     TRACE_CONTEXT: Final = 18
+    FIRST_CHECK_AFTER: Final = 19
     DEAD_LETTER_OF: Final = 20
+    LITE_TOPIC: Final = 21
+    PRIORITY: Final = 22
 
 
 class Message:
@@ -46,6 +53,10 @@ class Message:
 
 class ReceiveReplyPart:
     MESSAGE: Final = 2
+
+
+class SendArgs:
+    MESSAGES: Final = 1
 
 
 class SendResult:
@@ -61,6 +72,12 @@ class SendReply:
     RESULTS: Final = 2
 
 
+class AckArgs:
+    GROUP: Final = 1
+    TOPIC: Final = 2
+    ITEMS: Final = 3
+
+
 class AckResult:
     MESSAGE_ID: Final = 1
     RECEIPT_HANDLE: Final = 2
@@ -70,3 +87,15 @@ class AckResult:
 class AckReply:
     STATUS: Final = 1
     RESULTS: Final = 2
+
+
+class MessageKind:
+    NORMAL: Final = 1
+    FIFO: Final = 2
+    DELAY: Final = 3
+    TRANSACTION: Final = 4
+
+
+class Encoding:
+    IDENTITY: Final = 1
+    GZIP: Final = 2

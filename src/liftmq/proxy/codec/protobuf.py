@@ -48,7 +48,8 @@ def write_pair(out: BytesWriter, field: i64, first: str, second: str) -> None:
 
 
 def write_time(out: BytesWriter, field: i64, time_ms: i64) -> None:
-    time = BytesWriter()
-    write_number(time, fields.Time.SECONDS, time_ms // 1000)
-    write_number(time, fields.Time.NANOS, time_ms % 1000 * 1_000_000)
-    write_bytes(out, field, time.getvalue())
+    write_length(out, field, 0)
+    start = i64(len(out))
+    write_number(out, fields.Time.SECONDS, time_ms // 1000)
+    write_number(out, fields.Time.NANOS, time_ms % 1000 * 1_000_000)
+    out[start - 1] = u8(len(out) - start)  # Two numbers are short enough for a length of one byte.

@@ -14,6 +14,7 @@ from liftmq.proxy.codec.failures import ENCODED_OK, Failure, fail, status_of
 from liftmq.proxy.codec.fields import AckReply, AckResult
 from liftmq.proxy.codec.handles import decode_handle
 from liftmq.proxy.codec.protobuf import write_bytes, write_text
+from liftmq.proxy.codec.requests import SentAck
 from liftmq.proxy.grpc.call import Call
 from liftmq.proxy.handlers.in_flight import STALE_TEXT, InFlightCalls
 
@@ -80,17 +81,18 @@ class Acks:
         self._spawn = spawn
         self._gathering: dict[PopScope, _Batch] = {}
 
-    def ack(self, call: Call, client: Client, args: wire.AckArgs) -> None:
+    def ack(self, call: Call, client: Client, data: bytes) -> None:
+        args = SentAck(data)
         group, topic = self._clients.require_consumer(client, args.group, args.topic)
         listed = args.items
         if not 0 < len(listed) <= MAX_POPPED:
             raise Failure(wire.BAD_REQUEST, f"an ack names from 1 to {MAX_POPPED} messages")
         ack = _Ack(call, len(listed))
-        for item in listed[:]:
-            entry = _Entry(ack, item.message_id, item.receipt_handle)
+        for message_id, text in listed:
+            entry = _Entry(ack, message_id, text)
             ack.entries.append(entry)
             try:
-                name, handle = decode_handle(entry.handle)
+                name, handle = decode_handle(text)
             except Failure as failure:
                 ack.conclude(entry, status_of(failure))
                 continue

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from typing import Final
 
 from liftmq.client.messages import compression
@@ -13,7 +14,7 @@ from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.bodies import MAX_UNPACKED, Body, large_body, small_body
 from liftmq.proxy.codec.encoder import MessageEncoder, id_of
 from liftmq.proxy.codec.failures import OK, Failure, congestion
-from liftmq.proxy.codec.handles import encode_handle
+from liftmq.proxy.codec.handles import encode_handle, new_handle
 from liftmq.proxy.grpc.call import Call
 
 MIN_INVISIBLE_MS: Final = 10_000
@@ -36,7 +37,7 @@ class Deliveries:
     ) -> None:
         expires_ms = 0 if renews else result.invisible_until_ms
         handles = [
-            ReceiptHandle(each.queue_id, each.offset, result.pop_id, expires_ms) for each in result.deliveries
+            new_handle(each.queue_id, each.offset, result.pop_id, expires_ms) for each in result.deliveries
         ]
         async with contextlib.AsyncExitStack() as locks:
             messages = await self._encode(call, client, scope, MessageEncoder(topic), result, handles, locks)
@@ -49,8 +50,12 @@ class Deliveries:
                 return
             if renews:
                 self._renewals.add(client, call.connection, scope, given)
-            call.on_close = lambda is_whole: None if is_whole else self._renewals.give_back(scope, given)
+            call.on_close = functools.partial(self._note_closed, scope, given)
             await _write(call, messages)
+
+    def _note_closed(self, scope: PopScope, given: list[ReceiptHandle], is_whole: bool) -> None:
+        if not is_whole:
+            self._renewals.give_back(scope, given)
 
     async def _encode(
         self,
@@ -66,7 +71,8 @@ class Deliveries:
         messages: list[_Encoded] = []
         max_reply, pacer = client.max_reply, call.pacer
         unpacked, has_lock = 0, False
-        for popped, handle in zip(result.deliveries, handles, strict=True):
+        for index, popped in enumerate(result.deliveries):
+            handle = handles[index]
             if pacer.is_spent():
                 await pacer.wait_for_time()
             if unpacked >= MAX_UNPACKED or call.is_over or call.connection.is_congested:

@@ -42,7 +42,7 @@ class InFlightCalls:
 
         Only a simple consumer's handles have an expiry, which tells the two apart.
         """
-        group, topic = self._clients.require_consumer(client, args.group, args.topic)
+        group, topic = self._clients.require_consumer(client, args.group.name, args.topic.name)
         delay_ms = checked_invisible_ms(args.invisible_time, least_ms=0)
         name, handle = decode_handle(args.receipt_handle)
         action: AckAction = "release" if args.is_uncounted else "renew" if handle.expires_ms else "retry"
@@ -53,7 +53,7 @@ class InFlightCalls:
         return wire.ChangeInvisibleReply(status=OK, receipt_handle=encode_handle(name, handle))
 
     async def dead_letter(self, call: Call, client: Client, args: wire.DeadLetterArgs) -> wire.StatusReply:
-        group, topic = self._clients.require_consumer(client, args.group, args.topic)
+        group, topic = self._clients.require_consumer(client, args.group.name, args.topic.name)
         name, handle = decode_handle(args.receipt_handle)
         if (await self.apply(call, (name, group, topic), "bury", [handle]))[0]:
             return wire.StatusReply(status=OK)

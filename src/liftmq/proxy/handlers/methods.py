@@ -12,19 +12,16 @@ _AsyncHandler = Callable[[Call, Client, Any], Awaitable[Any]]
 
 
 class Plain:
-    """With no task, for the calls that come with every message. `handler` raises, or sees to the answer."""
+    """With no task, for the calls that come with every message. `handler` parses, then raises or answers."""
 
-    def __init__(self, clients: Clients, args: Any, handler: Callable[[Call, Client, Any], None]) -> None:
-        """`args` is the request's class in `wire`."""
+    def __init__(self, clients: Clients, handler: Callable[[Call, Client, bytes], None]) -> None:
         self._clients = clients
-        self._parse = args.FromString
         self._handler = handler
 
     def __call__(self, call: Call, data: bytes) -> None:
         if call.begin_work(len(data)):
             try:
-                args = self._parse(data)
-                self._handler(call, self._clients.caller(call), args)
+                self._handler(call, self._clients.caller(call), data)
             except Exception as error:
                 fail(call, error)
 
@@ -33,6 +30,7 @@ class Awaited:
     """In a task. What `handler` returns is the reply, or its last part."""
 
     def __init__(self, clients: Clients, spawn: Spawn, args: Any, handler: _AsyncHandler) -> None:
+        """`args` is the request's class in `wire`."""
         self._clients = clients
         self._spawn = spawn
         self._parse = args.FromString

@@ -22,7 +22,7 @@ class PendingCalls:
         self._retry_on_failover = brokers.retry_on_failover
 
     async def resolve(self, call: Call, client: Client, args: wire.EndTransactionArgs) -> wire.StatusReply:
-        topic = topic_name(args.topic)
+        topic = topic_name(args.topic.name)
         self._clients.require(client, topic, Right.PUB)
         name, log_offset, queue_offset = decode_transaction_id(args.transaction_id)
         if not args.message_id:
@@ -39,7 +39,7 @@ class PendingCalls:
         return wire.StatusReply(status=OK)
 
     async def recall(self, call: Call, client: Client, args: wire.RecallArgs) -> wire.RecallReply:
-        topic, text = topic_name(args.topic), args.recall_handle
+        topic, text = topic_name(args.topic.name), args.recall_handle
         self._clients.require(client, topic, Right.PUB)  # The broker refuses a handle of another topic.
         try:
             handle = RecallHandle.decode(text)

@@ -84,7 +84,7 @@ class Receives:
         """Writes the messages. The result is the last part of the reply."""
         timeout_ms, started_ms = call.headers.timeout_ms(), self._clock.monotonic_ms()
         wait_ms = receive_wait_ms(timeout_ms, client, args)
-        name, group = topic_name(args.queue.topic), group_name(args.group)
+        name, group = topic_name(args.queue.topic.name), group_name(args.group.name)
         echo = echoed(args.queue.topic)
         self._clients.require(client, name, Right.SUB, group)
         spec = await checked_filter(args.filter, call.pacer)

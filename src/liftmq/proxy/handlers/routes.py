@@ -33,7 +33,7 @@ class Routes:
         self._directory = directory
 
     async def route(self, call: Call, client: Client, args: wire.RouteArgs) -> wire.RouteReply:
-        name = topic_name(args.topic)
+        name = topic_name(args.topic.name)
         self._clients.require(client, name, Right.EITHER)
         endpoints = _endpoints(call, args.dialled)
         topic = await self._directory.topic(name, client.may_publish(name), _MAX_ROUTE_AGE_MS)
@@ -54,7 +54,7 @@ class Routes:
 
     async def assignment(self, call: Call, client: Client, args: wire.AssignmentArgs) -> wire.AssignmentReply:
         """One assignment for all, since a receive watches every queue, and order is by message group."""
-        name, group = topic_name(args.topic), group_name(args.group)
+        name, group = topic_name(args.topic.name), group_name(args.group.name)
         self._clients.require(client, name, Right.SUB, group)
         endpoints = _endpoints(call, args.dialled)
         await self._directory.topic(name, client.may_publish(name))

@@ -15,12 +15,12 @@ from liftmq.proxy.backend.links import Link, Stored
 from liftmq.proxy.codec import wire
 from liftmq.proxy.codec.decoder import SendBatch, topic_name
 from liftmq.proxy.codec.failures import Failure, Unreachable, fail
+from liftmq.proxy.codec.fields import MessageKind
 from liftmq.proxy.codec.handles import encode_transaction_id
+from liftmq.proxy.codec.requests import MAX_BATCH, read_send
 from liftmq.proxy.grpc.call import Call
 
-MAX_BATCH: Final = 4096
 _PUB: Final = Right.PUB
-_TRANSACTION: Final[int] = wire.TRANSACTION
 # Nothing was stored, and another broker might take the message.
 _RETRIABLE: Final = frozenset(
     [Status.SERVICE_NOT_AVAILABLE, Status.TOPIC_NOT_EXIST, Status.NO_PERMISSION, Status.SYSTEM_BUSY]
@@ -77,15 +77,14 @@ class Sends:
         # By topic. Later sends wait behind these, which keeps their order.
         self._awaiting_route: dict[str, list[_Send]] = {}
 
-    def send(self, call: Call, client: Client, args: wire.SendArgs) -> None:
-        listed = args.messages
-        if not 0 < len(listed) <= MAX_BATCH:
+    def send(self, call: Call, client: Client, data: bytes) -> None:
+        sent = read_send(data)
+        if not 0 < len(sent) <= MAX_BATCH:
             raise Failure(wire.MESSAGE_CORRUPTED, f"a send holds from 1 to {MAX_BATCH} messages")
-        sent = listed[:]
-        name = sent[0].topic.name
+        name = sent[0].topic
         topic = self._topics.peek(name)
         if topic is None:
-            topic_name(sent[0].topic)  # Checks it. A cached name has been checked.
+            topic_name(name)  # Checks it. A cached name has been checked.
         self._clients.require(client, name, _PUB)
         connection = call.connection
         if connection.is_overloaded:
@@ -111,14 +110,15 @@ class Sends:
             self._begin(send, topic)
 
     def _begin(self, send: _Send, topic: TopicRouting | None) -> None:
-        if topic is not None and topic.takes(send.batch.kind):
+        if topic is not None and send.batch.kind in topic.kinds:
             self._attempt(send, topic)
         else:
             self._spawn(self._attempt_later(send, None))
 
     def _attempt(self, send: _Send, topic: TopicRouting) -> None:
         batch = send.batch
-        if batch.kind == _TRANSACTION:  # For check-backs: its SDK may not report the topic for 5 minutes.
+        # For check-backs: its SDK may not report the topic for 5 minutes.
+        if batch.kind == MessageKind.TRANSACTION:
             self._clients.note_producer(send.client, batch.topic)
         try:
             if send.call.is_over:  # Its sender has moved on, and this must not land behind what it sent next.
@@ -140,7 +140,7 @@ class Sends:
     def conclude(self, send: _Send, outcome: Stored | Exception) -> None:
         if not isinstance(outcome, Exception):
             name, queue_offset, log_offset, recall_handle = outcome
-            is_half = send.batch.kind == _TRANSACTION
+            is_half = send.batch.kind == MessageKind.TRANSACTION
             transaction_id = encode_transaction_id(name, log_offset, queue_offset) if is_half else ""
             send.call.answer(send.batch.reply(queue_offset, transaction_id, recall_handle or ""))
         elif not isinstance(outcome, Refusal):
@@ -162,9 +162,9 @@ class Sends:
 
     async def _topic_that_takes(self, batch: SendBatch) -> TopicRouting:
         topic = await self._directory.topic(batch.topic, may_create=True)
-        if not topic.takes(batch.kind):  # Its type may have just been changed.
+        if batch.kind not in topic.kinds:  # Its type may have just been changed.
             topic = await self._directory.topic(batch.topic, may_create=True, max_age_ms=0)
-        if topic.kind is not None and not topic.takes(batch.kind):
+        if topic.kind is not None and batch.kind not in topic.kinds:
             raise Failure(
                 wire.MESSAGE_PROPERTY_CONFLICT_WITH_TYPE,
                 f"the topic {batch.topic} takes {wire.MessageKind.Name(topic.kind)} messages, "
@@ -203,4 +203,8 @@ class Sends:
         if not names:
             raise Refusal(Status.NO_PERMISSION, f"the topic {topic.name} is not writable")
         self._rotation += 1
-        return names[(self._rotation - 1) % len(names)]
+        name, own = names[(self._rotation - 1) % len(names)], self._brokers.own
+        # Each worker has its share of the connections, and a hop to another costs more than the send.
+        if own is not None and name in own.other_workers and own.name in names and own.role.is_active_master:
+            return own.name
+        return name
