@@ -1,6 +1,7 @@
 """The replies that the proxy encodes itself, as the protobuf library reads them."""
 
 import hashlib
+import random
 
 from librt.strings import BytesWriter
 
@@ -89,3 +90,15 @@ def test_a_delivery_has_all_the_metadata_of_its_record():
     stored = Record(record)
     delivery = MessageEncoder(topic).delivery_head(stored, small_body(stored, None), "handle", 2) + b"body"
     assert wire.ReceiveReplyPart.FromString(delivery) == wire.ReceiveReplyPart(message=expected)
+
+
+def test_a_delivery_has_the_properties_that_any_other_reader_finds():
+    chance, writer = random.Random(1), RecordWriter(bytes(8), b"")
+    pieces = (b"\1", b"\1", b"\2", b"\2", b"\2TAGS\1", b"\2a\1", b"b", b"\xe4\xb8", b"\xad", b"\xff")
+    for _ in range(200):
+        message = Message(b"x", b"".join(chance.choices(pieces, k=12)))
+        record = Record(encode_record(writer, message, b"t", 0, 0, 0, 0))
+        head = MessageEncoder(wire.Name()).message_head(record, small_body(record, None))
+        got, expected = wire.Message.FromString(head + b"x"), record.properties()
+        assert got.metadata.tag == expected.pop("TAGS", "")
+        assert [(each.name, each.value) for each in got.properties] == list(expected.items())

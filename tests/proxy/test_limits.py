@@ -8,6 +8,9 @@ import socket
 import time
 
 import ngh2
+import os
+from liftmq import Producer
+from liftmq.proxy.codec import bodies
 import pytest
 
 from harness.wire.grpc_calls import code_of, ok
@@ -252,15 +255,16 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     server, in_one_turn, raw, connect, topic, monkeypatch
 ):
     monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
-    monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 700_000)
+    monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 400_000)
     taken, filled = [], []
-    note, encode = PopState.popped_change, deliveries.encode_handle
+    note, encode = PopState.popped_change, bodies.unpack
     monkeypatch.setattr(PopState, "popped_change", lambda *given: taken.append(1) or note(*given))
-    monkeypatch.setattr(deliveries, "encode_handle", lambda *given: filled.append(1) or encode(*given))
+    monkeypatch.setattr(bodies, "unpack", lambda *given: filled.append(1) or encode(*given))
     caller = connect(server.grpc_address)
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"
-    for _ in range(12):
-        ok(caller.send(topic, bytes(200_000)))
+    with Producer(server.address, compression="zlib") as producer:
+        for _ in range(12):
+            producer.send(topic, os.urandom(100_000).hex().encode())  # About 115,000 bytes as stored.
     names = {"group": wire.Name(name="g"), "queue": wire.Queue(topic=wire.Name(name=topic))}
     receive = framed(wire.ReceiveArgs(**names, count=1, renews=True))
     deaf = raw(window=0)

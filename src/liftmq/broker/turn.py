@@ -2,7 +2,7 @@
 
 A send takes the same three steps whether it arrives by Remoting or by gRPC:
 
-1. Stage. `SendRequests` (Remoting) or `LocalLink` (gRPC) hands it to `Sending`, which adds the record to
+1. Stage. `SendRequests` (Remoting) or `LocalSends` (gRPC) hands it to `Sending`, which adds the record to
    a buffer in memory. Neither answers yet. Each leaves its reply waiting, marked with the log's end, by
    `Connection.send_when_decided` or `AckPolicy.when_decided`. Both of these open a turn.
 2. Commit. Once the loop has read all that is ready, `BrokerTurn.commit` writes every staged record with

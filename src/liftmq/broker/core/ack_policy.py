@@ -50,8 +50,8 @@ class AckPolicy:
         self._turn_ended_ms = 0
         self._clock = clock
         self._timeout_ms = timeout_ms
-        # The arguments of `ack_status`, and whom to tell.
-        self._waiting: deque[tuple[int, int, bool, OnDecided]] = deque()
+        # The arguments of `ack_status`, the number of requests, and whom to tell.
+        self._waiting: deque[tuple[int, int, bool, int, OnDecided]] = deque()
 
     def success_offset(self) -> int:
         """Whatever ends at or before this offset is a success."""
@@ -79,12 +79,12 @@ class AckPolicy:
         failure = self.store.failure() if status == Status.SYSTEM_ERROR else None
         return failure or _REMARKS[status]
 
-    def when_decided(self, done: OnDecided, is_send: bool = False) -> None:
+    def when_decided(self, done: OnDecided, is_send: bool = False, count: int = 1) -> None:
         """Call `done` at the end of a turn, once all that is appended so far has its status.
 
-        The caller bounds how many of its requests wait.
+        It stands for `count` requests. The caller bounds how many of its requests wait.
         """
-        self._waiting.append((self.store.log.end, self._clock.monotonic_ms(), is_send, done))
+        self._waiting.append((self.store.log.end, self._clock.monotonic_ms(), is_send, count, done))
         self.store.budget.ask_for_turn()
 
     def note_answered(self, since_ms: int, count: int) -> None:
@@ -95,10 +95,10 @@ class AckPolicy:
         """Call back those of `when_decided` that have their status, in the order in which they asked."""
         self._turn_ended_ms = self._clock.monotonic_ms()
         while len(self._waiting) > 0:
-            log_end, since_ms, is_send, done = self._waiting[0]
+            log_end, since_ms, is_send, count, done = self._waiting[0]
             status = self.ack_status(log_end, since_ms, is_send)
             if status == UNDECIDED:
                 return
             self._waiting.popleft()
-            self.note_answered(since_ms, 1)
+            self.note_answered(since_ms, count)
             done(status, self.remark(status))

@@ -44,7 +44,7 @@ class Link(Protocol):
     """A way to one broker's master. What fails is a Refusal, and what succeeds has been acknowledged."""
 
     def send(self, topic: str, queue_id: int, messages: list[Message], on_sent: OnSent) -> None:
-        """Raises, or else calls `on_sent` once, later. As a coroutine it would cost each send a task."""
+        """Raises, or else calls `on_sent` once. As a coroutine it would cost each send a task."""
 
     async def pop(self, request: PopRequest) -> PopResult: ...
 
@@ -142,3 +142,8 @@ def stored_in(reply: Command, broker_name: str) -> Stored:
 
 def refusal_in(reply: Command, broker_name: str) -> Refusal:
     return Refusal(reply.code, reply.remark or f"{broker_name} answered with code {reply.code}", reply.reason)
+
+
+def unknown_outcome(status: int, remark: str) -> Refusal:
+    """For what is in the log, but which the high watermark did not pass in time."""
+    return Refusal(status, f"it may or may not last: {remark}")

@@ -30,7 +30,8 @@ from liftmq.protocol.extensions.proxying import (
 from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.message.record import Message
 from liftmq.protocol.remoting.command import Command
-from liftmq.proxy.backend.links import OnSent, Stored, refusal_in, send_command, stored_in
+from liftmq.proxy.backend.links import OnSent, Stored, unknown_outcome, refusal_in, send_command, stored_in
+from liftmq.proxy.backend.local_sends import LocalSends
 from liftmq.store.store import Store
 
 T = TypeVar("T")
@@ -61,17 +62,16 @@ class LocalLink:
     session: ProxySession
     _waiting_bytes: int = 0
 
+    def __post_init__(self) -> None:
+        self.sends = LocalSends(self.name, self.topics, self.sending, self.ack_policy, self._divert)
+
     def send(self, topic: str, queue_id: int, messages: list[Message], on_sent: OnSent) -> None:
-        try:
-            if len(messages) == 1:
-                put = self.sending.send(self.topics.get(topic), queue_id, messages[0])
-            else:
-                put = self.sending.send_batch(self.topics.get(topic), queue_id, messages)
-        except Diverted as diverted:
-            self.relay.take(_DivertedSend(self, topic, queue_id, messages, on_sent), diverted)
-            return
-        stored = (self.name, put.queue_offset, put.log_offset, put.recall_handle)
-        self.ack_policy.when_decided(functools.partial(_end_send, on_sent, stored), True)
+        self.sends.send(topic, queue_id, messages, on_sent)
+
+    def _divert(
+        self, topic: str, queue_id: int, messages: list[Message], on_sent: OnSent, diverted: Diverted
+    ) -> None:
+        self.relay.take(_DivertedSend(self, topic, queue_id, messages, on_sent), diverted)
 
     async def pop(self, request: PopRequest) -> PopResult:
         if not request.is_probe and self._waiting_bytes > MAX_WAITING_BYTES:
@@ -152,7 +152,7 @@ class _DivertedSend:
     ) -> None:
         self.request = send_command(topic, queue_id, messages)
         self.born_host = messages[0].born_host
-        self.resend: Callable[[], None] = lambda: link.send(topic, queue_id, messages, on_sent)
+        self.resend: Callable[[], None] = lambda: link.sends.resend(topic, queue_id, messages, on_sent)
         self._link = link
         self._on_sent = on_sent
 
@@ -166,7 +166,7 @@ class _DivertedSend:
 
 
 def _end_send(on_sent: OnSent, outcome: Stored | Refusal, status: int, remark: str) -> None:
-    on_sent(outcome if status == Status.SUCCESS else _unknown_outcome(status, remark))
+    on_sent(outcome if status == Status.SUCCESS else unknown_outcome(status, remark))
 
 
 def _end_wait(future: "asyncio.Future[None]", status: int, remark: str) -> None:
@@ -175,9 +175,4 @@ def _end_wait(future: "asyncio.Future[None]", status: int, remark: str) -> None:
     if status == Status.SUCCESS:
         future.set_result(None)
     else:
-        future.set_exception(_unknown_outcome(status, remark))
-
-
-def _unknown_outcome(status: int, remark: str) -> Refusal:
-    """For what is in the log, but which the high watermark did not pass in time."""
-    return Refusal(status, f"it may or may not last: {remark}")
+        future.set_exception(unknown_outcome(status, remark))

@@ -1,9 +1,9 @@
 """From a stored record to a gRPC message, written field by field."""
 
-from functools import lru_cache
 from typing import Final
 
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, read_i8
+from mypy_extensions import i64
 
 from liftmq.protocol.message.hosts import host_address
 from liftmq.protocol.message.properties import Property
@@ -25,8 +25,11 @@ from liftmq.proxy.codec.protobuf import (
 
 _LATEST_MS: Final = 253_402_300_799_999  # The SDKs refuse a time after the year 9999.
 _MD5: Final[int] = wire.Digest.MD5
+_KEY_SEPARATOR: Final = KEY_SEPARATOR.encode()
+_RESERVED: Final = {name.encode(): name for name in RESERVED}
 
-_address: Final = lru_cache(maxsize=1024)(host_address)
+_MAX_ADDRESSES: Final = 1024
+_addresses: Final[dict[bytes, bytes]] = {}  # Hosts that were written lately, as text.
 
 
 def wire_time(time_ms: int) -> wire.Time:
@@ -55,12 +58,11 @@ class MessageEncoder:
         """The start of a `Message`. One in a check-back has no receipt handle."""
         message, metadata = BytesWriter(), BytesWriter()
         write_bytes(message, fields.Message.TOPIC, self._topic)
-        properties = record.properties()
-        for name, value in properties.items():
-            if name not in RESERVED:
-                write_pair(message, fields.Message.PROPERTIES, name, value)
-        _write_senders_metadata(metadata, properties)
-        _write_storage_metadata(metadata, record, properties)
+        reserved, users = _split_properties(record.encoded_properties)
+        for name, value in users.items():
+            write_pair(message, fields.Message.PROPERTIES, name, value)
+        _write_senders_metadata(metadata, reserved)
+        _write_storage_metadata(metadata, record, reserved)
         if handle:
             write_text(metadata, Metadata.RECEIPT_HANDLE, handle)
             write_number(metadata, Metadata.ATTEMPT, attempt)
@@ -70,46 +72,79 @@ class MessageEncoder:
         return message.getvalue()
 
 
-def id_of(record: Record, properties: dict[str, str]) -> str:
-    return properties.get(Property.UNIQ_KEY) or record.offset_id()
+def id_of(record: Record) -> str:
+    return record.properties().get(Property.UNIQ_KEY) or record.offset_id()
 
 
-def _write_senders_metadata(out: BytesWriter, properties: dict[str, str]) -> None:
-    if tag := properties.get(Property.TAGS):
-        write_text(out, Metadata.TAG, tag)
-    if keys := properties.get(Property.KEYS):
-        whole = properties.get(Property.WHOLE_KEYS, "")
-        is_current = whole.replace(KEY_SEPARATOR, " ") == keys  # A Remoting client may have changed KEYS.
-        for key in whole.split(KEY_SEPARATOR) if is_current else keys.split(" "):
+def _split_properties(data: bytes) -> tuple[dict[str, bytes], dict[bytes, bytes]]:
+    """RocketMQ's own and the user's, as `parse_properties` reads them, but left in UTF-8."""
+    reserved: dict[str, bytes] = {}
+    users: dict[bytes, bytes] = {}
+    if not data.isascii():  # An SDK would drop a whole reply for one text that is not UTF-8.
+        data = data.decode("utf-8", "replace").encode()
+    start, size = i64(0), i64(len(data))
+    while start < size:
+        name_end = start
+        while name_end < size and not 1 <= read_i8(data, name_end) <= 2:
+            name_end += 1
+        at = name_end
+        while at < size and read_i8(data, at) != 2:
+            at += 1
+        if start < name_end < at - 1:
+            name = data[start:name_end]
+            if (known := _RESERVED.get(name)) is None:
+                users[name] = data[name_end + 1 : at]
+            else:
+                reserved[known] = data[name_end + 1 : at]
+        start = at + 1
+    return reserved, users
+
+
+def _write_senders_metadata(out: BytesWriter, reserved: dict[str, bytes]) -> None:
+    if tag := reserved.get(Property.TAGS):
+        write_bytes(out, Metadata.TAG, tag)
+    if keys := reserved.get(Property.KEYS):
+        whole = reserved.get(Property.WHOLE_KEYS, b"")
+        is_current = whole.replace(_KEY_SEPARATOR, b" ") == keys  # A Remoting client may have changed KEYS.
+        for key in whole.split(_KEY_SEPARATOR) if is_current else keys.split(b" "):
             if key:
-                write_text(out, Metadata.KEYS, key)
-    if context := properties.get(Property.TRACE_CONTEXT):
-        write_text(out, Metadata.TRACE_CONTEXT, context)
+                write_bytes(out, Metadata.KEYS, key)
+    if context := reserved.get(Property.TRACE_CONTEXT):
+        write_bytes(out, Metadata.TRACE_CONTEXT, context)
     kind: int = MessageKind.NORMAL
-    if group := properties.get(Property.SHARDING_KEY):
-        write_text(out, Metadata.MESSAGE_GROUP, group)
+    if group := reserved.get(Property.SHARDING_KEY):
+        write_bytes(out, Metadata.MESSAGE_GROUP, group)
         kind = MessageKind.FIFO
-    due_ms = properties.get(Property.DELIVER_AT) or properties.get(Property.DUE)
-    if due_ms and due_ms.isascii() and due_ms.isdecimal() and len(due_ms) < 20 and int(due_ms) > 0:
+    due_ms = reserved.get(Property.DELIVER_AT) or reserved.get(Property.DUE)
+    if due_ms and due_ms.isdigit() and len(due_ms) < 20 and int(due_ms) > 0:
         write_time(out, Metadata.DUE_TIME, _in_range(int(due_ms)))
         kind = MessageKind.DELAY
-    if Property.TRANSACTION_ID in properties:
+    if Property.TRANSACTION_ID in reserved:
         kind = MessageKind.TRANSACTION
     write_number(out, Metadata.KIND, kind)
 
 
-def _write_storage_metadata(out: BytesWriter, record: Record, properties: dict[str, str]) -> None:
-    message_id = id_of(record, properties)
-    write_text(out, Metadata.MESSAGE_ID, message_id)
+def _write_storage_metadata(out: BytesWriter, record: Record, reserved: dict[str, bytes]) -> None:
+    message_id = reserved.get(Property.UNIQ_KEY) or record.offset_id().encode()
+    write_bytes(out, Metadata.MESSAGE_ID, message_id)
     write_time(out, Metadata.BORN_TIME, _in_range(record.born_time_ms))
-    write_text(out, Metadata.BORN_HOST, properties.get(Property.BORN_HOST) or _address(record.born_host))
+    write_bytes(out, Metadata.BORN_HOST, reserved.get(Property.BORN_HOST) or _address(record.born_host))
     write_time(out, Metadata.STORE_TIME, _in_range(record.store_time_ms))
-    write_text(out, Metadata.STORE_HOST, _address(record.store_host))
+    write_bytes(out, Metadata.STORE_HOST, _address(record.store_host))
     write_number(out, Metadata.QUEUE_ID, record.queue_id)
     write_number(out, Metadata.QUEUE_OFFSET, record.queue_offset)
-    if record.topic.startswith(DLQ_PREFIX) and Property.RETRY_TOPIC in properties:
-        origin = properties.get(Property.ORIGIN_MESSAGE_ID, message_id)
-        write_pair(out, Metadata.DEAD_LETTER_OF, properties[Property.RETRY_TOPIC], origin)
+    if record.topic.startswith(DLQ_PREFIX) and Property.RETRY_TOPIC in reserved:
+        origin = reserved.get(Property.ORIGIN_MESSAGE_ID, message_id)
+        write_pair(out, Metadata.DEAD_LETTER_OF, reserved[Property.RETRY_TOPIC], origin)
+
+
+def _address(host: bytes) -> bytes:
+    address = _addresses.get(host)
+    if address is None:
+        if len(_addresses) >= _MAX_ADDRESSES:
+            _addresses.clear()
+        address = _addresses[host] = host_address(host).encode()
+    return address
 
 
 def _write_body_metadata(out: BytesWriter, body: Body) -> None:

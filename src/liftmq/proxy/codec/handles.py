@@ -18,7 +18,7 @@ _new_tuple: Final = tuple.__new__  # A named tuple's own constructor is interpre
 
 def _number(text: str, least: int = -(2**31)) -> int:
     number = int(text)
-    if not least <= number < 2**63:
+    if number < least or number >> 63 > 0:
         raise ValueError
     return number
 

@@ -39,11 +39,11 @@ def write_text(out: BytesWriter, field: i64, text: str) -> None:
     write_bytes(out, field, text.encode())
 
 
-def write_pair(out: BytesWriter, field: i64, first: str, second: str) -> None:
+def write_pair(out: BytesWriter, field: i64, first: bytes, second: bytes) -> None:
     """A message whose first two fields are texts: a `Pair` or a `DeadLetterOrigin`."""
     pair = BytesWriter()
-    write_text(pair, 1, first)
-    write_text(pair, 2, second)
+    write_bytes(pair, 1, first)
+    write_bytes(pair, 2, second)
     write_bytes(out, field, pair.getvalue())
 
 

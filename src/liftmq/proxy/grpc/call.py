@@ -73,7 +73,7 @@ class Call:
 
     def answer(self, message: bytes) -> None:
         """Write the last message of the reply, and end the call and its work."""
-        self.write([message])
+        self.begin_message(message, 0)
         self.end()
         self.end_work()
 
@@ -84,7 +84,7 @@ class Call:
         self.write_bytes(out.getvalue())
 
     def begin_message(self, start: bytes, more: int) -> None:
-        """Start a long message, whose `more` other bytes follow through `write_bytes`."""
+        """Start a message, whose `more` other bytes follow through `write_bytes`."""
         out = BytesWriter()
         _write_prefixed(out, start, len(start) + more)
         self.write_bytes(out.getvalue())

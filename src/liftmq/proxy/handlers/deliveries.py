@@ -1,7 +1,6 @@
 """Hands the messages that a receive has popped to its client, and gives back those that it cannot."""
 
 import asyncio
-import contextlib
 import functools
 from typing import Final
 
@@ -39,7 +38,8 @@ class Deliveries:
         handles = [
             new_handle(each.queue_id, each.offset, result.pop_id, expires_ms) for each in result.deliveries
         ]
-        async with contextlib.AsyncExitStack() as locks:
+        locks: list[asyncio.Lock] = []
+        try:
             messages = await self._encode(call, client, scope, MessageEncoder(topic), result, handles, locks)
             if call.connection.is_congested:  # Its other receives were answered meanwhile.
                 self._renewals.give_back(scope, handles)
@@ -52,6 +52,9 @@ class Deliveries:
                 self._renewals.add(client, call.connection, scope, given)
             call.on_close = functools.partial(self._note_closed, scope, given)
             await _write(call, messages)
+        finally:
+            for lock in locks:
+                lock.release()
 
     def _note_closed(self, scope: PopScope, given: list[ReceiptHandle], is_whole: bool) -> None:
         if not is_whole:
@@ -65,12 +68,12 @@ class Deliveries:
         encoder: MessageEncoder,
         result: PopResult,
         handles: list[ReceiptHandle],
-        locks: contextlib.AsyncExitStack,
+        locks: list[asyncio.Lock],
     ) -> list[_Encoded]:
-        """As many of the first messages as one reply may hold."""
+        """As many of the first messages as one reply may hold. The caller releases what is added to `locks`."""
         messages: list[_Encoded] = []
         max_reply, pacer = client.max_reply, call.pacer
-        unpacked, has_lock = 0, False
+        unpacked = 0
         for index, popped in enumerate(result.deliveries):
             handle = handles[index]
             if pacer.is_spent():
@@ -80,9 +83,9 @@ class Deliveries:
             record = Record(popped.record)
             body = small_body(record, max_reply)
             if body is None:
-                if not has_lock:
-                    has_lock = True
-                    await locks.enter_async_context(self._large)
+                if not locks:
+                    await self._large.acquire()
+                    locks.append(self._large)
                 if call.is_over:
                     break
                 body = await asyncio.to_thread(large_body, record, max_reply, compression.MAX_UNPACKED)
@@ -94,7 +97,7 @@ class Deliveries:
                 # Its SDK would drop the reply and ask again for ever, so count a failed attempt.
                 self._renewals.give_back(scope, [handle], MIN_INVISIBLE_MS, "retry")
                 self._renewals.give_back(scope, handles[1:])
-                message_id = id_of(record, record.properties())
+                message_id = id_of(record)
                 text = f"the message {message_id} is over the {max_reply} bytes that this SDK reads"
                 raise Failure(wire.MESSAGE_BODY_TOO_LARGE, text)
             messages.append((head, body))
