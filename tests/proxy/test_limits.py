@@ -3,24 +3,21 @@
 import contextlib
 import errno
 import gzip
+import os
 import random
 import socket
 import time
 
 import ngh2
-import os
-from liftmq import Producer
-from liftmq.proxy.codec import bodies
 import pytest
 
 from harness.wire.grpc_calls import code_of, ok
-from liftmq import Producer
+from liftmq import Admin, Producer
 from liftmq.broker.consume.pop import pops
 from liftmq.broker.consume.pop.state import PopState
 from liftmq.protocol.message.hosts import split_address
-from liftmq.proxy.codec import wire
+from liftmq.proxy.codec import bodies, wire
 from liftmq.proxy.grpc import http2
-from liftmq.proxy.handlers import deliveries
 from liftmq.proxy.service import SERVICE
 from liftmq.testing import EmbeddedServer
 
@@ -103,10 +100,10 @@ def test_a_bad_call_ends_alone(raw):
     assert client.h2.remote_settings[ngh2.Setting.MAX_CONCURRENT_STREAMS] == http2.MAX_STREAMS
 
 
-def start_send(client, topic, number):
-    metadata = wire.Metadata(message_id=str(number), message_group="one")
+def start_send(client, topic, number, message_group="one", count=1):
+    metadata = wire.Metadata(message_id=str(number), message_group=message_group)
     message = wire.Message(topic=wire.Name(name=topic), body=b"x", metadata=metadata)
-    return client.start("SendMessage", framed(wire.SendArgs(messages=[message])))
+    return client.start("SendMessage", framed(wire.SendArgs(messages=[message] * count)))
 
 
 def offset_of(client, stream):
@@ -123,6 +120,35 @@ def test_a_send_that_arrives_with_its_cancellation_is_not_stored(raw):
     client.h2.reset_stream(stream, ngh2.ErrorCode.CANCEL)
     client.socket.sendall(request + client.h2.data_to_send())
     assert offset_of(client, start_send(client, "cancelled", 2)) == 1
+
+
+def test_sends_that_are_stored_together_keep_their_order_among_batches_and_other_topics(raw, topic):
+    client, other = raw(), f"{topic}-other"
+    assert [offset_of(client, start_send(client, each, 0)) for each in (topic, other)] == [0, 0]
+    plan = [(topic, 1), (topic, 1), (topic, 2), (topic, 1), (other, 1), (other, 1), (topic, 1), (topic, 1)]
+    streams = [start_send(client, name, number, count=count) for number, (name, count) in enumerate(plan, 1)]
+    assert [offset_of(client, each) for each in streams] == [1, 2, 3, 5, 1, 2, 6, 7]
+
+
+def test_sends_that_are_stored_together_are_each_told_their_own_offset(server, raw, connect, topic):
+    client, caller = raw(), connect(server.grpc_address)
+    told = {"0": offset_of(client, start_send(client, topic, 0, ""))}
+    streams = {str(number): start_send(client, topic, number, "") for number in range(1, 20)}
+    told |= {number: offset_of(client, stream) for number, stream in streams.items()}
+    got = []
+    while len(got) < len(told):
+        got += [each.system_properties for each in caller.take("together", topic)]
+    assert {each.message_id: each.queue_offset for each in got} == told
+    assert len({each.queue_id for each in got}) > 1
+
+
+def test_sends_that_come_together_are_each_refused_if_their_topic_takes_none(server, raw, topic):
+    client = raw()
+    assert offset_of(client, start_send(client, topic, 0)) == 0
+    with Admin(server.address) as admin:
+        admin.update_topic(topic, writable=False)
+    streams = [start_send(client, topic, number) for number in range(3)]
+    assert [client.code(each) for each in streams] == [wire.FORBIDDEN] * 3
 
 
 def test_pipelined_sends_keep_their_order_while_the_route_is_fetched(raw):

@@ -106,7 +106,7 @@ class LocalSends:
                 add_draft(drafts, each.message, queue.queue_id)
         except Refusal:
             return False
-        if not self._sending.s_end_run(topic, drafts):
+        if not self._sending.send_run(topic, drafts):
             return False
         log_offsets: list[int] = drafts.log_offsets()
         outcomes: list[tuple[OnSent, Stored]] = [

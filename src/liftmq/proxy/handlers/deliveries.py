@@ -70,7 +70,7 @@ class Deliveries:
         handles: list[ReceiptHandle],
         locks: list[asyncio.Lock],
     ) -> list[_Encoded]:
-        """As many of the first messages as one reply may hold. The caller releases what is added to `locks`."""
+        """As many of the first messages as one reply may hold. The caller must release `locks`."""
         messages: list[_Encoded] = []
         max_reply, pacer = client.max_reply, call.pacer
         unpacked = 0
