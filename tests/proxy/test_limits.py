@@ -280,8 +280,8 @@ def test_more_acks_at_once_than_a_broker_takes_are_all_applied(server, raw, conn
 def test_receives_that_come_at_once_hold_few_messages_at_once(
     server, in_one_turn, raw, connect, topic, monkeypatch
 ):
-    monkeypatch.setattr(http2, "MAX_SERVED", 300_000)
-    monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 400_000)
+    monkeypatch.setattr(http2, "MAX_SERVED", 500_000)
+    monkeypatch.setattr("liftmq.proxy.backend.local_link.MAX_WAITING_BYTES", 700_000)
     taken, filled = [], []
     note, encode = PopState.popped_change, bodies.unpack
     monkeypatch.setattr(PopState, "popped_change", lambda *given: taken.append(1) or note(*given))
@@ -290,7 +290,7 @@ def test_receives_that_come_at_once_hold_few_messages_at_once(
     assert code_of(caller.receive("g", topic)) == "MESSAGE_NOT_FOUND"
     with Producer(server.address, compression="zlib") as producer:
         for _ in range(12):
-            producer.send(topic, os.urandom(100_000).hex().encode())  # About 115,000 bytes as stored.
+            producer.send(topic, os.urandom(175_000).hex().encode())  # About 200,000 bytes as stored.
     names = {"group": wire.Name(name="g"), "queue": wire.Queue(topic=wire.Name(name=topic))}
     receive = framed(wire.ReceiveArgs(**names, count=1, renews=True))
     deaf = raw(window=0)

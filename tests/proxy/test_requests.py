@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 
 from liftmq.protocol.extensions.pop import MAX_POPPED, ReceiptHandle
 from liftmq.proxy.codec import wire
+from liftmq.proxy.codec.failures import Failure
 from liftmq.proxy.codec.handles import decode_handle, encode_handle
 from liftmq.proxy.codec.requests import MAX_BATCH, SentAck, read_send
 
@@ -134,3 +135,13 @@ def test_a_receipt_handle_is_its_broker_and_four_decimal_numbers():
     handle, text = ReceiptHandle(-12, 0, 2**63 - 1, 100), "broker-a -12 0 9223372036854775807 100"
     assert encode_handle("broker-a", handle) == text
     assert decode_handle(text) == ("broker-a", handle)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "b", "b 1 2 3", "b 1 2 3 ", "b 1 2 3 4 ", "b 1 2 3 4 5", "b 1  3 4", "b - 2 3 4", "b 1 2 3 ٤"]
+    + [f"b 1 {number} 3 4" for number in (2**63, 2**64 + 2, -(2**31) - 1)],
+)
+def test_any_other_text_is_no_receipt_handle(text):
+    with pytest.raises(Failure, match="is not a receipt handle"):
+        decode_handle(text)

@@ -30,7 +30,7 @@ from liftmq.protocol.extensions.proxying import (
 from liftmq.protocol.message.recall import RecallHandle
 from liftmq.protocol.message.record import Message
 from liftmq.protocol.remoting.command import Command
-from liftmq.proxy.backend.links import OnSent, Stored, unknown_outcome, refusal_in, send_command, stored_in
+from liftmq.proxy.backend.links import OnSent, Stored, refusal_in, send_command, stored_in, unknown_outcome
 from liftmq.proxy.backend.local_sends import LocalSends
 from liftmq.store.store import Store
 

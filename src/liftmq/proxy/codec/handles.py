@@ -3,7 +3,7 @@
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64, u8
+from mypy_extensions import i64, mypyc_attr, u8
 
 from liftmq.protocol.errors import quoted
 from liftmq.protocol.extensions.pop import ReceiptHandle
@@ -13,14 +13,40 @@ from liftmq.proxy.codec.failures import Failure
 _SPACE: Final = 0x20
 _MINUS: Final = 0x2D
 _ZERO: Final = 0x30
+_LOWEST: Final = -(2**31)
+_HIGHEST: Final = 2**63 - 1
 _new_tuple: Final = tuple.__new__  # A named tuple's own constructor is interpreted.
 
 
-def _number(text: str, least: int = -(2**31)) -> int:
-    number = int(text)
-    if number < least or number >> 63 > 0:
-        raise ValueError
-    return number
+@mypyc_attr(acyclic=True)
+class _Parts:
+    """Reads a broker's name and the decimal numbers after it, each behind a separator. Raises ValueError."""
+
+    def __init__(self, text: str, separator: str) -> None:
+        self._text = text
+        self._separator = i64(ord(separator[0]))
+        self._at = i64(text.find(separator))
+        if self._at < 0:
+            raise ValueError
+        self.name = text[: self._at]
+
+    def number(self, least: i64, is_last: bool = False) -> int:
+        text, size = self._text, i64(len(self._text))
+        at = self._at + 1
+        is_negative = at < size and ord(text[at]) == _MINUS
+        start = at = at + 1 if is_negative else at
+        number: i64 = 0
+        while at < size and (character := i64(ord(text[at]))) != self._separator:
+            digit = character - _ZERO
+            if not 0 <= digit <= 9 or number > (_HIGHEST - digit) // 10:
+                raise ValueError
+            number = number * 10 + digit
+            at += 1
+        number = -number if is_negative else number
+        if at == start or number < least or (at == size) != is_last:
+            raise ValueError
+        self._at = at
+        return number
 
 
 def _write_decimal(out: BytesWriter, number: i64) -> None:
@@ -47,8 +73,9 @@ def encode_handle(broker_name: str, handle: ReceiptHandle) -> str:
 
 def decode_handle(text: str) -> tuple[str, ReceiptHandle]:
     try:
-        name, queue_id, offset, pop_id, expires_ms = text.split(" ", 4)
-        return name, new_handle(_number(queue_id), _number(offset), _number(pop_id), _number(expires_ms))
+        parts = _Parts(text, " ")
+        queue_id, offset, pop_id = parts.number(_LOWEST), parts.number(_LOWEST), parts.number(_LOWEST)
+        return parts.name, new_handle(queue_id, offset, pop_id, parts.number(_LOWEST, is_last=True))
     except ValueError:
         raise Failure(wire.INVALID_RECEIPT_HANDLE, f"{quoted(text)} is not a receipt handle") from None
 
@@ -60,8 +87,8 @@ def encode_transaction_id(broker_name: str, log_offset: int, queue_offset: int) 
 
 def decode_transaction_id(text: str) -> tuple[str, int, int]:
     try:
-        name, log_offset, queue_offset = text.split(":")
-        return name, _number(log_offset, 0), _number(queue_offset, 0)
+        parts = _Parts(text, ":")
+        return parts.name, parts.number(0), parts.number(0, is_last=True)
     except ValueError:
         remark = f"{quoted(text)} is not a transaction id that a send has returned"
         raise Failure(wire.INVALID_TRANSACTION_ID, remark) from None

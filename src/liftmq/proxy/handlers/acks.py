@@ -67,7 +67,8 @@ class _Ack:
 class _Batch:
     """Entries of any calls that go to a broker in one request, and become one journal record."""
 
-    def __init__(self) -> None:
+    def __init__(self, scope: PopScope) -> None:
+        self.scope = scope
         self.entries: list[_Entry] = []
         self.handles: list[ReceiptHandle] = []
 
@@ -80,6 +81,7 @@ class Acks:
         self._in_flight = in_flight
         self._spawn = spawn
         self._gathering: dict[PopScope, _Batch] = {}
+        self._latest: _Batch | None = None  # Of those. Comparing with it is quicker than hashing a scope.
 
     def ack(self, call: Call, client: Client, data: bytes) -> None:
         args = SentAck(data)
@@ -101,14 +103,18 @@ class Acks:
             batch.handles.append(handle)
 
     def _batch_for(self, scope: PopScope) -> _Batch:
-        batch = self._gathering.get(scope)
+        batch = self._latest
+        if batch is None or batch.scope != scope:
+            batch = self._gathering.get(scope)
         if batch is None or len(batch.entries) == MAX_POPPED:
-            batch = self._gathering[scope] = _Batch()
-            self._spawn(self._send(scope, batch))
+            batch = self._gathering[scope] = _Batch(scope)
+            self._spawn(self._send(batch))
+        self._latest = batch
         return batch
 
-    async def _send(self, scope: PopScope, batch: _Batch) -> None:
+    async def _send(self, batch: _Batch) -> None:
         """The task starts only after this turn's sockets have been read, so the batch is whole by then."""
+        scope, self._latest = batch.scope, None
         if self._gathering.get(scope) is batch:
             del self._gathering[scope]
         try:
