@@ -22,5 +22,6 @@ cdef class TagMatcher(Matcher):
 cdef class PropertyMatcher(Matcher):
     cdef Words _names
     cdef list _keys
+    cdef bytes _is_initial
     cdef object _test
     cdef bint wants(self, In data, i64 start, i64 end) except -1

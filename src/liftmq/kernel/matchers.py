@@ -107,18 +107,22 @@ class PropertyMatcher(Matcher):
         self._names = Words(names)
         self._keys = [name.decode() for name in self._names.words]
         self._test = test
+        initials: set[bytes] = {name[:1] for name in self._names.words}
+        self._is_initial = bytes([bytes([byte]) in initials for byte in range(256)])
 
     def wants(self, data: In, start: i64, end: i64) -> bool:
         """As Java reads properties: a pair with no value is dropped, and the last of a name wins."""
         at: i64 = properties_start(data, start, end)
         if at < 0:
             return False
+        is_initial: In = self._is_initial
         named: dict[str, str] = {}
         while at < end:
             stop: i64 = find(data, 2, at, end)
-            name_end: i64 = find(data, 1, at, stop)
-            index: i64 = self._names.index_of(data, at, name_end)
-            if index >= 0 and name_end + 1 < stop:
-                named[self._keys[index]] = take_text(data, name_end + 1, stop)
+            if is_initial[data[at]]:  # Most names differ from all that are wanted in their first byte.
+                name_end: i64 = find(data, 1, at, stop)
+                index: i64 = self._names.index_of(data, at, name_end)
+                if index >= 0 and name_end + 1 < stop:
+                    named[self._keys[index]] = take_text(data, name_end + 1, stop)
             at = stop + 1
         return self._test(named)

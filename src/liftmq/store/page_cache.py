@@ -20,6 +20,7 @@ from liftmq.store.selection import Selector
 _BLOCK_BITS: Final = 16
 _ENTRIES_AHEAD: Final = 4096
 _BLOCKS_AHEAD: Final = 64
+_BLOCKS_KNOWN_AHEAD: Final = 3  # A pull of interleaved records spans about so many.
 _MAX_REQUIRED: Final = 1024 * 1024
 _BUSY_TURN_BYTES: Final = 32 * 1024
 _WARM_STEP: Final = 4 * 1024 * 1024
@@ -83,6 +84,9 @@ class PageCache:
                 is_cached = self._is_cached[block] = self._reader.is_cached(path, position)
             if not is_cached:
                 return 0
+        farthest = last + _BLOCKS_KNOWN_AHEAD
+        while last < farthest and self._is_cached.get(last + 1):
+            last += 1
         return (last + 1) << _BLOCK_BITS
 
     def _place_of(self, log_offset: int) -> tuple[str, int]:

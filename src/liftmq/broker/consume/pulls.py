@@ -44,6 +44,7 @@ class Pulls:
         self._role = role
         self._topics = topics
         self._groups = groups
+        self._known_groups = groups.table  # Saves each pull a call into uncompiled code.
         self._offsets = offsets
         self._positions = positions
         self._barrier = barrier
@@ -53,7 +54,7 @@ class Pulls:
         """The queue, if the broker, the group and the topic all allow consuming. Pops ask this too."""
         if not self._is_readable:
             raise Refusal(Status.NO_PERMISSION, "this broker serves no pulls (brokerPermission)")
-        if not self._groups.get(group).consume_enable:
+        if not (self._known_groups.get(group) or self._groups.get(group)).consume_enable:
             raise Refusal(Status.NO_PERMISSION, f"the group {group} may not consume (consumeEnable)")
         topic = self._topics.get(topic_name)
         if not topic.perm & Perm.READ:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from liftmq.broker.filter.sql92_terms import Sql92Error, TermBuilder, as_test, refusal
+from liftmq.broker.filter.sql92_terms import Sql92Error, TermBuilder, as_condition, refusal
 
 if TYPE_CHECKING:
     from lark import Lark, Token
@@ -23,7 +23,7 @@ _TOKENS_PER_STEP: Final = 200
 class Condition(NamedTuple):
     """`holds` says whether an expression is TRUE for a message's properties. It looks only at `names`."""
 
-    holds: Callable[[Mapping[str, str]], bool]
+    holds: Callable[[dict[str, str]], bool]
     names: set[str]
 
 
@@ -95,7 +95,7 @@ def compile_in_steps(expression: str) -> Generator[None, None, Condition]:
     while not _parser().done():
         yield
     names: set[str] = set()
-    return Condition(as_test((yield from _parse(expression, names))), names)
+    return Condition(as_condition((yield from _parse(expression, names))).holds, names)
 
 
 @cache

@@ -22,11 +22,15 @@ class NotANumberError(Exception):
 
 
 def read_int32(text: str) -> int:
-    return _read_integer(text, INT32_LIMIT)
+    return int(text) if _is_short_integer(text) else _read_integer(text, INT32_LIMIT)
 
 
 def read_int64(text: str) -> int:
-    return _read_integer(text, INT64_LIMIT)
+    return int(text) if _is_short_integer(text) else _read_integer(text, INT64_LIMIT)
+
+
+def _is_short_integer(text: str) -> bool:
+    return len(text) <= 9 and text.isdecimal()
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -50,7 +50,8 @@ class RemotePull(Pull):
         super().__init__(claim, wanted, header.max_count, header.max_bytes)
         self._connection = connection
         # Not the request itself: a held pull should not keep its fields and body in memory.
-        self._reply = header.reply()
+        self._opaque = header.opaque
+        self._is_binary = header.binary
         self.new_stamp = ""  # To be told to the client.
 
     def is_abandoned(self) -> bool:
@@ -62,15 +63,15 @@ class RemotePull(Pull):
     def answer(self, outcome: PullResult | Refusal) -> None:
         self._connection.held_requests -= 1
         if isinstance(outcome, Refusal):
-            self._connection.send(self._reply.refuse(outcome))
+            self._connection.send(self._request().refuse(outcome))
         else:
             self.send(outcome)
 
     def send(self, result: PullResult) -> None:
         """The usual reply is written straight to the connection's buffer, with no `Command` in between."""
-        connection, reply = self._connection, self._reply
+        connection = self._connection
         is_plain = result.status == Status.SUCCESS and self.new_stamp == ""
-        if not is_plain or reply.binary or reply.opaque < 0 or connection.is_ending:
+        if not is_plain or self._is_binary or self._opaque < 0 or connection.is_ending:
             connection.send(self._as_command(result))
             return
         out = connection.out
@@ -82,9 +83,12 @@ class RemotePull(Pull):
         out.write(b'","maxOffset":"')
         write_decimal(out, result.max_offset)
         out.write(b'"}')
-        end_reply(out, start, reply.opaque, len(result.records))
+        end_reply(out, start, self._opaque, len(result.records))
         out.write(result.records)
         connection.wrote()
+
+    def _request(self) -> Command:
+        return Command(Request.PULL_MESSAGE, opaque=self._opaque, binary=self._is_binary)
 
     def _as_command(self, result: PullResult) -> Command:
         fields = {
@@ -97,7 +101,7 @@ class RemotePull(Pull):
             fields[GENERATION] = NO_GENERATION
         elif self.new_stamp:
             fields[GENERATION] = self.new_stamp
-        return self._reply.reply(fields, result.records, result.status, _REMARKS[result.status])
+        return self._request().reply(fields, result.records, result.status, _REMARKS[result.status])
 
 
 class PullRequests:
