@@ -120,9 +120,9 @@ def _expected(log, entries, is_foreign, tags, names, max_count, max_bytes, _step
 
 
 def _read(kernel, log, entries, is_foreign, tags, names, max_count, max_bytes, steps):
-    reading, (step_bytes, shown_beyond) = kernel.reading, steps
-    reader = reading.RecordReader(2**40, MAX_REJECTED)
-    reader.begin(_matcher(kernel, tags, names), max_count, max_bytes, step_bytes)
+    reading, (untimed_bytes, shown_beyond) = kernel.reading, steps
+    reader = reading.RecordReader(2**40, MAX_REJECTED, lambda: False)
+    reader.begin(_matcher(kernel, tags, names), max_count, max_bytes, untimed_bytes)
     stop, offset, damaged = None, FIRST, []
     while stop not in (reading.USED_UP, reading.FULL):
         stop, offset, log_offset, size = reader.read(entries, FIRST, offset)

@@ -8,8 +8,8 @@ cimport cython
 cdef class RecordReader:
     cdef Matcher _matcher
     cdef bytearray _records
-    cdef object _view
-    cdef i64 _max_count, _max_bytes, _max_scanned_bytes, _max_rejected, _step_bytes, _pause_at
+    cdef object _view, _is_time_spent
+    cdef i64 _max_count, _max_bytes, _max_scanned_bytes, _max_rejected, _untimed_bytes
     cdef i64 _count, _size, _scanned_bytes, _rejected
     cdef i64 _base, _start, _end
     cdef bint _is_foreign, _is_just_shown

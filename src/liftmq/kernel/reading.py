@@ -1,6 +1,7 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """Goes through consume queue entries, and copies, checks and filters the records that they point at."""
 
+from collections.abc import Callable
 from typing import Final
 
 import cython
@@ -12,10 +13,9 @@ if not cython.compiled:
 
 # Why `RecordReader.read` has returned.
 USED_UP: Final = 0  # It needs more entries.
-FULL: Final = 1  # The read has reached one of its bounds.
-PAUSED: Final = 2  # It has done another step's work, so the caller may want to look at the clock.
-UNSEEN: Final = 3  # The entry's record lies outside what has been shown.
-DAMAGED: Final = 4  # The entry or its record is. To skip it, go on from the next.
+FULL: Final = 1  # The read has reached one of its bounds, or its time is spent.
+UNSEEN: Final = 2  # The entry's record lies outside what has been shown.
+DAMAGED: Final = 3  # The entry or its record is. To skip it, go on from the next.
 
 _NO_RECORD = cython.declare(i64, 0x7FFF_FFFF)
 # A queue's records lie far apart, so waiting for memory would take longer than all the rest.
@@ -31,17 +31,18 @@ class RecordReader:
     Each record is copied before it is checked, so what was checked is what the consumer gets.
     """
 
-    def __init__(self, max_scanned_bytes: i64, max_rejected: i64) -> None:
+    def __init__(self, max_scanned_bytes: i64, max_rejected: i64, is_time_spent: Callable[[], bool]) -> None:
         """These bound the work of a read whose matcher takes few records."""
         self._max_scanned_bytes, self._max_rejected = max_scanned_bytes, max_rejected
+        self._is_time_spent = is_time_spent
         self._records = bytearray()
         self._view: object = b""
         self.begin(Matcher(), 0, 0, 0)
 
-    def begin(self, matcher: Matcher, max_count: i64, max_bytes: i64, step_bytes: i64) -> None:
-        """The first record is taken whatever its size. It pauses after examining more than `step_bytes`."""
+    def begin(self, matcher: Matcher, max_count: i64, max_bytes: i64, untimed_bytes: i64) -> None:
+        """The first record is taken whatever its size. After `untimed_bytes`, each is timed."""
         self._matcher, self._max_count, self._max_bytes = matcher, max_count, max_bytes
-        self._step_bytes = self._pause_at = step_bytes
+        self._untimed_bytes = untimed_bytes
         self._count = self._size = self._scanned_bytes = self._rejected = 0
         self._view = b""
         self._base = self._start = self._end = 0
@@ -74,11 +75,12 @@ class RecordReader:
         ahead: i64 = at
         lead: i64 = 0
         while not self._is_full():
+            if self._scanned_bytes > self._untimed_bytes:
+                self._untimed_bytes = self._scanned_bytes
+                if self._is_time_spent():
+                    break
             if at == entries_end:
                 return USED_UP, offset, 0, 0
-            if self._scanned_bytes > self._pause_at:
-                self._pause_at = self._scanned_bytes + self._step_bytes
-                return PAUSED, offset, 0, 0
             size: i64 = get_i32(data, at + 8)
             if size != _NO_RECORD and self._matcher.may_want(get_i64(data, at + 12)):
                 if self._size + size > self._max_bytes and self._count > 0:

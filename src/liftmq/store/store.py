@@ -7,7 +7,7 @@ from typing import Final
 from liftmq.budget import TurnBudget
 from liftmq.clock import Clock
 from liftmq.kernel.drafts import Drafts
-from liftmq.kernel.reading import DAMAGED, FULL, PAUSED, UNSEEN, RecordReader
+from liftmq.kernel.reading import DAMAGED, FULL, UNSEEN, RecordReader
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.message.properties import MAX_PROPERTIES
@@ -43,7 +43,7 @@ _ENTRIES_AT_ONCE: Final = 256
 _MAX_SCAN_ENTRIES: Final = 16_000
 _MAX_REJECTED: Final = 800
 _MAX_SCAN_BYTES: Final = 4 * 1024 * 1024
-# In bytes times the selector's cost. A read does this much between looks at the time budget.
+# In bytes times the selector's cost. A read this small is done whole, even if the time budget is spent.
 _UNTIMED_WORK: Final = 256 * 1024
 
 
@@ -96,7 +96,7 @@ class Store:
         self.clock = clock
         self._sync_flush = sync_flush
         self._drafts = Drafts()
-        self._reader = RecordReader(_MAX_SCAN_BYTES, _MAX_REJECTED)
+        self._reader = RecordReader(_MAX_SCAN_BYTES, _MAX_REJECTED, budget.is_spent)
         self._write_refusal: str | None = None
         self._now_ms = 0  # Stamps this turn's records. 0 until the first one reads the clock.
         self._touched: list[ConsumeQueue] = []  # Appended to since the last commit.
@@ -319,9 +319,9 @@ class Store:
         self._require_readable()
         end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN_ENTRIES))
         probe_before = max(self.recovered_end, self.log.written - _RECENT_BYTES) if may_defer else 0
-        step_bytes = _UNTIMED_WORK // wanted.cost if may_defer and wanted.cost > 0 else _MAX_SCAN_BYTES
+        untimed_bytes = _UNTIMED_WORK // wanted.cost if may_defer and wanted.cost > 0 else _MAX_SCAN_BYTES
         reader = self._reader
-        reader.begin(wanted.matcher, max_count, max_bytes, step_bytes)
+        reader.begin(wanted.matcher, max_count, max_bytes, untimed_bytes)
         entries, first, is_cold = b"", offset, False
         while offset < end and not is_cold:
             if offset == first + len(entries) // ENTRY_SIZE:
@@ -338,7 +338,7 @@ class Store:
                 queue.require_intact(offset)  # Skipping a damaged entry would lose a sound message.
                 self.damaged.skip(log_offset, size)
                 offset += 1
-            elif stop == FULL or (stop == PAUSED and self.budget.is_spent()):
+            elif stop == FULL:
                 break
         data, count = reader.finish()
         if is_cold:  # A worker loads what follows, and the readers are woken.
