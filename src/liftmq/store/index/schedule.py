@@ -128,13 +128,14 @@ class TimerSchedule:
         heads = self._heads.copy()
         positions: dict[int, int] = {}  # In each run's block.
         while len(heads) > 0 and heads[0][0] <= last and len(keys) < most:
-            run = self.runs[heapq.heappop(heads)[1]]
-            block, start = run.block_keys(), positions.get(run.number, run.taken - run.block_start)
+            head, number = heapq.heappop(heads)
+            run = self.runs[number]
+            block, start = run.block_keys(), positions.get(number, run.taken - run.block_start)
             end = bisect_right(block, min(last, heads[0][0]) if len(heads) > 0 else last, start + 1)
-            keys += block[start:end]
+            keys += [head, *block[start + 1 : end]]
             if end < len(block):
-                positions[run.number] = end
-                heapq.heappush(heads, (block[end], run.number))
+                positions[number] = end
+                heapq.heappush(heads, (block[end], number))
             elif run.block_start + end < run.length:  # What follows has not been read.
                 last = min(last, block[-1])
         if len(keys) >= most:
@@ -145,7 +146,8 @@ class TimerSchedule:
         for key in newest:
             heapq.heappush(self._heap, key)
         keys = sorted(keys + newest)
-        return keys[: min(most, bisect_right(keys, last))]
+        # The first goes in any case, so that a file whose keys are out of order cannot stall the caller.
+        return keys[: min(most, bisect_right(keys, last, 1))]
 
     def drop_through(self, last: int) -> list[int]:
         """Take out every key up to `last`. Returns those that have gone since the last call."""
