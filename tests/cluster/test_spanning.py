@@ -13,9 +13,11 @@ from liftmq.cluster import worker_links
 from liftmq.config.settings import BrokerSettings, NamesrvSettings
 from liftmq.config.workers import worker_settings
 from liftmq.protocol.bodies import fastjson
-from liftmq.protocol.bodies.common import GroupConfig
+from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
 from liftmq.protocol.bodies.pop import ModeSetting
 from liftmq.protocol.codes import Perm, Request, Status
+from liftmq.protocol.extensions.workers import Offer, OfferedTopic
+from liftmq.protocol.names import RESEND_WINDOW
 from liftmq.server import start_broker, start_namesrv
 
 SMALL = {
@@ -120,16 +122,18 @@ def test_a_worker_that_was_away_catches_up_but_moves_no_key(workers, monkeypatch
 
 def test_a_lone_brokers_topics_spread_unless_their_order_matters(workers):
     workers.start(1, count=1)
-    kept = ("pinned", "fifo", "keyed", "locked")
+    kept = ("pinned", "fifo", "keyed", "locked", "read-in-order")
     with workers.link(1) as link, Admin(workers.address) as admin, Producer(workers.address) as producer:
         admin.create_topic("pinned", 2, ordered=True)
-        admin.create_group("billing", max_retries=3, ordered=True)
+        admin.create_group("billing", max_retries=3)
+        admin.create_group("ledger", ordered=True)
         link.create_topic("fifo", 2, attributes="+message.type=FIFO")
-        for name in ("keyed", "locked", "plain"):
+        for name in ("keyed", "locked", "read-in-order", "plain"):
             link.create_topic(name, 2)
         producer.send("keyed", b"x", order_key="key")
         succeeded(link.send("plain"))
         link.commit("plain", 1, "billing")
+        link.commit("read-in-order", 0, "ledger")
         link.heartbeat("member", "billing", {"locked": "*"})
         assert link.lock("member", "locked", group="billing")
         workers.stop(1)
@@ -159,3 +163,62 @@ def test_a_lone_brokers_topics_spread_unless_their_order_matters(workers):
             admin.create_topic("keyed", 2)
         admin.create_topic("keyed", 2, move_keys=True)
         assert names_in_route(admin, "keyed") == ["a", "a-w2"]
+
+
+def set_group(link, config):
+    succeeded(link.call(Request.UPDATE_AND_CREATE_SUBSCRIPTION_GROUP, fastjson.encode(config)))
+
+
+def offer(link, *topics):
+    return link.call(Request.OFFER_TO_WORKER, fastjson.encode(Offer([], list(topics), [])))
+
+
+def test_a_worker_that_was_away_undoes_nothing_that_was_done_meanwhile(workers):
+    workers.start(1, 2)
+    with workers.link(1) as link:
+        for name in ("deleted", "made-again"):
+            link.create_topic(name, 1)
+        for name in ("deleted", "resumed"):
+            set_group(link, GroupConfig(name, consume_enable=False))
+        mode = ModeSetting(topic="made-again", consumer_group="deleted", mode="POP")
+        succeeded(link.call(Request.SET_MESSAGE_REQUEST_MODE, fastjson.encode(mode)))
+        wait_until(lambda: workers.running[2].broker.request_modes.table)
+        workers.stop(2)
+        succeeded(link.call(Request.DELETE_TOPIC_IN_BROKER, topic="deleted"))
+        workers.stop(1)
+    workers.start(1)
+    with workers.link(1) as link:
+        succeeded(link.call(Request.DELETE_SUBSCRIPTION_GROUP, groupName="deleted"))
+        set_group(link, GroupConfig("resumed"))
+        workers.start(2)
+        with workers.link(2) as second:  # Modes are offered last.
+            mode = ModeSetting(topic="made-again", consumer_group="last", mode="POP")
+            succeeded(second.call(Request.SET_MESSAGE_REQUEST_MODE, fastjson.encode(mode)))
+            first = workers.running[1].broker
+            wait_until(lambda: first.request_modes.is_pop("last", "made-again"))
+            assert (workers.topic(1, "deleted"), first.groups.table.get("deleted")) == (None, None)
+            assert first.groups.table["resumed"].consume_enable
+
+            for each in (link, second):
+                succeeded(each.call(Request.DELETE_TOPIC_IN_BROKER, topic="made-again"))
+            succeeded(second.send("made-again"))
+            wait_until(lambda: workers.topic(1, "made-again"))
+
+
+def test_a_share_is_made_only_once_its_readers_have_their_offsets(workers):
+    workers.start(2)
+    broker, seen = workers.running[2].broker, []
+    broker.topics.watch(lambda name: seen.append(broker.offsets.find("billing", name, 1)))
+    with workers.link(2) as link:
+        succeeded(offer(link, OfferedTopic(TopicConfig("orders", 2, 2), True, False, ["billing"])))
+    assert [each and each.committed for each in seen] == [0]
+
+
+def test_an_offer_that_the_log_could_not_replay_leaves_no_trace(workers):
+    workers.start(2)
+    broker = workers.running[2].broker
+    config = TopicConfig("orders", 1, 1, attributes={RESEND_WINDOW: "soon"})
+    log_end = broker.store.log.end
+    with workers.link(2) as link:
+        offer(link, OfferedTopic(config, True, False, ["billing"]))
+    assert broker.store.log.end == log_end

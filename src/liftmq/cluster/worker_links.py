@@ -70,7 +70,12 @@ class WorkerLinks:
         for link in self._links:
             link.owe(link.topics, name, is_change=True)
 
+    def group_deleted(self, name: str) -> None:
+        if self._links:
+            self._spanning.note_decided(name)
+
     def group_changed(self, name: str) -> None:
+        self._spanning.note_decided(name)
         for link in self._links:
             link.owe(link.groups, name, is_change=True)
 
@@ -191,7 +196,8 @@ class _Link:
             )
             for name, is_change in topics.items():
                 is_new = time.monotonic() < new_until_s.get(name, 0)
-                offer.topics += filter(None, [spanning.topic_offer(name, is_change, is_new)])
+                if offered := spanning.topic_offer(name, is_change, name in new_until_s, is_new):
+                    offer.topics.append(offered)
                 await asyncio.sleep(0)
             request = Command(Request.OFFER_TO_WORKER, body=fastjson.encode(offer))
             lacking = read_body(await channel.call(request, _TIMEOUT_S), Shortfall).topics

@@ -5,19 +5,19 @@ No deletion is passed on, so a worker never drops a message on another's word. T
 
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from msgspec.structs import replace
 
 from liftmq.broker.core.jobs import Job
 from liftmq.broker.core.role import Role
-from liftmq.broker.metadata.groups import Groups
+from liftmq.broker.metadata.groups import MAX_GROUPS, Groups
 from liftmq.broker.metadata.locks import QueueLocks
 from liftmq.broker.metadata.offsets import ConsumerOffsets
 from liftmq.broker.metadata.request_modes import RequestModes
 from liftmq.broker.metadata.topics import Topic, Topics, is_reserved
-from liftmq.protocol.bodies.common import GroupConfig
+from liftmq.protocol.bodies.common import GroupConfig, TopicConfig
 from liftmq.protocol.codes import Status
 from liftmq.protocol.errors import Refusal
 from liftmq.protocol.extensions.ordering import is_ordered
@@ -59,6 +59,14 @@ class Spanning:
     _locks: QueueLocks
     _modes: RequestModes
     is_taking_up: bool = False  # While a topic that another worker has offered is being created.
+    # The groups that an operator has changed or deleted in this run, oldest first.
+    _decided: dict[str, None] = field(default_factory=dict)
+
+    def note_decided(self, group: str) -> None:
+        """From now on, what a worker that was away still has of this group does not count."""
+        self._decided[group] = None
+        if len(self._decided) > MAX_GROUPS:
+            del self._decided[next(iter(self._decided))]
 
     def spans(self, topic: str) -> bool:
         """Each broker name makes its own retry, dead-letter and built-in topics."""
@@ -73,26 +81,31 @@ class Spanning:
         config = self._groups.table.get(name)
         return None if config is None else OfferedGroup(config, is_change)
 
-    def topic_offer(self, name: str, is_change: bool, is_new: bool) -> OfferedTopic | None:
-        """None for one that does not span workers, or has been deleted meanwhile."""
+    def topic_offer(self, name: str, is_change: bool, is_news: bool, is_new: bool) -> OfferedTopic | None:
+        """None for one that does not span workers, or has been deleted meanwhile.
+
+        `is_news` is as in `OfferedTopic`. With `is_new`, no producer can have its route yet.
+        """
         topic = self._topics.find(name)
         if topic is None or not self.spans(name):
             return None
         # The tool that sets the order flag also writes the pin, and creates each share that the pin lists.
         is_pinned = topic.config.order or bool(self._topics.pins.of(name))
-        may_create = not is_pinned and (is_new or not self._has_keys(topic))
         readers = [each for each in self._offsets.table.get(name, ()) if self._offsets.has_offset(each, name)]
-        return OfferedTopic(topic.config, may_create, is_change, readers)
+        may_create = not is_pinned and (is_new or not self._has_keys(topic, readers))
+        return OfferedTopic(topic.config, may_create, is_change, readers, is_news)
 
     def mode_offer(self, key: tuple[str, str], is_change: bool) -> OfferedMode | None:
         is_pop = self._modes.table.get(key)
         return None if is_pop is None else OfferedMode(*key, is_pop, is_change)
 
-    def _has_keys(self, topic: Topic) -> bool:
+    def _has_keys(self, topic: Topic, readers: list[str]) -> bool:
         """RocketMQ lets clients keep order on a topic that nobody has marked, so its use counts too."""
         if is_ordered(topic.config) or KEEPS_KEYS in topic.config.attributes:
             return True
         if topic.name in self._topics.growing or self._locks.has_any(topic.name):
+            return True
+        if any(group.consume_message_orderly for group in map(self._groups.table.get, readers) if group):
             return True
         used = (queue for queue in self._store.queues.of_topic(topic.name) if queue.visible > queue.first)
         for queue in itertools.islice(used, _SAMPLED_QUEUES):
@@ -138,37 +151,50 @@ class Spanning:
     def _take_group(self, offered: OfferedGroup) -> None:
         name = offered.config.group_name
         # A group with the default settings may only be here because a consumer came before the offer did.
-        if offered.is_change or self._groups.table.get(name) in (None, GroupConfig(name)):
+        is_open = name not in self._decided and self._groups.table.get(name) in (None, GroupConfig(name))
+        if offered.is_change or is_open:
             self._groups.update(offered.config, is_copy=True)
+        if offered.is_change:
+            self.note_decided(name)
 
     def _take_mode(self, offered: OfferedMode) -> None:
         is_known = (offered.group, offered.topic) in self._modes.table
-        if self._topics.find(offered.topic) is not None and (offered.is_change or not is_known):
+        is_open = not is_known and offered.group in self._groups.table  # Setting it would make the group.
+        if self._topics.find(offered.topic) is not None and (offered.is_change or is_open):
             self._modes.set(offered.group, offered.topic, offered.is_pop)
 
     def _take_topic(self, offered: OfferedTopic) -> Job[None]:
         name = offered.config.topic_name
+        if self._topics.find(name) is None and (config := self._copy_of(offered)) is not None:
+            # Offsets come first, so that neither a quick consumer nor a crash finds the share without them.
+            self._topics.check_update(config, is_copy=True)
+            yield from self._start_readers(config, offered.readers)
+        if (config := self._copy_of(offered)) is not None:
+            self.is_taking_up = True
+            try:
+                self._topics.update(config, is_copy=True)
+            finally:
+                self.is_taking_up = False
+
+    def _copy_of(self, offered: OfferedTopic) -> TopicConfig | None:
+        """What this worker's share is to be now. None to leave it as it is, or absent."""
+        name = offered.config.topic_name
         own = self._topics.find(name)
-        if not self.spans(name) or not (offered.may_create if own is None else offered.is_change):
-            return
+        # A worker that was away during a deletion still has the topic, and must not bring it back.
+        is_left_over = self._topics.was_deleted(name) and not (offered.is_change or offered.is_news)
+        is_wanted = offered.may_create and not is_left_over if own is None else offered.is_change
+        if not is_wanted or not self.spans(name):
+            return None
         attributes = {key: value for key, value in offered.config.attributes.items() if key not in _OF_SHARE}
         if own is not None:
             attributes |= {key: value for key, value in own.config.attributes.items() if key in _OF_SHARE}
-        self.is_taking_up = True
-        try:
-            self._topics.update(replace(offered.config, attributes=attributes), is_copy=True)
-        finally:
-            self.is_taking_up = False
-        if own is None:
-            yield from self._start_readers(self._topics.get(name), offered.readers)
+        return replace(offered.config, attributes=attributes)
 
-    def _start_readers(self, topic: Topic, groups: list[str]) -> Job[None]:
+    def _start_readers(self, config: TopicConfig, groups: list[str]) -> Job[None]:
         """Otherwise a group that starts at the end would pass over what is sent here before it comes."""
-        for group, queue_id in itertools.product(groups, range(topic.read_count)):
-            if self._topics.find(topic.name) is not topic:
-                return
-            cursor = self._offsets.cursor(group, topic.name, queue_id)
+        for group, queue_id in itertools.product(groups, range(config.read_queue_nums)):
+            cursor = self._offsets.cursor(group, config.topic_name, queue_id)
             if cursor.committed < 0:
                 self._offsets.commit(cursor, 0)
-                self._offsets.save_one(cursor)
+            self._offsets.save_one(cursor)
             yield

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Final
 
+from msgspec.structs import replace
+
 from liftmq.broker.core.journal import Journal, TopicDeleted, TopicSet
 from liftmq.broker.metadata import attributes
 from liftmq.broker.metadata.pins import Pins
@@ -185,11 +187,20 @@ class Topics:
         return self.table[name]
 
     def update(self, config: TopicConfig, move_keys: bool = False, is_copy: bool = False) -> None:
-        """Create or change a topic. A copy of another worker's may hold whatever that one has stored."""
+        """Create or change a topic."""
+        self.check_update(config, move_keys, is_copy)
+        self._put(config)
+
+    def check_update(self, config: TopicConfig, move_keys: bool = False, is_copy: bool = False) -> None:
+        """A copy of another worker's may hold whatever that one can have stored."""
         check_topic_name(config.topic_name)
         refuse_reserved(config.topic_name)
         old = self.table.get(config.topic_name)
-        attributes.check(config, config if is_copy else None if old is None else old.config)
+        stored = None if old is None else old.config
+        if is_copy:  # Replay parses the window, so a bad one must never reach the journal.
+            trusted = {name: value for name, value in config.attributes.items() if name != RESEND_WINDOW}
+            stored = replace(config, attributes=trusted)
+        attributes.check(config, stored)
         counts = (config.read_queue_nums, config.write_queue_nums)
         if min(counts) < 0 or not 0 < max(counts) <= MAX_QUEUES_PER_TOPIC:
             raise Refusal(Status.INVALID_PARAMETER, f"a topic has from 1 to {MAX_QUEUES_PER_TOPIC} queues")
@@ -201,7 +212,6 @@ class Topics:
             )
         if not move_keys:
             self._keep_keys_in_place(config, old)
-        self._put(config)
 
     def _keep_keys_in_place(self, config: TopicConfig, old: Topic | None) -> None:
         """Producers hash keys over all of an ordered topic's queues, so a new count would break order."""
@@ -238,6 +248,10 @@ class Topics:
             self._journal.record(TopicDeleted(name, self._store.log.end))
             log.info("topic %s deleted", name)
         self.pins.drop(name)
+
+    def was_deleted(self, name: str) -> bool:
+        """Whether a topic of this name has been deleted here. Retention ends the memory of that."""
+        return name in self._store.queues.deleted_before
 
     def destination(self, name: str, log_offset: int) -> Topic | None:
         """The topic that a pending message at this log offset was sent to, unless it was deleted since."""

@@ -17,6 +17,7 @@ class OfferedTopic(Body):
     may_create: bool  # False if a further share could move its keys.
     is_change: bool  # An operator has changed it, so it replaces what the receiver has.
     readers: list[str]  # The groups that read it. They start at a new share's first message.
+    is_news: bool = False  # The sender has made it since it last told the receiver anything of it.
 
 
 class OfferedGroup(Body):

@@ -73,6 +73,7 @@ class GroupAdminRequests:
         # Version 4 calls the field removeOffset.
         with_offsets = request.boolean("cleanOffset") or request.boolean("removeOffset")
         self._groups.delete(request.text("groupName"), with_offsets)
+        self._workers.group_deleted(request.text("groupName"))
         return request.reply()
 
     def group(self, connection: Connection, request: Command) -> Command:
