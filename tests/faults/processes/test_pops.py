@@ -7,14 +7,14 @@ import pytest
 from harness.servers.processes import LiftmqBroker, wait_until
 from harness.servers.replica_set import SMALL, ReplicaSet
 from liftmq import ClientError
-from liftmq.client.consuming.pop import core
+from liftmq.client import waiting
 from tests.client.support import Cluster, numbers, take, texts
 
 pytestmark = pytest.mark.system
 
 
 def test_a_consumer_keeps_its_leases_over_a_failover_and_follows_a_new_broker(tmp_path, monkeypatch):
-    monkeypatch.setattr(core, "_ROUTES_EVERY_S", 0.5)
+    monkeypatch.setattr(waiting, "_REFRESH_EVERY_S", 0.5)
     with ReplicaSet(tmp_path, 2, {"etcdLeaseSeconds": 2}) as replicas, contextlib.ExitStack() as later:
         cluster = Cluster(replicas.address)
         with cluster.cleanup:
