@@ -107,7 +107,7 @@ MENDS = [
             )
         ],
         "is there twice",
-        238,
+        348,
     ),
     Mend(
         "retention's copy of a half answers to its receipt",

@@ -204,6 +204,7 @@ class Simulation:
         self.server.run_ticks(8)
         self.arm_read_fault()
         self.pass_time(200_000)
+        self.server.run_ticks(3)
 
     def stop(self):
         self.server.settle()
