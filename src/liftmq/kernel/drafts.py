@@ -122,16 +122,18 @@ class Drafts:
         return lane
 
     def unpack(
-        self, batch: bytes, sys_flag: i64, born_time_ms: i64, born_host: bytes, most: i64
+        self, batch: bytes, sys_flag: i64, born_time_ms: i64, born_host: bytes, most: i64, start: i64 = 0
     ) -> tuple[i64, i64]:
-        """Take up to `most` entries of a batch, in place of all else. See `protocol.message.batch`.
+        """Take up to `most` entries from `start` on, in place of all else. See `protocol.message.batch`.
 
         Returns where it stopped, and the size of the properties there if their length is wrong, or else -1.
         """
+        if start < 0:
+            raise ValueError("that is no place in the batch")
         self.clear()
         data: In = batch
         size: i64 = len(batch)
-        at: i64 = 0
+        at: i64 = start
         while size - at >= 22 and self.count < most:
             end: i64 = at + get_i32(data, at)
             body_end: i64 = at + 20 + get_i32(data, at + 16)

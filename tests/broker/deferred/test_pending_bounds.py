@@ -117,6 +117,16 @@ def test_a_long_batch_for_a_topic_that_is_deleted_meanwhile_is_refused(hurried):
     hurried.client.send("payments")
 
 
+def test_a_long_batch_is_unpacked_in_steps_and_refused_whole_for_its_last_entry(hurried):
+    request = batch_request("orders", entries(5000))
+    request.body = request.body[:-1]
+    batch = hurried.client.post(request)
+    assert len(hurried.broker.jobs.waiting) == 1
+    hurried.settle()
+    refused(hurried.client.reply_to(batch), Status.MESSAGE_ILLEGAL, "entry 5000 ")
+    assert hurried.client.bodies("orders") == []
+
+
 def test_a_long_batch_and_its_resend_at_the_same_time_are_stored_once(hurried):
     clients = [hurried.connect(), hurried.connect()]
     opaques = [client.post(batch_request("payments", entries(600))) for client in clients]

@@ -106,7 +106,7 @@ def test_a_batch_reads_back(entries):
     out = BytesWriter()
     for entry in entries:
         write_batch_entry(out, *entry)
-    messages = decode_batch(out.getvalue(), 0, 0, NO_HOST)
+    messages = [each for some in decode_batch(out.getvalue(), 0, 0, NO_HOST) for each in some]
     assert [(each.body, each.property_index.data, each.flag) for each in messages] == entries
 
 
@@ -114,7 +114,7 @@ def test_a_batch_reads_back(entries):
 def test_any_batch_is_read_or_called_malformed(size, body_size, rest):
     data = struct.pack(">iqii", size, 0, 0, body_size) + rest
     try:
-        messages = decode_batch(data, 0, 0, NO_HOST)
+        messages = [each for some in decode_batch(data, 0, 0, NO_HOST) for each in some]
     except MalformedError:
         return
     assert sum(22 + len(each.body) + len(each.property_index.data) for each in messages) == len(data)

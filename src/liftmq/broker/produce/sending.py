@@ -178,7 +178,10 @@ class Sending:
         if topic.resend_window_ms > 0:
             return at_once(self.sending_batch(topic, queue_id, messages))
         queue = self._queue_for_batch(topic, queue_id, messages)
-        return self._store_batch(topic, queue, messages, self._check_entries(messages, 0, len(messages)))
+        drafts = self._batch
+        drafts.clear()
+        self._draft_entries(messages, len(messages), drafts)
+        return self._store_batch(topic, queue, drafts)
 
     def send_packed(self, topic: Topic, queue_id: int, packed: Message) -> PutResult | None:
         """Store a batch as it came. None if it is long, malformed or not ordinary, and must be decoded."""
@@ -188,9 +191,7 @@ class Sending:
         )
         if end == 0 or end < len(packed.body) or not self._are_ordinary(topic, drafts):
             return None
-        queue = self._writable_queue(topic, queue_id)
-        self._store.put_drafts([queue], drafts)
-        return _batch_result(topic, queue, drafts.log_offsets(), drafts.body_bytes)
+        return self._store_batch(topic, self._writable_queue(topic, queue_id), drafts)
 
     def most_at_once(self, topic: Topic) -> int:
         """The largest batch that fits in one turn. Give a larger one to `sending_batch`."""
@@ -198,21 +199,25 @@ class Sending:
 
     def sending_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> Job[PutResult]:
         """`send_batch` with pauses. All that can fail comes before the one step that stores."""
+        self._require_not_deleted(topic)
         queue_id = self._writable_queue(topic, queue_id).queue_id
         self._queue_for_batch(topic, queue_id, messages)
-        body_bytes = 0
+        drafts = Drafts()  # Its own, since other batches are stored during the pauses.
         for start in range(0, len(messages), _CHECKED_PER_STEP):
             yield
-            body_bytes += self._check_entries(messages, start, min(start + _CHECKED_PER_STEP, len(messages)))
+            self._draft_entries(messages, min(start + _CHECKED_PER_STEP, len(messages)), drafts)
         firsts: dict[bytes, PutResult | None] = {}
         if topic.resend_window_ms > 0:
             firsts = yield from self._resends.first_results(topic, messages)
-        if self._topics.find(topic.name) is not topic:
-            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic.name} has just been deleted")
+        self._require_not_deleted(topic)
         queue = self._queue_for_batch(topic, queue_id, messages)
         if len(firsts) == 0:
-            return self._store_batch(topic, queue, messages, body_bytes)
-        return self._store_unless_resent(topic, queue, messages, firsts, body_bytes)
+            return self._store_batch(topic, queue, drafts)
+        return self._store_unless_resent(topic, queue, messages, firsts, drafts)
+
+    def _require_not_deleted(self, topic: Topic) -> None:
+        if self._topics.find(topic.name) is not topic:
+            raise Refusal(Status.TOPIC_NOT_EXIST, f"the topic {topic.name} has just been deleted")
 
     def _queue_for_batch(self, topic: Topic, queue_id: int, messages: list[Message]) -> ConsumeQueue:
         queue = self._writable_queue(topic, queue_id)
@@ -224,26 +229,27 @@ class Sending:
             return self._routers[topic.name].queue_for(topic, queue)
         return queue
 
-    def _check_entries(self, messages: list[Message], index: int, end: int) -> int:
-        """Check the messages from `index` to `end`, and return the size of their bodies."""
-        body_bytes = 0
+    def _draft_entries(self, messages: list[Message], end: int, drafts: Drafts) -> None:
+        """Check the messages before `end` that `drafts` still lacks, and add them to it."""
+        index = drafts.count
         try:
             while index < end:
                 message = messages[index]
                 self._check(message, False)
                 if message.property_index.has_directive:
                     messages[index] = self._plain(message)
-                body_bytes += len(message.body)
+                add_draft(drafts, messages[index])
                 index += 1
         except Refusal as refusal:
             remark = f"entry {index + 1} of the batch: {refusal.remark}"
             raise Refusal(refusal.status, remark, refusal.reason) from None
-        return body_bytes
 
-    def _store_batch(
-        self, topic: Topic, queue: ConsumeQueue, messages: list[Message], body_bytes: int
-    ) -> PutResult:
-        return _batch_result(topic, queue, self._store.put_all(queue, messages), body_bytes)
+    def _store_batch(self, topic: Topic, queue: ConsumeQueue, drafts: Drafts) -> PutResult:
+        queue_offset = queue.end
+        result = PutResult(queue.queue_id, queue_offset, self._store.put_drafts([queue], drafts), b"")
+        result.batch_offsets = drafts.log_offsets()[1:]
+        topic.bytes_in += drafts.body_bytes
+        return result
 
     def _store_unless_resent(
         self,
@@ -251,7 +257,7 @@ class Sending:
         queue: ConsumeQueue,
         messages: list[Message],
         firsts: dict[bytes, PutResult | None],
-        body_bytes: int,
+        drafts: Drafts,
     ) -> PutResult:
         """A crash can leave the start of a batch stored, and then its resend adds the rest."""
         ids = [message.property_index.unique_key() for message in messages]
@@ -264,7 +270,11 @@ class Sending:
             elif message_id not in missing:
                 missing[message_id] = messages[index]
         queue_offset = queue.end
-        stored = self._store.put_all(queue, list(missing.values()))
+        if len(missing) == len(messages):
+            self._store.put_drafts([queue], drafts)
+            stored = drafts.log_offsets()
+        else:
+            stored = self._store.put_all(queue, list(missing.values()))
         for index, message_id in enumerate(missing):
             log_offsets[message_id] = stored[index]
             self._resends.note_new(message_id)
@@ -272,7 +282,7 @@ class Sending:
         first = firsts[ids[0]] or PutResult(queue.queue_id, queue_offset, stored[0], b"")
         result = PutResult(first.queue_id, first.queue_offset, first.log_offset, b"")
         result.batch_offsets = [log_offsets[message_id] for message_id in ids[1:]]
-        topic.bytes_in += body_bytes
+        topic.bytes_in += drafts.body_bytes
         return result
 
     def _plain(self, message: Message) -> Message:
@@ -369,14 +379,6 @@ class Sending:
             self._timers.schedule(topic.name, drafts, stretches)
             return self._timers.queue
         return None
-
-
-def _batch_result(topic: Topic, queue: ConsumeQueue, log_offsets: list[int], body_bytes: int) -> PutResult:
-    """Count a batch that has just been stored, and say where it is."""
-    topic.bytes_in += body_bytes
-    result = PutResult(queue.queue_id, queue.end - len(log_offsets), log_offsets[0], b"")
-    result.batch_offsets = log_offsets[1:]
-    return result
 
 
 def _refuse_unsupported(properties: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """The body of a batch send: `i32 size | i32 0 | i32 0 | i32 flag | i32 n, body | i16 n, properties`."""
 
+from collections.abc import Iterator
 from typing import Final
 
 from librt.strings import BytesWriter, read_i32_be, write_i16_be, write_i32_be, write_i64_be
@@ -13,6 +14,7 @@ from liftmq.protocol.message.record import Message, drafted_message
 ENTRY_OVERHEAD: Final = 22
 # The reply lists an id for each, and must fit a header.
 MAX_BATCH_COUNT: Final = 65_536
+_DECODED_PER_STEP: Final = 512
 
 
 def write_batch_entry(out: BytesWriter, body: bytes, properties: bytes, flag: int = 0) -> None:
@@ -35,19 +37,27 @@ def has_more_entries_than(data: bytes, count: int) -> bool:
     return at < len(data)
 
 
-def decode_batch(data: bytes, sys_flag: int, born_time_ms: int, born_host: bytes) -> list[Message]:
+def decode_batch(data: bytes, sys_flag: int, born_time_ms: int, born_host: bytes) -> Iterator[list[Message]]:
+    """Its messages, a few at a time, so that the caller can pause."""
     drafts = Drafts()
-    at, properties_size = drafts.unpack(data, sys_flag, born_time_ms, born_host, MAX_BATCH_COUNT)
-    if at == len(data):
-        return [drafted_message(drafts, index) for index in range(drafts.count)]
-    entry = f"entry {drafts.count + 1} of the batch"
-    if drafts.count == MAX_BATCH_COUNT:
-        raise MalformedError(f"a batch holds at most {MAX_BATCH_COUNT} messages")
-    if len(data) - at < ENTRY_OVERHEAD:
-        raise MalformedError(f"{entry} is cut short")
+    at = count = 0
+    while at < len(data):
+        if count == MAX_BATCH_COUNT:
+            raise MalformedError(f"a batch holds at most {MAX_BATCH_COUNT} messages")
+        most = min(_DECODED_PER_STEP, MAX_BATCH_COUNT - count)
+        at, properties_size = drafts.unpack(data, sys_flag, born_time_ms, born_host, most, at)
+        if drafts.count == 0:
+            raise _malformed(f"entry {count + 1} of the batch", len(data) - at, properties_size)
+        count += drafts.count
+        yield [drafted_message(drafts, index) for index in range(drafts.count)]
+
+
+def _malformed(entry: str, bytes_left: int, properties_size: int) -> MalformedError:
+    if bytes_left < ENTRY_OVERHEAD:
+        return MalformedError(f"{entry} is cut short")
     # Clients let the i16 length overflow, so only the entry's size tells how long the properties are.
     if properties_size > MAX_PROPERTIES:
-        raise MalformedError(
+        return MalformedError(
             f"the properties of {entry} take {properties_size} bytes, over the limit of {MAX_PROPERTIES}"
         )
-    raise MalformedError(f"the lengths in {entry} do not agree")
+    return MalformedError(f"the lengths in {entry} do not agree")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from librt.strings import BytesWriter
 from mypy_extensions import mypyc_attr
 
-from liftmq.broker.core.jobs import Job, Jobs
+from liftmq.broker.core.jobs import Job, Jobs, at_once
 from liftmq.broker.deferred.transactions import Outcome
 from liftmq.broker.growth.router import Diverted
 from liftmq.broker.metadata.topics import Topic, Topics
@@ -167,24 +167,23 @@ class SendRequests:
         topic = self._topics.find(header.topic) or self._create_topic(header.topic, decoded_send(request))
         message = header.message
         if header.is_batch:
-            most = self._sending.most_at_once(topic)
-            if may_pause and self._jobs.is_crowded and has_more_entries_than(message.body, most):
+            is_long = may_pause and has_more_entries_than(message.body, self._sending.most_at_once(topic))
+            if is_long and self._jobs.is_crowded:
                 raise Unfinished(Status.SYSTEM_BUSY, "the broker is working on other long requests")
             self._sending.check_batch(message)
-            result = self._sending.send_packed(topic, header.queue_id, message)
-            if result is not None:
-                return result
-            messages = self._unpack(message)
-            if may_pause and len(messages) > most:
-                self._start(
-                    connection, request, self._sending.sending_batch(topic, header.queue_id, messages)
-                )
+            if is_long:
+                self._start(connection, request, self._sending_long(topic, header.queue_id, message))
                 return None
-            return self._sending.send_batch(topic, header.queue_id, messages)
+            result = self._sending.send_packed(topic, header.queue_id, message)
+            return result or self._sending.send_batch(topic, header.queue_id, at_once(_unpacking(message)))
         if topic.is_retry:
             max_retries = decoded_send(request).int32(send_fields_of(request.code).max_retries, -1)
             return self._sending.send(topic, header.queue_id, message, max_retries)
         return self._sending.send(topic, header.queue_id, message)
+
+    def _sending_long(self, topic: Topic, queue_id: int, batch: Message) -> Job[PutResult]:
+        messages = yield from _unpacking(batch)
+        return (yield from self._sending.sending_batch(topic, queue_id, messages))
 
     def _start(self, connection: Connection, request: Command, batch: Job[PutResult]) -> None:
         """The connection's later requests wait, so that its sends keep their order."""
@@ -214,11 +213,16 @@ class SendRequests:
         template = request.fields.get(names.template, "")
         return self._sending.create_topic(name, template, request.int32(names.template_queues, 4))
 
-    def _unpack(self, batch: Message) -> list[Message]:
-        try:
-            return decode_batch(batch.body, batch.sys_flag, batch.born_time_ms, batch.born_host)
-        except MalformedError as error:
-            raise Refusal(Status.MESSAGE_ILLEGAL, str(error)) from None
+
+def _unpacking(batch: Message) -> Job[list[Message]]:
+    messages: list[Message] = []
+    try:
+        for some in decode_batch(batch.body, batch.sys_flag, batch.born_time_ms, batch.born_host):
+            messages += some
+            yield
+    except MalformedError as error:
+        raise Refusal(Status.MESSAGE_ILLEGAL, str(error)) from None
+    return messages
 
 
 class SendRuns(RunTaker):
