@@ -46,6 +46,14 @@ def test_a_run_is_bounded_in_sends_and_in_bytes():
     assert (on_both(count, b""), on_both(count, bytes(100_000))) == (256, 4)
 
 
+def test_a_long_header_is_left_to_the_general_decoder():
+    def begins(kernel, size):
+        frame = encode_frame(Command(310, FIELDS | {"a": "g" * size}))
+        return kernel.sends.SendRun(1 << 20, 1 << 20, 0).begin(frame, 0, BORN_HOST)
+
+    assert (on_both(begins, 32_000), on_both(begins, 33_000)) == (True, False)
+
+
 @pytest.mark.parametrize("size", [0, 64, 65])
 def test_a_secret_of_any_length_verifies_only_its_own_signature(size):
     def verifies(kernel, secret):

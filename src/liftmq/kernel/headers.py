@@ -24,6 +24,9 @@ if not cython.compiled:
     )
     from liftmq.kernel.text import is_utf8, put_character
 
+# Uncompiled, the escapes of a header ten times as long would hold the loop for half a second.
+_MAX_HEADER = cython.declare(i64, 32 * 1024)
+
 
 class Header:
     """The header that was read last.
@@ -39,7 +42,7 @@ class Header:
         for code in codes:
             wanted[code] = 1
         self._is_wanted = bytes(wanted)
-        self._max_frame, self._max_header = max_frame, max_header
+        self._max_frame, self._max_header = max_frame, min(max_header, _MAX_HEADER)
         self.text = bytearray()
         self.code = self.flag = self.opaque = self.version = self.body_start = self.frame_end = 0
         self.is_binary = False
