@@ -17,7 +17,6 @@ from liftmq.protocol.message.record import decode_records
 from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.signature import sign
 from liftmq.remoting.guard import BrokerGuard
-from liftmq.remoting.handlers.assignments import AssignmentRequests
 
 
 def command(code, body=b"", **fields):
@@ -110,9 +109,7 @@ def test_assignments_cover_every_broker_and_follow_the_mode(rig):
             rig.settle()
             return rig.client.reply_to(opaque)
 
-        rig.front._handlers.update(
-            AssignmentRequests(rig.broker.request_modes, rig.broker.clients, route_of).handlers()
-        )
+        rig.front._handlers[Request.QUERY_ASSIGNMENT].__self__._route_of = route_of
         reply = asyncio.run(ask())
         if reply.code != Status.SUCCESS:
             return reply.remark
