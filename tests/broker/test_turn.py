@@ -211,3 +211,18 @@ def test_a_closed_connection_is_freed_without_the_collector(rig):
         assert gc.collect() < 50
     finally:
         gc.enable()
+
+
+def test_one_woken_pull_a_turn_is_written_before_the_acknowledgement(rig):
+    rig.create_topic("orders")
+    producer, first, second = clients = [rig.connect() for _ in range(3)]
+    written = []
+    for each in clients:
+        each.wire.write = lambda data, client=each: written.append(client)
+    for offset in range(2):
+        for consumer in (first, second):
+            consumer.post(pull_request("orders", offset, hold_ms=SECOND))
+        rig.settle()
+        producer.post(send_request("orders"))
+        rig.turn.finish()
+    assert written == [first, producer, second] * 2

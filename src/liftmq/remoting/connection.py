@@ -77,6 +77,10 @@ class Dispatcher:
         """Have the connection's replies written when this turn of the loop ends."""
         raise NotImplementedError
 
+    def schedule_first(self, connection: "Connection") -> None:
+        """Like `schedule`, but ahead of the others if it is the first to ask in this turn."""
+        raise NotImplementedError
+
     def defer(self, connection: "Connection") -> None:
         """Have the connection's requests resumed in a later turn."""
         raise NotImplementedError
@@ -257,6 +261,10 @@ class Connection:
         if len(self.out) >= _WRITE_STEP:
             self._write_out()
         self._front.schedule(self)
+
+    def hurry(self) -> None:
+        """Call it before a reply that the client has long been waiting for."""
+        self._front.schedule_first(self)
 
     def send_when_decided(self, reply: WaitingReply) -> None:
         """Queue it for `write_replies`. It is sent even on a connection that is ending."""

@@ -76,6 +76,7 @@ class Front(Dispatcher):
         if guard is None:  # A signature covers every field, so a guard needs them all.
             self.pull_scanner = PullScanner(max_frame, MAX_REQUEST_HEADER)
         self._scheduled: deque[Connection] = deque()  # They may have replies to write.
+        self._is_first_place_taken = False
         self._waiting: dict[Connection, None] = {}  # For the high watermark, or to be closed.
         self._progress = 0  # `AckPolicy.progress` when the waiting connections were last looked at.
         self._is_recheck_due = False
@@ -136,6 +137,13 @@ class Front(Dispatcher):
         if self.traffic > _TRAFFIC_PER_COUNT:
             self._keep_memory_bounded()
 
+    def schedule_first(self, connection: Connection) -> None:
+        # Only one a turn, so that a thousand woken consumers cannot keep a producer waiting.
+        if not self._is_first_place_taken and not connection.is_scheduled:
+            self._is_first_place_taken = connection.is_scheduled = True
+            self._scheduled.appendleft(connection)
+        self._scheduler.open()
+
     def _add_scheduled(self, connection: Connection) -> None:
         if not connection.is_scheduled:
             connection.is_scheduled = True
@@ -172,13 +180,14 @@ class Front(Dispatcher):
             for connection in self._waiting:
                 self._add_scheduled(connection)
             self._waiting.clear()
+        self._is_first_place_taken = False
         self.budget.renew()
         for _ in range(len(scheduled)):
             connection = scheduled.popleft()
             connection.is_scheduled = False
             if connection.write_replies(success_offset, ack_policy) or self.is_short_of_memory:
                 self._waiting[connection] = None
-            if self.budget.is_spent():
+            if len(scheduled) > 0 and self.budget.is_spent():
                 break
 
     def _resume(self, deferred: deque[Connection]) -> None:

@@ -318,6 +318,8 @@ class Store:
         """
         self._require_readable()
         end = min(min(queue.visible, until), offset + (max_count if wanted.takes_all else _MAX_SCAN_ENTRIES))
+        if offset >= end:  # As for every pull that is about to be held.
+            return ReadResult(b"", 0, offset, False)
         probe_before = max(self.recovered_end, self.log.written - _RECENT_BYTES) if may_defer else 0
         untimed_bytes = _UNTIMED_WORK // wanted.cost if may_defer and wanted.cost > 0 else _MAX_SCAN_BYTES
         reader = self._reader

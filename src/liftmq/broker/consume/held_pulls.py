@@ -64,9 +64,9 @@ class HeldPulls:
         self._woken_queues.clear()
         if len(self._woken) == 0:
             return
-        now_ms = self._clock.monotonic_ms()
         while len(self._woken) > 0:
-            if self._budget.is_spent():
+            now_ms = self._clock.monotonic_ms()
+            if self._budget.is_spent_at(now_ms):
                 self._budget.ask_for_turn()
                 return
             pull = self._woken.popleft()

@@ -62,6 +62,7 @@ class RemotePull(Pull):
 
     def answer(self, outcome: PullResult | Refusal) -> None:
         self._connection.held_requests -= 1
+        self._connection.hurry()  # Writing the producer's acknowledgement first would delay the delivery.
         if isinstance(outcome, Refusal):
             self._connection.send(self._request().refuse(outcome))
         else:
