@@ -15,7 +15,7 @@ SYNC_FLUSH waits for the flush thread, and a master that needs slaves waits for 
 later turn. `AckPolicy` has the answers for a write that the watermark does not reach in time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Protocol
 
 from liftmq.broker.consume.held_pulls import HeldPulls
@@ -141,6 +141,9 @@ class BrokerTurn(Turn):
         self._held_pulls = held_pulls
         self._held_pops = held_pops
         self._clients = clients
+        # Mostly these are empty, and looking saves each turn two calls into uncompiled code.
+        self._worker_backlogs = workers.backlogs
+        self._pop_backlogs = held_pops.backlogs
 
     def commit(self) -> None:
         """The commit path. Each `renew` gives the next phase its own slice of time, so none is starved.
@@ -148,13 +151,14 @@ class BrokerTurn(Turn):
         A tick also ends with it, and so does a slave's append of its master's records.
         """
         budget = self._store.budget
-        self._workers.collect()  # A sync that has ended counts from here on.
+        if _has_work(self._worker_backlogs):
+            self._workers.collect()  # A sync that has ended counts from here on.
         budget.renew()
         if self._jobs.waiting:
             self._jobs.step()  # A long request may stage more.
         self._store.commit()  # One write. The high watermark moves, and wakes the pulls and pops that wait.
         budget.renew()
-        if self._held_pops.answer_woken():
+        if _has_work(self._pop_backlogs) and self._held_pops.answer_woken():
             self._store.commit()  # A pop is itself a write to the journal.
         self._replication.after_commit()  # Slaves get the new records.
         self._ack_policy.answer_decided()  # gRPC's sends are acknowledged here.
@@ -163,3 +167,7 @@ class BrokerTurn(Turn):
         if self._clients.has_changes:
             self._clients.announce_changes()
         budget.renew()
+
+
+def _has_work(backlogs: list[Sized]) -> bool:
+    return any(len(each) > 0 for each in backlogs)

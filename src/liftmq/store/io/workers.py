@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from queue import Empty, SimpleQueue
 
 BlockingCall = Callable[[], None]
@@ -106,10 +106,11 @@ class Workers:
         self.read = make("read")
         self._writers = (self.flush, self.allocate, self.checkpoint)
         self._all = (*self._writers, self.read)
+        self.backlogs: list[Sized] = [worker.waiting for worker in self._all]  # `collect` has no other work.
 
     def collect(self) -> None:
         for worker in self._all:
-            if worker.waiting:  # Every turn asks, and mostly there is nothing.
+            if worker.waiting:
                 worker.collect()
 
     def drain(self) -> None:

@@ -5,7 +5,7 @@ A held pop waits for a new message, for an invisible time to end, or for a messa
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Final, Protocol
 
 import msgspec
@@ -103,6 +103,7 @@ class HeldPops:
         self._usage_of: dict[str, HoldUsage] = {}  # By group.
         # By group and topic. The task for ALL_GROUPS wakes each of the topic's groups.
         self._tasks: OrderedDict[tuple[str, str], Iterator[None]] = OrderedDict()
+        self.backlogs: list[Sized] = [self._tasks, self._wakeups]  # `answer_woken` has no other work.
         self._woken: set[tuple[str, str]] = set()  # Since their tasks last began.
 
     @property
