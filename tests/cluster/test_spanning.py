@@ -106,6 +106,22 @@ def test_one_worker_can_be_drained_and_deletes_only_its_own_share(workers):
         assert names_in_route(admin, "orders") == ["a"]
 
 
+def test_an_unexpected_error_is_logged_and_the_offer_made_again(workers, monkeypatch, caplog):
+    workers.start(1, 2)
+    errors, topic_offer = [OSError("no buffer space")] * 2, worker_links.Spanning.topic_offer
+
+    def failing(self, name, *rest):
+        if name == "orders" and errors:
+            raise errors.pop()
+        return topic_offer(self, name, *rest)
+
+    monkeypatch.setattr(worker_links.Spanning, "topic_offer", failing)
+    with workers.link(1) as link:
+        link.create_topic("orders", 1)
+    wait_until(lambda: workers.topic(2, "orders"))
+    assert caplog.text.count("OSError: no buffer space") == 1
+
+
 def test_a_worker_that_was_away_catches_up_but_moves_no_key(workers, monkeypatch):
     workers.start(1, 2)
     with workers.link(1) as link:

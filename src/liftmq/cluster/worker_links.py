@@ -153,7 +153,7 @@ class _Link:
         await self._pool.close()
 
     async def run(self) -> None:
-        warn_at_s = None
+        warn_at_s, is_failing = None, False
         while True:
             if not (self.groups or self.topics or self.modes):
                 self.idle.set()
@@ -161,12 +161,16 @@ class _Link:
                 await self._wake.wait()
             try:
                 await self._deliver_some()
-                warn_at_s = None
-            except LiftmqError as error:
+                warn_at_s, is_failing = None, False
+            except Exception as error:
                 self._address = ""  # It may no longer be the master.
                 self.idle.set()
                 warn_at_s = warn_at_s or time.monotonic() + _QUIET_S
-                if time.monotonic() > warn_at_s:
+                if not isinstance(error, LiftmqError):
+                    if not is_failing:  # Once, and not at every retry.
+                        log.exception("topics and groups failed to reach %s, and will be retried", self._name)
+                    is_failing = True
+                elif time.monotonic() > warn_at_s:
                     warn_at_s = float("inf")
                     log.warning("topics and groups wait to reach %s: %s", self._name, cause_of(error))
                 await asyncio.sleep(_RETRY_S)
@@ -206,7 +210,7 @@ class _Link:
                 is_being_made = each.config.order and name in new_until_s  # Its creator has yet to get there.
                 if name in lacking and not each.may_create and not is_being_made:
                     spanning.keep_from(self._name, name)
-        except LiftmqError:
+        except Exception:
             self._owe_again(self.groups, groups)
             self._owe_again(self.topics, topics)
             self._owe_again(self.modes, modes)
