@@ -115,9 +115,9 @@ MENDS = [
             ("broker/deferred/half_messages.py", " or self._copies.get(log_offset)", ""),
             (
                 "broker/deferred/transactions.py",
-                "or self._find_rewritten(log_offset, message_id)",
-                "or (self._find_rewritten(log_offset, message_id) if log_offset < self._store.log.start "
-                "else None)",
+                "or find_rewritten(self._store, self._halves, log_offset, message_id)",
+                "or (find_rewritten(self._store, self._halves, log_offset, message_id) "
+                "if log_offset < self._store.log.start else None)",
             ),
         ],
         "first outcome refused",

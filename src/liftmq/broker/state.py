@@ -34,9 +34,10 @@ from liftmq.broker.consume.pop.state import PopState
 from liftmq.broker.core import journal
 from liftmq.broker.core.epochs import Epochs
 from liftmq.broker.core.journal import Change, GroupQueue, Journal
+from liftmq.broker.deferred.half_messages import HALF_TOPIC
 from liftmq.broker.deferred.snapshot_state import HalfState, TimersState
 from liftmq.broker.deferred.timers import TIMER_TOPIC, Timers
-from liftmq.broker.deferred.transactions import HALF_TOPIC, Transactions
+from liftmq.broker.deferred.transactions import Transactions
 from liftmq.broker.growth.growths import Growths
 from liftmq.broker.metadata.groups import Groups
 from liftmq.broker.metadata.locks import QueueLocks

@@ -221,9 +221,6 @@ class Store:
         """Stage a client's message, or refuse it. Returns its log offset."""
         return self.put_drafts([queue], self._drafted([message]))
 
-    def admit_all(self, queue: ConsumeQueue, messages: list[Message]) -> None:
-        self.admit(self.size_of(self._drafted(messages), queue))
-
     def put_all(self, queue: ConsumeQueue, messages: list[Message]) -> list[int]:
         """Stage all of them side by side, or none. Returns their log offsets."""
         if len(messages) == 0:

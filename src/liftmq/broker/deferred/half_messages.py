@@ -5,6 +5,9 @@ import sys
 from mypy_extensions import mypyc_attr
 
 from liftmq.broker.deferred.snapshot_state import HalfState
+from liftmq.store.store import INTERNAL_PREFIX
+
+HALF_TOPIC = INTERNAL_PREFIX + "halves"
 
 
 @mypyc_attr(acyclic=True)

@@ -16,6 +16,7 @@ from liftmq.broker.deferred.parsed_message import (
     skip_if_unstorable,
     skipping_unstorable,
 )
+from liftmq.broker.deferred.recalls import RECALL_TOPIC, append_recall, is_after_delivery, names, recall_of
 from liftmq.broker.deferred.snapshot_state import TimersState
 from liftmq.broker.metadata.topics import Topics
 from liftmq.clock import Clock
@@ -30,7 +31,6 @@ from liftmq.store.index.consume_queue import NO_RECORD, ConsumeQueue
 from liftmq.store.store import END_OF_TIME, INTERNAL_PREFIX, Store
 
 TIMER_TOPIC: Final = INTERNAL_PREFIX + "timers"
-RECALL_TOPIC: Final = INTERNAL_PREFIX + "recalls"
 # A record here delivers nothing. It tells replay to drop the schedule's keys up to its source.
 SKIP_TOPIC: Final = INTERNAL_PREFIX + "skips"
 MAX_PENDING: Final = 100_000_000
@@ -285,7 +285,7 @@ class Timers:
     def _write_owed_recall(self) -> None:
         if self._owed_recall != 0:
             due_ms = self._owed_recall >> 64
-            self._append_recall(log_offset_of(self._owed_recall), due_ms, PLANNED_DUE, str(due_ms))
+            append_recall(self._store, log_offset_of(self._owed_recall), due_ms, PLANNED_DUE, str(due_ms))
             self._owed_recall = 0
 
     def recalling(self, topic: str, handle: RecallHandle) -> Job[None]:
@@ -295,17 +295,11 @@ class Timers:
         if handle.topic != topic or handle.broker_name != self._settings.broker_name:
             raise Refusal(Status.ILLEGAL_OPERATION, "the recall handle is for another topic or broker")
 
-        def is_named(record: Record) -> bool:
-            properties = record.properties()
-            return (
-                properties.get(Property.UNIQ_KEY) == handle.message_id
-                and properties[Property.REAL_TOPIC] == topic
-                and int(properties[Property.DUE]) == handle.due_ms
-            )
-
         tried = -1
         while handle.due_ms > self._clock.now_ms():  # Repeats if retention rewrites the timer meanwhile.
-            record = yield from find(self._store, TIMER_TOPIC, handle.message_id, is_named)
+            record = yield from find(
+                self._store, TIMER_TOPIC, handle.message_id, lambda timer: names(handle, timer)
+            )
             if record is None or self._topics.destination(topic, record.log_offset) is None:
                 raise Refusal(Status.ILLEGAL_OPERATION, "no pending message has this recall handle")
             if record.log_offset == tried:
@@ -313,7 +307,7 @@ class Timers:
             tried = record.log_offset
             may_cancel = yield from self.check_pending(record)
             if not may_cancel:
-                earlier = yield from self._recall_of(tried)
+                earlier = yield from recall_of(self._store, tried)
                 may_cancel = earlier is not None and not is_after_delivery(earlier)
             if may_cancel:
                 self.cancel(topic, tried, handle.due_ms)
@@ -322,20 +316,9 @@ class Timers:
 
     def cancel(self, topic: str, log_offset: int, due_ms: int) -> None:
         """Append a recall. The timer's key stays in the schedule, and is passed over when it is due."""
-        self._append_recall(log_offset, due_ms, Property.REAL_TOPIC, topic)
+        append_recall(self._store, log_offset, due_ms, Property.REAL_TOPIC, topic)
         self._store.schedule.push(_key(due_ms, log_offset) - 1)
         self._shares.add(topic, due_ms)
-
-    def _append_recall(self, log_offset: int, due_ms: int, name: str, value: str) -> None:
-        properties = encode_properties(
-            {Property.KEYS: str(log_offset), Property.DUE: str(due_ms), name: value}
-        )
-        self._store.append(
-            self._store.queues.get(RECALL_TOPIC, 0), Message(b"", properties, source=log_offset)
-        )
-
-    def _recall_of(self, log_offset: int) -> Job[Record | None]:
-        return find(self._store, RECALL_TOPIC, str(log_offset), lambda _: True, log_offset)
 
     def is_pending(self, record: Record) -> bool:
         return at_once(self.check_pending(record))
@@ -356,7 +339,7 @@ class Timers:
             due_ms - _STAMP_SLACK_MS,
         )
         if ending is None:
-            ending = yield from self._recall_of(log_offset)
+            ending = yield from recall_of(self._store, log_offset)
         return ending is None and self._may_be_pending(_key(due_ms, log_offset))
 
     def _may_be_pending(self, key: int) -> bool:
@@ -449,8 +432,3 @@ class Timers:
         self._future.latest_starts_ms = state.latest_starts_ms
         owed = state.owed_recall
         self._owed_recall = 0 if owed is None else _key(owed[0], owed[1])
-
-
-def is_after_delivery(recall: Record) -> bool:
-    """Whether the broker wrote this recall itself, for a timer that it had delivered early."""
-    return PLANNED_DUE in recall.properties()

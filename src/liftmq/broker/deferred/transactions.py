@@ -11,8 +11,8 @@ from liftmq.broker.core.shares import bound_for, has_room
 from liftmq.broker.deferred.check_schedule import CheckSchedule
 from liftmq.broker.deferred.copier import MAX_RUN, Copier, Stretch, dropping
 from liftmq.broker.deferred.delays import integer_property
-from liftmq.broker.deferred.half_messages import HalfMessage, HalfMessageTable
-from liftmq.broker.deferred.key_lookups import recent
+from liftmq.broker.deferred.half_messages import HALF_TOPIC, HalfMessage, HalfMessageTable
+from liftmq.broker.deferred.moved_halves import find_imported, find_rewritten
 from liftmq.broker.deferred.parsed_message import ParsedMessage, first_place, own_place, skipping_unstorable
 from liftmq.broker.deferred.snapshot_state import HalfState
 from liftmq.broker.deferred.timers import Timers
@@ -24,11 +24,10 @@ from liftmq.protocol.codes import Perm, Status, SysFlag
 from liftmq.protocol.errors import Refusal, quoted
 from liftmq.protocol.message.properties import Property, encode_properties
 from liftmq.protocol.message.record import Message, Record, drafted_message
-from liftmq.protocol.names import ABANDONED_TOPIC, APACHE_HALF_TOPIC
+from liftmq.protocol.names import ABANDONED_TOPIC
 from liftmq.store.index.consume_queue import ConsumeQueue
 from liftmq.store.store import INTERNAL_PREFIX, Store
 
-HALF_TOPIC = INTERNAL_PREFIX + "halves"
 ROLLBACK_TOPIC = INTERNAL_PREFIX + "rollbacks"
 MAX_PENDING = 200_000
 _MAX_GROUP_LENGTH = 255
@@ -196,8 +195,8 @@ class Transactions:
             self.review()
         half = (
             self.find(log_offset)
-            or self._find_imported(log_offset, queue_offset)
-            or self._find_rewritten(log_offset, message_id)
+            or find_imported(self._store, self._halves, log_offset, queue_offset)
+            or find_rewritten(self._store, self._halves, log_offset, message_id)
         )
         if half is None and self._has_unread and not message_id and log_offset < self._store.log.start:
             raise Refusal(Status.SERVICE_NOT_AVAILABLE, "the broker is still reading its open transactions")
@@ -212,39 +211,6 @@ class Transactions:
                 Status.ILLEGAL_OPERATION, "the producer group or queue offset is not this transaction's"
             )
         return half
-
-    def _find_rewritten(self, log_offset: int, message_id: str) -> HalfMessage | None:
-        """Find a rewritten copy through the key index, for the cases that `find` misses.
-
-        The offset may be one that Apache's broker gave, the copy may lack FIRST_PLACE, or it may not be
-        reviewed yet.
-        """
-        store = self._store
-        if log_offset >= store.log.start:
-            data = store.live_record(log_offset, past_watermark=True)
-            if data is None or (original := Record(data)).topic != HALF_TOPIC:
-                return None
-            message_id = original.properties()[Property.UNIQ_KEY]
-        copies = [each for each in recent(store, HALF_TOPIC, message_id) if each.source != 0]
-        for copy in reversed(copies):
-            first = first_place(copy)
-            is_named = copy.source == log_offset or (first is not None and first.log_offset == log_offset)
-            may_be = log_offset < store.log.start and (first is None or store.log.is_foreign(log_offset))
-            if (is_named or may_be) and (half := self.find(copy.log_offset)):
-                return half
-        return None
-
-    def _find_imported(self, log_offset: int, queue_offset: int) -> HalfMessage | None:
-        """A producer may still hold the offsets that Apache's broker gave it before a migration."""
-        data = self._store.live_record(log_offset) if self._store.log.is_foreign(log_offset) else None
-        original = None if data is None else Record(data)
-        if original is None or original.topic != APACHE_HALF_TOPIC or original.queue_offset != queue_offset:
-            return None
-        message_id = original.properties().get(Property.UNIQ_KEY, original.offset_id())
-        for copy in recent(self._store, HALF_TOPIC, message_id):
-            if copy.born_time_ms == original.born_time_ms and copy.log_offset in self.pending:
-                return self.pending[copy.log_offset]
-        return None
 
     def load(self, half: HalfMessage) -> tuple[Record, ParsedMessage] | None:
         """Read its record. If that is damaged or its topic is deleted, roll it back and return None."""

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Final
 
 from liftmq.acl.rules import Account, Right
+from liftmq.broker.deferred.half_messages import HALF_TOPIC
 from liftmq.broker.deferred.parsed_message import first_place
 from liftmq.broker.deferred.timers import TIMER_TOPIC
-from liftmq.broker.deferred.transactions import HALF_TOPIC
 from liftmq.broker.insight.view import BrokerView
 from liftmq.protocol.bodies.admin import TOOLS_GROUP
 from liftmq.protocol.codes import Status, SysFlag

@@ -4,9 +4,10 @@ from functools import cached_property
 from typing import Final
 
 from liftmq.broker.core.jobs import Job
+from liftmq.broker.deferred.half_messages import HALF_TOPIC
 from liftmq.broker.deferred.key_lookups import recent
-from liftmq.broker.deferred.timers import RECALL_TOPIC, TIMER_TOPIC, is_after_delivery
-from liftmq.broker.deferred.transactions import HALF_TOPIC
+from liftmq.broker.deferred.recalls import RECALL_TOPIC, is_after_delivery
+from liftmq.broker.deferred.timers import TIMER_TOPIC
 from liftmq.broker.insight.delivery import delivery_of
 from liftmq.broker.insight.records import RecordReader, StoredCopy
 from liftmq.protocol.codes import SysFlag

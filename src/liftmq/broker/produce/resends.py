@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from liftmq.broker.core.jobs import Job
+from liftmq.broker.deferred.half_messages import HALF_TOPIC
 from liftmq.broker.deferred.key_lookups import recent
 from liftmq.broker.deferred.parsed_message import RecordPlace, first_place
 from liftmq.broker.deferred.timers import TIMER_TOPIC
-from liftmq.broker.deferred.transactions import HALF_TOPIC, Transactions
+from liftmq.broker.deferred.transactions import Transactions
 from liftmq.broker.metadata.topics import Topic
 from liftmq.broker.produce.put_result import PutResult, recall_handle
 from liftmq.clock import Clock
