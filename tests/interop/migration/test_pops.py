@@ -66,6 +66,16 @@ def take(consumer, count, seconds):
     return dict(zip(texts(got), (each.id for each in got), strict=True))
 
 
+def await_routes(site):
+    """Apache's broker may first register 10 s after it starts. An SDK with no route sends no settings."""
+    with Link(site.address) as namesrv:
+
+        def is_routed(topic):
+            return namesrv.call(Request.GET_ROUTEINFO_BY_TOPIC, topic=topic).code == Status.SUCCESS
+
+        wait_until(lambda: all(is_routed(topic) for _, topic in READERS), 60, what="the topics' routes")
+
+
 def consume(site, link, sdk, separator):
     """Leaves a message in each state. Each is received for an hour, and timed out by cutting that short."""
     for group, topic in READERS:
@@ -77,6 +87,7 @@ def consume(site, link, sdk, separator):
     send(link, "eu_orders", "was delayed", DELAY=AT_ONCE)
     send(link, "orders", "the other's")
     send(link, "ledger", "entry-0", "entry-1", "entry-2", __SHARDINGKEY="account")
+    await_routes(site)
     shop, other, ordered = (sdk.open("simple_consumer", {"group": g, "topic": t}) for g, t in READERS)
     for consumer in (shop, other, ordered):
         consumer.await_settings()
