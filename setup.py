@@ -4,7 +4,9 @@ Both write C, and nearly all of a build's time is the C compiler's. So this file
 optimises, how often it is started, and that every core has work.
 """
 
+import ast
 import gc
+import json
 import logging
 import os
 import re
@@ -27,6 +29,8 @@ SETTINGS = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["lif
 KERNEL = Path("src", "liftmq", "kernel")
 BUILD = Path("build", "setuptools")
 GROUP = "liftmq._hot"  # liftmq.version looks for its library
+# The one public class that is compiled. tests/client/test_help.py fails in the compiled build for any other.
+DOCUMENTED = ("liftmq.client.messages.message", "Message")
 PARTS = 8  # Enough to share the library among the cores. Each part reads all the headers again.
 
 # Looking for things to warn of takes a fifth of the time, and nobody can act on them in generated code.
@@ -98,6 +102,62 @@ def translate_kernel() -> list[Extension]:
         ]
 
 
+def c_doc(node: ast.ClassDef | ast.FunctionDef, signature: str = "") -> str:
+    """A docstring as a C literal. CPython reads a signature from a first line that ends in `--`."""
+    head = f"{node.name}({signature})\n--\n\n" if signature else ""
+    return json.dumps(head + (ast.get_docstring(node) or ""), ensure_ascii=False)
+
+
+def text_signature(method: ast.FunctionDef) -> str:
+    """Such a signature holds no annotations, and only literal defaults. Any other shows as `...`."""
+    arguments = method.args
+    for each in ast.walk(arguments):
+        each.annotation = None
+    for defaults in (arguments.defaults, arguments.kw_defaults):
+        defaults[:] = [it if isinstance(it, ast.Constant | None) else ast.Constant(...) for it in defaults]
+    return "$" + ast.unparse(arguments)
+
+
+def with_docstrings(code: str, module: str, name: str) -> str:
+    """Puts a class's docstrings, which mypyc drops, into the C tables that describe the class.
+
+    They cost nothing at run time, unlike a Python wrapper or subclass. This depends on the layout of mypyc's
+    output, so the build fails if a place is not found.
+    """
+
+    def fill(table: str, before: str, blank: str, doc: str) -> None:
+        nonlocal code
+        # From the table's first line, and never past its last.
+        place = re.search(rf"(?s)\b{table}(?:\[\])? = \{{(?:(?!\n\}};).)*?{before}({blank})", code)
+        if place is None:
+            raise RuntimeError(f"mypyc's output has changed: {table} has nothing like {before}{blank}")
+        code = code[: place.start(1)] + doc + code[place.end(1) :]
+
+    tree = ast.parse(Path("src", *module.split(".")).with_suffix(".py").read_text("utf-8"))
+    (cls,) = [each for each in tree.body if isinstance(each, ast.ClassDef) and each.name == name]
+    # mypyc shortens C names as far as it can, but the struct's is always whole.
+    struct = f"{module}.{name}Object".replace(".", "___")
+    (c_name,) = re.findall(rf"CPyType_(\w+)_template_ = \{{[^}}]*sizeof\({struct}\)", code)
+    literal = r'NULL|"(?:[^"\\]|\\.)*"'
+    fill(f"CPyType_{c_name}_template_", r"\.tp_doc = PyDoc_STR\(", literal, c_doc(cls))
+    for member in cls.body:
+        if not isinstance(member, ast.FunctionDef) or member.name.startswith("_"):
+            continue
+        entry = rf'\{{"{member.name}",[^}}]*?'
+        if "property" in map(ast.unparse, member.decorator_list):
+            fill(f"{c_name}_getseters", entry, r"NULL(?=, NULL\})", c_doc(member))
+        else:
+            fill(f"{c_name}_methods", entry + r"PyDoc_STR\(", literal, c_doc(member, text_signature(member)))
+    return code
+
+
+def keep_docstrings(library: Extension) -> None:
+    """Compiles an edited copy. Editing in place would make every later build compile it all again."""
+    (source,) = [each for each in library.sources if each.endswith(DOCUMENTED[0].replace(".", "___") + ".c")]
+    code = with_docstrings(Path(source).read_text("utf-8"), *DOCUMENTED)
+    library.sources[library.sources.index(source)] = write(Path(source).with_suffix(".documented.c"), code)
+
+
 def translate_modules() -> list[Extension]:
     """One library with all the code, and then for each module a shim that hands its import to the library."""
     gc.disable()  # mypy makes millions of objects, and keeps them.
@@ -107,6 +167,7 @@ def translate_modules() -> list[Extension]:
     # The build's environment lacks the libraries that only uncompiled modules import.
     options = ["--follow-imports=silent", f"--cache-dir={os.devnull}"]
     built = mypycify([*options, *paths], group_name=GROUP, target_dir=str(BUILD / "c"), multi_file=True)
+    keep_docstrings(next(each for each in built if each.name.startswith(GROUP)))
     gc.freeze()  # Python collects once more as it exits.
     return built
 
