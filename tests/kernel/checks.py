@@ -200,6 +200,28 @@ def check_spoiled_sends(random):
         check_run(b"".join([*frames[1:], inputs.spoiled_frame(random, frames[0])]), is_signed)
 
 
+def _headers(kernel, frames, is_shared):
+    seen, header = [], None
+    for frame in frames:
+        if header is None or not is_shared:
+            header = kernel.headers.Header([10, 310], MAX_FRAME, MAX_REQUEST_HEADER)
+        is_taken = header.read(frame, 0)
+        seen.append(is_taken and (header.code, header.flag, header.opaque, header.version, header.fields()))
+    return seen
+
+
+def check_headers(frames):
+    """A header reads the same whatever was read before it."""
+    assert on_both(_headers, frames, True) == on_both(_headers, frames, False)
+
+
+def check_changed_headers(random):
+    frames = inputs.like_sends(random, 1)
+    for _ in range(8):
+        frames.append(inputs.overwritten(random, random.choice((frames[0], frames[-1]))))
+    check_headers([frames[0], *(frame for each in frames[1:] for frame in (each, random.choice(frames)))])
+
+
 def check_unlike_sends(random):
     check_run(b"".join(inputs.like_sends(random, 1, random.random() < 0.3)[0] for _ in range(3)))
 
@@ -214,6 +236,7 @@ def check_batches(random):
 CHECKS = (
     check_valid_sends,
     check_spoiled_sends,
+    check_changed_headers,
     check_unlike_sends,
     check_batches,
     *READING_CHECKS,

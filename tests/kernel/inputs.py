@@ -161,6 +161,17 @@ def spoiled(random, data):
     return data
 
 
+def overwritten(random, whole):
+    """A frame with a few bytes of its header changed in place, mostly digits."""
+    changed, end = bytearray(whole), 8 + int.from_bytes(whole[5:8])
+    digits = [at for at in range(8, end) if whole[at] in b"0123456789"]
+    for _ in range(random.randrange(1, 4)):
+        at = random.choice(digits if digits and random.random() < 0.8 else range(8, end))
+        piece = random.choice((b"1", b"7", b"0", b"\\n", "é".encode(), random.choice(_PIECES)))[: end - at]
+        changed[at : at + len(piece)] = piece
+    return bytes(changed)
+
+
 def spoiled_frame(random, whole):
     """Mostly in its header alone, so that the frame's own lengths stay true."""
     if random.random() < 0.2:

@@ -10,7 +10,7 @@ from liftmq.protocol.remoting.command import Command
 from liftmq.protocol.remoting.frames import encode_frame
 from liftmq.protocol.remoting.signature import sign
 from tests.kernel import inputs
-from tests.kernel.checks import BORN_HOST, CHECKS, check_run
+from tests.kernel.checks import BORN_HOST, CHECKS, check_headers, check_run
 from tests.kernel.oracle import on_both
 
 JAVA = (
@@ -36,6 +36,13 @@ def test_every_cut_and_every_changed_byte(header, encoding):
         assert check_run(inputs.frame(header[:at], b"", encoding)) == 0
         for piece in (b"", b'"', b"\\", b"0", b"\0", b"\xff"):
             check_run(inputs.frame(header[:at] + piece + header[at + 1 :], b"", encoding))
+
+
+def test_every_changed_byte_after_the_unchanged_header():
+    whole = inputs.frame(JAVA)
+    for at in range(8, len(whole)):
+        for piece in (b'"', b"\\", b"0", b"\xff"):
+            check_headers([whole, whole[:at] + piece + whole[at + 1 :], whole])
 
 
 def test_a_run_is_bounded_in_sends_and_in_bytes():

@@ -12,6 +12,7 @@ if not cython.compiled:
         In,
         Out,
         copy,
+        equal,
         find,
         get_i16,
         get_i32,
@@ -50,12 +51,14 @@ class Header:
         self.name_start, self.name_end = [0] * 48, [0] * 48
         self.value_start, self.value_end = [0] * 48, [0] * 48
         self.number = self._string_end = 0  # What the last step has read.
+        # The header as it came, if it is JSON and was taken, and where its values stand, with their quotes.
+        self._last = bytearray()
+        self._raw_start, self._raw_end = [0] * 48, [0] * 48
+        self._opaque_start = self._opaque_end = 0
 
     def read(self, frames: bytes, start: i64) -> bool:
         """True if a whole frame begins at `start`, and this now holds its header."""
         data: In = frames
-        self.field_count = self.flag = self.opaque = self.version = 0
-        self.code = -1
         if start < 0 or len(frames) - start < 8:
             return False
         length: i64 = get_i32(data, start)
@@ -66,11 +69,18 @@ class Header:
             return False
         self.is_binary = data[start + 4] == 1
         self.body_start, self.frame_end = start + 8 + size, start + 4 + length
-        text: Out = resize(self.text, size + 1)
-        text[copy(text, 0, data, start + 8, self.body_start)] = 0
-        if self.is_binary:
-            return self._read_binary(text, size)
-        return self._read_json(text, size) and self.code >= 0
+        if self.is_binary or not self._read_changes(data, start + 8, size):
+            resize(self._last, 0)
+            self.field_count = self.flag = self.opaque = self.version = self._opaque_end = 0
+            self.code = -1
+            text: Out = resize(self.text, size + 1)
+            text[copy(text, 0, data, start + 8, self.body_start)] = 0
+            if self.is_binary:
+                return self._read_binary(text, size)
+            if not self._read_json(text, size) or self.code < 0:
+                return False
+        copy(resize(self._last, size), 0, data, start + 8, self.body_start)
+        return True
 
     def fields(self) -> dict[str, str]:
         return {
@@ -124,6 +134,38 @@ class Header:
             at = value_end
         return True
 
+    def _read_changes(self, data: In, start: i64, size: i64) -> bool:
+        """Most headers are the last one with a few values changed in place. This reads only those again.
+
+        False if anything else differs, or a value ends elsewhere. The header must then be read whole.
+        """
+        if size == 0 or size != len(self._last):
+            return False
+        text: Out = self.text
+        last: In = self._last
+        count: i64 = self.field_count
+        field: i64 = 0
+        at: i64 = _same_end(data, start, last, 0, size)
+        while at < size:
+            while field < count and self._raw_end[field] <= at:
+                field += 1
+            is_field: bool = field < count and self._raw_start[field] <= at
+            first: i64 = self._raw_start[field] if is_field else self._opaque_start
+            after: i64 = self._raw_end[field] if is_field else self._opaque_end
+            if not (first <= at < after and is_utf8(data, start + first, start + after)):
+                return False
+            copy(text, first, data, start + first, start + after)
+            if is_field:
+                self.field_count = field  # So that it takes its own place.
+                at = self._field(text, self.name_start[field], self.name_end[field], first, size)
+                self.field_count = count
+            else:
+                at = self._opaque(text, first, size)
+            if at != after:
+                return False
+            at = _same_end(data, start, last, after, size)
+        return True
+
     def _read_json(self, text: Out, end: i64) -> bool:
         if not is_utf8(text, 0, end):
             return False
@@ -156,17 +198,26 @@ class Header:
 
     def _field(self, text: Out, name: i64, name_end: i64, at: i64, end: i64) -> i64:
         after: i64
-        if text[at] == ord('"'):
+        is_string: bool = text[at] == ord('"')
+        if is_string:
             after = self._string(text, at, end)
-            return after if after >= 0 and self._add_field(name, name_end, at + 1, self._string_end) else -1
         # The C++ client writes some values as numbers or as booleans. They count as their text.
-        if spells(text, at, min(at + 4, end), b"true"):
+        elif spells(text, at, min(at + 4, end), b"true"):
             after = at + 4
         elif spells(text, at, min(at + 5, end), b"false"):
             after = at + 5
         else:
             after = self._integer(text, at, end)
-        return after if after >= 0 and self._add_field(name, name_end, at, after) else -1
+        value_end: i64 = self._string_end if is_string else after
+        if after < 0 or not self._add_field(name, name_end, at + is_string, value_end):
+            return -1
+        self._raw_start[self.field_count - 1], self._raw_end[self.field_count - 1] = at, after
+        return after
+
+    def _opaque(self, text: In, at: i64, end: i64) -> i64:
+        self._opaque_start, self._opaque_end = at, self._integer(text, at, end)
+        self.opaque = self.number
+        return self._opaque_end if wrap_i32(self.number) == self.number else -1
 
     def _member(self, text: Out, name: i64, name_end: i64, at: i64, end: i64) -> i64:
         if spells(text, name, name_end, b"extFields"):
@@ -175,9 +226,8 @@ class Header:
             at = self._integer(text, at, end)
             return at if at >= 0 and self._take_code(self.number) else -1
         if spells(text, name, name_end, b"opaque"):
-            at = self._integer(text, at, end)
-            self.opaque = self.number
-        elif spells(text, name, name_end, b"flag"):
+            return self._opaque(text, at, end)
+        if spells(text, name, name_end, b"flag"):
             at = self._integer(text, at, end)
             self.flag = self.number
         elif spells(text, name, name_end, b"version"):
@@ -232,6 +282,17 @@ class Header:
             at = stop
         self._string_end = written
         return at + 1 if text[at] == ord('"') else -1
+
+
+@cython.cfunc
+@cython.inline
+def _same_end(data: In, start: i64, last: In, at: i64, size: i64) -> i64:
+    """From `at` on, where the header at `start` first differs from `last`, or `size`."""
+    while at + 8 <= size and equal(data, start + at, last, at, 8):
+        at += 8
+    while at < size and data[start + at] == last[at]:
+        at += 1
+    return at
 
 
 @cython.cfunc
