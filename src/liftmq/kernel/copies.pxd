@@ -1,6 +1,7 @@
 from liftmq.kernel.raw cimport *
 from liftmq.kernel.drafts cimport Draft, Drafts
 from liftmq.kernel.layout cimport is_sound, properties_start
+from liftmq.kernel.properties cimport is_among
 from liftmq.kernel.text cimport put_decimal
 
 cimport cython
@@ -8,7 +9,6 @@ cimport cython
 @cython.final
 cdef class Names:
     cdef list _by_length
-    cdef bint has(self, In data, i64 start, i64 end) except -1
     cdef i64 sift(self, Out out, In data, i64 start, i64 end, bint keeps_own) except -1
 
 @cython.final

@@ -7,9 +7,12 @@ into the queue.
 
 import cython
 
+from liftmq.kernel.properties import group_by_length
+
 if not cython.compiled:
     from liftmq.kernel.drafts import Draft, Drafts
     from liftmq.kernel.layout import is_sound, properties_start
+    from liftmq.kernel.properties import is_among
     from liftmq.kernel.raw import (
         In,
         Out,
@@ -35,22 +38,7 @@ class Names:
     """A set of property names."""
 
     def __init__(self, names: list[str]) -> None:
-        # For each length, the names of that length side by side.
-        self._by_length = [
-            "".join([name for name in names if len(name) == length]).encode("ascii")
-            for length in range(1 + max(map(len, names)))
-        ]
-
-    def has(self, data: In, start: i64, end: i64) -> bool:
-        if end - start >= len(self._by_length):
-            return False
-        names: bytes = self._by_length[end - start]
-        at: i64 = 0
-        while at < len(names):
-            if equal(data, start, names, at, end - start):
-                return True
-            at += end - start
-        return False
+        self._by_length = group_by_length([name.encode("ascii") for name in names])
 
     def sift(self, out: Out, data: In, start: i64, end: i64, keeps_own: bool) -> i64:
         """Write the pairs that have these names, or else the others, in up to `end - start + 1` bytes."""
@@ -58,7 +46,8 @@ class Names:
         while start < end:
             stop: i64 = find(data, 2, start, end)
             name_end: i64 = find(data, 1, start, stop)
-            if start < name_end < stop - 1 and self.has(data, start, name_end) == keeps_own:
+            is_pair: bool = start < name_end < stop - 1
+            if is_pair and is_among(self._by_length, data, start, name_end - start) == keeps_own:
                 at = put_word(out, copy(out, at, data, start, stop), b"\x02")
             start = stop + 1
         return at

@@ -13,27 +13,29 @@ DIRECTIVES = (
     *(b"TIMER_OUT_MS", b"TRAN_MSG", b"POP_CK", b"__CRC32#", b"CLUSTER", b"MSG_REGION", b"TRACE_ON"),
     *(b"_SYS_MSG_PRIORITY_", b"__LITE_TOPIC", b"INNER_MULTI_DISPATCH"),
 )
-# For each length, the directives of that length side by side.
-_BY_LENGTH: list[bytes] = cython.declare(
-    list,
-    [
-        b"".join([name for name in DIRECTIVES if len(name) == length])
-        for length in range(1 + max(map(len, DIRECTIVES)))
-    ],
-)
 
 
-@cython.cfunc
-def _is_directive(data: In, start: i64, length: i64) -> bool:
-    if length >= len(_BY_LENGTH):
+def group_by_length(names: list[bytes]) -> list[bytes]:
+    """For each length, the names of that length side by side."""
+    return [
+        b"".join([name for name in names if len(name) == length])
+        for length in range(1 + max(map(len, names)))
+    ]
+
+
+def is_among(by_length: list[bytes], data: In, start: i64, length: i64) -> bool:
+    if length >= len(by_length):
         return False
-    names: bytes = _BY_LENGTH[length]
+    names: bytes = by_length[length]
     at: i64 = 0
     while at < len(names):
         if equal(data, start, names, at, length):
             return True
         at += length
     return False
+
+
+_BY_LENGTH: list[bytes] = cython.declare(list, group_by_length(list(DIRECTIVES)))
 
 
 class PropertySpans:
@@ -60,7 +62,7 @@ class PropertySpans:
                 self.tag_start, self.tag_end = name_end + 1, stop
             elif spells(data, start, name_end, b"KEYS"):
                 self.keys_start, self.keys_end = name_end + 1, stop
-            elif _is_directive(data, start, name_end - start):
+            elif is_among(_BY_LENGTH, data, start, name_end - start):
                 self.has_directive = True
             start = stop + 1
         return end
