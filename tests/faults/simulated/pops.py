@@ -42,6 +42,7 @@ class SimulatedPops:
         self.max_retries = self.random.choice([1, 3])
         self.held = []  # Until the consumer is done with them.
         self.acks = defaultdict(list)
+        self.burials = defaultdict(list)
         self.ends = defaultdict(list)  # The requests that set an invisible time. The value is its end.
         self.attempts = {}  # The last delivery's request, and its count.
         self.last_in_group = {}  # By delivery and key: the last ack or burial.
@@ -77,8 +78,10 @@ class SimulatedPops:
         require(not any(map(self.is_firm, acks)), name, "came back after its ack")
         ends = [each for each, receive in self.ends[body] if not each.is_refused and receive.number in since]
         promised = [index for index, each in enumerate(ends) if each.is_promised]
-        # In order, an ack ends the invisible time even if a power cut took the one before: both come again.
-        if promised and not (self.is_ordered and any(not each.is_refused for each in acks)):
+        burials = [each for each, receive in self.burials[body] if receive.number in since]
+        # In order, an ack or a burial ends the invisible time even if a power cut took the one before.
+        # Both messages then come again.
+        if promised and not (self.is_ordered and any(not each.is_refused for each in acks + burials)):
             earliest = min(each.value for each in ends[promised[-1] :])
             require(self.clock.furthest_ms() >= earliest, name, "was delivered while it was invisible")
         if body in self.attempts and not self.is_ordered:
@@ -136,7 +139,9 @@ class SimulatedPops:
         message = held.message
         if action == "ack":
             self.acks[message.body].append((attempt, held.receive))
-        elif action != "bury" and message.receipt.queue_id >= 0:
+        elif action == "bury":
+            self.burials[message.body].append((attempt, held.receive))
+        elif message.receipt.queue_id >= 0:
             self.ends[message.body].append((attempt, held.receive))
         request = self.popper(held.topic).ack_request(
             action, [message], delay_ms, max_retries=self.max_retries
