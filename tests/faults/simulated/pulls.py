@@ -217,6 +217,13 @@ class SdkConsumer(PushConsumer):
         fields = {"generation": position.generation, "commitOffset": max(position.finished, 0)}
         return super().pull_request(position, self.group.expression, **fields)
 
+    def pulled(self, position, attempt):
+        """A position that is moved keeps its generation, unless the reply names another or says "0"."""
+        super().pulled(position, attempt)
+        if attempt.reply.code == Status.PULL_OFFSET_MOVED:
+            moved = self.positions[position.queue_id]
+            moved.generation = attempt.reply.fields.get("generation", position.generation)
+
     def move(self, position, offset):
         self.positions[position.queue_id] = Position(position.queue_id, offset, offset)
 
