@@ -10,6 +10,7 @@ from harness.inprocess.rig import DAY, EVERY_HOUR, SECOND, bodies, pull_request,
 from liftmq.broker.consume.positions import GRACE_MS
 from liftmq.broker.consume.reset_notices import PATIENCE_MS
 from liftmq.protocol.codes import Request, Status
+from liftmq.protocol.remoting.command import Command
 from tests.faults.disk import SimulatedDisk
 
 either_client = pytest.mark.parametrize("generation", [None, "0"], ids=["java", "sdk"])
@@ -222,6 +223,21 @@ def test_a_consumer_that_has_stopped_pulling_is_sent_the_reset(rig):
     rig.advance(PATIENCE_MS)
     assert member.client.requests(Request.RESET_CONSUMER_CLIENT_OFFSET) == []
     assert len(bodies(member.client.pull("orders", 8, commitOffset=8))) == 2
+
+
+@pytest.mark.parametrize("has_committed", [False, True])
+def test_a_consumer_with_no_offset_to_commit_is_sent_the_reset_unprompted(rig, has_committed):
+    fill(rig, 10)
+    member = Member(rig)
+    query = {"consumerGroup": "readers", "topic": "orders", "queueId": "0", "setZeroIfNotFound": "false"}
+    assert member.client.ask(Command(Request.QUERY_CONSUMER_OFFSET, query)).code == Status.QUERY_NOT_FOUND
+    fields = {"commitOffset": 1} if has_committed else {}
+    assert bodies(member.client.pull("orders", 1, **fields))
+    reset(rig, 8)
+    rig.advance(PATIENCE_MS - 1)
+    assert member.client.requests(Request.RESET_CONSUMER_CLIENT_OFFSET) == []
+    rig.advance(1)
+    assert len(member.client.requests(Request.RESET_CONSUMER_CLIENT_OFFSET)) == (0 if has_committed else 1)
 
 
 def test_the_last_commit_of_a_member_does_not_bring_back_its_deleted_group(rig):

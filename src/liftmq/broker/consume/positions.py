@@ -102,6 +102,8 @@ class Positions:
         offset = self._offsets.starting_point(group, queue, zero_if_young)
         if offset is not None and group != TOOLS_GROUP and len(group) <= MAX_GROUP_LENGTH:
             self.consumer(peer).session(group, queue.topic, queue.queue_id).give(offset, self._store.log.end)
+        elif session := self.consumer(peer).sessions.get((group, queue.topic, queue.queue_id)):
+            session.has_offset = False
         return offset
 
     def note_lookup(self, peer: ConsumerPeer, topic_name: str, queue_id: int) -> None:
@@ -138,6 +140,7 @@ class Positions:
     def commit_with_pull(self, claim: ClaimedPosition, offset: int) -> None:
         """For a pull that was admitted. Its reply cannot refuse the commit alone, so a bad one is dropped."""
         session = claim.session
+        session.has_offset = True
         session.high = max(session.high, min(claim.offset, claim.queue.end))
         if not self._is_past_end(claim.queue, offset) and _passes_probation(session, offset):
             self._offsets.commit(claim.cursor, offset)
@@ -147,6 +150,7 @@ class Positions:
         offset, queue = claim.offset, claim.queue
         if offset < 0:
             raise Refusal(Status.INVALID_PARAMETER, f"an offset cannot be negative, as {offset} is")
+        claim.session.has_offset = True
         if offset != claim.cursor.committed and not self._may_commit(claim):
             if claim.stamp == "" and not self._has_taken_up(claim):
                 self.notices.remind(claim)

@@ -39,11 +39,17 @@ class ResetNotices:
     _waiting: dict[_Addressee, _Notice] = field(default_factory=dict)
 
     def after_reset(self, cursor: Cursor, queue: ConsumeQueue) -> None:
-        """liftmq's SDK needs no pause, and is told at once. Other clients commit every 5 s: see `remind`."""
+        """liftmq's SDK needs no pause, and is told at once. Other clients commit every 5 s: see `remind`.
+
+        One that chose its own start has nothing to commit until it finishes a message, which may be never.
+        """
         for peer, member in self._clients.consumers.get(cursor.group, {}).items():
-            consumer = self._consumers.get(peer) if member.language == "PYTHON" else None
+            consumer = self._consumers.get(peer)
             if consumer and (session := consumer.sessions.get((cursor.group, cursor.topic, cursor.queue_id))):
-                self._notice(consumer, cursor, 0, 0).queues[cursor] = (session, queue)
+                if member.language == "PYTHON":
+                    self._notice(consumer, cursor, 0, 0).queues[cursor] = (session, queue)
+                elif member.is_pushed_to and session.cursor is not None and not session.has_offset:
+                    self._notice(consumer, cursor, PATIENCE_MS, MOVING_MS).queues[cursor] = (session, queue)
 
     def remind(self, claim: ClaimedPosition) -> None:
         """A stale commit shows that a member still holds the queue. Only push consumers act on a notice."""

@@ -62,6 +62,7 @@ class QueueSession:
         # The queue offset that it was last told to start from, and the log's end at that moment.
         self.given = -1
         self.given_at = -1
+        self.has_offset = False  # It has been given one or has committed one, so its timer will commit.
         # The queue offsets that it has been served since then.
         self.low = 0
         self.high = 0
@@ -71,6 +72,7 @@ class QueueSession:
     def give(self, offset: int, log_end: int) -> None:
         self.given = offset
         self.given_at = log_end
+        self.has_offset = True
 
 
 class LastSessions:
