@@ -167,7 +167,8 @@ def translate_modules() -> list[Extension]:
     # The build's environment lacks the libraries that only uncompiled modules import.
     options = ["--follow-imports=silent", f"--cache-dir={os.devnull}"]
     built = mypycify([*options, *paths], group_name=GROUP, target_dir=str(BUILD / "c"), multi_file=True)
-    keep_docstrings(next(each for each in built if each.name.startswith(GROUP)))
+    if DOCUMENTED[0] in SETTINGS["compiled"]:
+        keep_docstrings(next(each for each in built if each.name.startswith(GROUP)))
     gc.freeze()  # Python collects once more as it exits.
     return built
 

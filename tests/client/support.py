@@ -23,8 +23,9 @@ def unique(prefix):
 class Cluster:
     """Makes topics and clients on one server, and closes the clients after the test."""
 
-    def __init__(self, address):
+    def __init__(self, address, is_apache=False):
         self.address = address
+        self.is_apache = is_apache
         self.cleanup = contextlib.ExitStack()
         self.admin = self.cleanup.enter_context(Admin(address))
 
@@ -52,6 +53,11 @@ class Cluster:
 
     def committed(self, group, topic):
         return [queue.committed_offset for queue in self.admin.lag(group, topic).queues]
+
+    def assert_committed(self, group, topic, offset):
+        """Of a topic's only queue. Apache may store the older offset that rode on a pull after a commit."""
+        [found] = self.committed(group, topic)
+        assert found == offset or (self.is_apache and 0 <= found < offset), found
 
 
 def take(consumer, count, ack=True):

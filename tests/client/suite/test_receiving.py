@@ -31,7 +31,7 @@ def test_the_offset_stops_at_the_first_unfinished_message(cluster):
         for message in messages[:3] + messages[4:]:
             message.ack()
         consumer.commit()
-        assert cluster.committed(group, topic) == [3]
+        cluster.assert_committed(group, topic, 3)
         with pytest.raises(AlreadySettledError):
             messages[0].retry()
     with pytest.raises(UsageError, match="delivered again"):
@@ -45,7 +45,7 @@ def test_prefetched_messages_are_not_committed(cluster):
     topic, group = filled(cluster, 10), unique("group")
     with cluster.consumer(topic, group=group) as consumer:
         take(consumer, 2)
-    assert cluster.committed(group, topic) == [2]
+    cluster.assert_committed(group, topic, 2)
 
 
 def test_no_more_than_prefetch_messages_are_out_at_once(cluster):
@@ -136,7 +136,7 @@ def test_dead_letter_skips_the_retries(cluster):
     topic, group = filled(cluster, 1), unique("group")
     with cluster.consumer(topic, group=group) as consumer:
         take(consumer, 1, ack=False)[0].dead_letter()
-    assert cluster.committed(group, topic) == [1]
+    cluster.assert_committed(group, topic, 1)
     assert texts(dead_letters(cluster, group, 1)) == ["00000"]
 
 
@@ -305,7 +305,7 @@ def test_closing_gives_up_on_a_stuck_handler_without_committing_its_message(clus
     consumer.stop()
     runner.join(PATIENCE)
     release.set()
-    assert cluster.committed(group, topic) == [1]
+    cluster.assert_committed(group, topic, 1)
 
 
 def test_asyncio_handlers_overlap_and_cancelling_run_drains_them(cluster):
@@ -329,4 +329,4 @@ def test_asyncio_handlers_overlap_and_cancelling_run_drains_them(cluster):
         return finished
 
     assert sorted(asyncio.run(main())) == numbers(4)
-    assert cluster.committed(group, topic) == [4]
+    cluster.assert_committed(group, topic, 4)

@@ -24,7 +24,7 @@ def either_server(request, tmp_path_factory):
 
 @pytest.fixture
 def cluster(either_server):
-    cluster = Cluster(either_server.address)
+    cluster = Cluster(either_server.address, is_apache=not isinstance(either_server, Liftmq))
     with cluster.cleanup:
         wait_until(cluster.admin.cluster, what="the broker to register")
         yield cluster
