@@ -58,6 +58,7 @@ class Cluster:
         """Of a topic's only queue. Apache may store the older offset that rode on a pull after a commit."""
         [found] = self.committed(group, topic)
         assert found == offset or (self.is_apache and 0 <= found < offset), found
+        return found
 
 
 def take(consumer, count, ack=True):

@@ -36,8 +36,9 @@ def test_the_offset_stops_at_the_first_unfinished_message(cluster):
             messages[0].retry()
     with pytest.raises(UsageError, match="delivered again"):
         messages[3].ack()
+    start = cluster.assert_committed(group, topic, 3)
     with cluster.consumer(topic, group=group) as consumer:
-        assert texts(take(consumer, 7)) == numbers(7, 3)
+        assert texts(take(consumer, 10 - start)) == numbers(10 - start, start)
         wait_until(lambda: cluster.committed(group, topic) == [10])
 
 
